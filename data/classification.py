@@ -9,14 +9,24 @@ import torch
 from torch import Tensor
 
 from . import demo
-from .arrays import Stored, decode_labels, decode_stack, find_labelled
-from .cache import Arrays, decode_once
 from .errors import DataError
-from .folders import class_folders, number_classes
-from .images import SUFFIXES, Size, commonest_size, decode_image, describe_images, fit, is_image, measure_image, misfit
+from .files.bad_files import BadFiles
+from .files.cache import Arrays, decode_once
+from .files.folders import class_folders, number_classes
+from .files.sources import IMAGE_SETS, locate
+from .formats.arrays import Stored, decode_labels, decode_stack, find_labelled
+from .formats.images import (
+    SUFFIXES,
+    Size,
+    commonest_size,
+    decode_image,
+    describe_images,
+    fit,
+    is_image,
+    measure_image,
+    misfit,
+)
 from .parts import Parts, Samples, digest, split
-from .rejects import Rejects
-from .sources import IMAGE_SETS, locate
 
 CROP = "random-resized-crop"
 LARGEST_DEFAULT_SIDE = 64
@@ -73,14 +83,16 @@ def load_images(
     skip_bad: bool = False,
 ) -> Parts:
     """Read a folder, a .npz or a named set, or without `data` the demo set. `transforms` apply to training alone."""
-    rejects = Rejects(skip_bad)
+    bad_files = BadFiles(skip_bad)
     if data is None:
         drawn = demo.digits().items()
         sources = {part: _from_stack(Arrays.of([x[:, None]]), y.astype(str), f"demo {part}") for part, (x, y) in drawn}
     else:
         root = locate(data, IMAGE_SETS, lone={".npz"})
         sources = (
-            _from_arrays(stored) if (stored := find_labelled(root)) else _from_folders(root, channels, classes, rejects)
+            _from_arrays(stored)
+            if (stored := find_labelled(root))
+            else _from_folders(root, channels, classes, bad_files)
         )
     labels, classes = number_classes({part: source.classes for part, source in sources.items()}, classes, data)
 
@@ -99,14 +111,14 @@ def load_images(
     name = "demo set of generated digits" if data is None else data
     description = f"{name}: {channels}x{size[0]}x{size[1]} images, {len(classes)} classes"
     chosen = split(found, val_fraction, seed, augmented=augmented)
-    return Parts(*chosen, (channels, *size), classes, description, describe_images(measures), rejects.causes)
+    return Parts(*chosen, (channels, *size), classes, description, describe_images(measures), bad_files.causes)
 
 
 def _from_folders(
-    root: Path, channels: int | None, known: Sequence[str] | None, rejects: Rejects
+    root: Path, channels: int | None, known: Sequence[str] | None, bad_files: BadFiles
 ) -> dict[str, _Source]:
     def source(labelled: dict[Path, str]) -> _Source:
-        files = [file for file in labelled if str(file) not in rejects.causes]
+        files = [file for file in labelled if str(file) not in bad_files.causes]
 
         def pixels(size: Size, channels: int) -> Arrays:
             return decode_once(files, decode_image, size=size, channels=channels)
@@ -116,23 +128,23 @@ def _from_folders(
         )
 
     found = class_folders(root, is_image, SUFFIXES, known)
-    measures = rejects.survey([file for labelled in found.values() for file in labelled], measure_image)
+    measures = bad_files.survey([file for labelled in found.values() for file in labelled], measure_image)
     channels = channels or int(max((row[0] for row in measures.values()), default=1))
     for file, row in measures.items():
         if fault := misfit(int(row[0]), channels):
-            rejects.add(file, fault)
+            bad_files.add(file, fault)
     sources = {part: source(labelled) for part, labelled in found.items()}
-    rejects.settle(*(len(each.names) for each in sources.values()))
+    bad_files.settle(*(len(each.names) for each in sources.values()))
     return sources
 
 
 def _from_arrays(found: dict[str, tuple[Stored, Stored]]) -> dict[str, _Source]:
-    rejects = Rejects(skip=False)
+    bad_files = BadFiles(skip=False)
     read = {
-        part: (rejects.decode([images], decode_stack)[0], rejects.decode([labels], decode_labels)[0].values)
+        part: (bad_files.decode([images], decode_stack)[0], bad_files.decode([labels], decode_labels)[0].values)
         for part, (images, labels) in found.items()
     }
-    rejects.settle()
+    bad_files.settle()
     for (images, labels), names in zip(read.values(), found.values(), strict=True):
         if len(images.values) != len(labels):
             raise DataError(

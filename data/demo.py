@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from .event_files import Events
+from .formats.event_files import Events
 
 Random = np.random.RandomState
 

@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import demo
-from .cache import Arrays, decode_once
 from .errors import DataError, tally
-from .event_files import READERS, is_recording, read_events
-from .folders import class_folders, number_classes
-from .images import Size
+from .files.bad_files import BadFiles
+from .files.cache import Arrays, decode_once
+from .files.folders import class_folders, number_classes
+from .files.sources import EVENT_SETS, locate
+from .formats.event_files import READERS, is_recording, read_events
+from .formats.images import Size
 from .parts import Parts, Samples, digest, split
-from .rejects import Rejects
-from .sources import EVENT_SETS, locate
 
 MOST_IN_A_COLUMN = 2**15 - 1
 
@@ -82,7 +82,7 @@ def load_events(
 
     `sensor` defaults to the events' extent, and is binned down to `size`.
     """
-    rejects, notes = Rejects(skip_bad), dict[str, str]()
+    bad_files, notes = BadFiles(skip_bad), dict[str, str]()
     if data is None:
         sensor = sensor or (34, 34)
         drawn, binning = demo.moving_digits(sensor), _binning(time_steps, sensor, size)
@@ -90,11 +90,11 @@ def load_events(
         named = {part: {f"demo {part}[{n}]": str(y) for n, y in enumerate(own)} for part, (_, own) in drawn.items()}
     else:
         files = class_folders(locate(data, EVENT_SETS), is_recording, READERS, classes)
-        sensor, notes = survey_recordings([file for own in files.values() for file in own], sensor, rejects)
+        sensor, notes = survey_recordings([file for own in files.values() for file in own], sensor, bad_files)
         named = {
-            part: {str(f): y for f, y in own.items() if str(f) not in rejects.causes} for part, own in files.items()
+            part: {str(f): y for f, y in own.items() if str(f) not in bad_files.causes} for part, own in files.items()
         }
-        rejects.settle(*map(len, named.values()))
+        bad_files.settle(*map(len, named.values()))
         binning = _binning(time_steps, sensor, size)
         events = {part: decode_once(list(map(Path, own)), decode_recording, **binning) for part, own in named.items()}
 
@@ -104,17 +104,17 @@ def load_events(
     name = "demo set of generated moving digits" if data is None else data
     binned = f" (binned from {sensor[0]}x{sensor[1]})" * (shape[2:] != sensor)
     description = f"{name}: {time_steps} frames of {shape[2]}x{shape[3]} events{binned}, {len(classes)} classes"
-    return EventParts(*split(found, val_fraction, seed), shape, classes, description, notes, rejects.causes, sensor)
+    return EventParts(*split(found, val_fraction, seed), shape, classes, description, notes, bad_files.causes, sensor)
 
 
-def survey_recordings(files: Sequence[Path], sensor: Size | None, rejects: Rejects) -> tuple[Size, dict[str, str]]:
+def survey_recordings(files: Sequence[Path], sensor: Size | None, bad_files: BadFiles) -> tuple[Size, dict[str, str]]:
     """The sensor and notes. Recordings that reach beyond a given `sensor` are rejected."""
-    measures = rejects.survey(files, _measure)
+    measures = bad_files.survey(files, _measure)
     heights, widths, counts = zip(*(measures.values() or [[1, 1, 0]]), strict=True)
     sensor = sensor or (max(heights), max(widths))
     for file, (height, width, _) in measures.items():
         if height > sensor[0] or width > sensor[1]:
-            rejects.add(file, f"its events span {height}x{width} pixels, but the sensor has {sensor[0]}x{sensor[1]}")
+            bad_files.add(file, f"its events span {height}x{width} pixels, but the sensor has {sensor[0]}x{sensor[1]}")
     sizes = tally(f"{height}x{width}" for height, width in zip(heights, widths, strict=True))
     return sensor, {"sizes": sizes, "events": f"{min(counts):,} to {max(counts):,} in a recording"}
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from . import demo
-from .cache import Arrays
 from .errors import DataError, listing, tally
-from .folders import entries, part_folders
+from .files.bad_files import BadFiles
+from .files.cache import Arrays
+from .files.folders import entries, part_folders
+from .files.sources import locate
+from .formats.scans import BIDS_SUBJECT, SUFFIX, TRAILER, Scan, Shape, decode_scan, find_scans, fit
+from .formats.tables import SUFFIXES, Table, Target
 from .parts import Parts, Samples, digest, split
-from .rejects import Rejects
-from .scans import BIDS_SUBJECT, SUFFIX, TRAILER, Scan, Shape, decode_scan, find_scans, fit
-from .sources import locate
-from .tables import SUFFIXES, Table, Target
 
 MOST_NAMED = 5
 
@@ -73,9 +73,9 @@ def load_volumes(
     sheet = _find_table(root, table, needed=bool(targets or group))
     columns = [sheet.target(name) for name in targets] if sheet else []
 
-    voxels, kept = (rejects := Rejects(skip_bad)).decode(listed, decode_scan, size=size)
+    voxels, kept = (bad_files := BadFiles(skip_bad)).decode(listed, decode_scan, size=size)
     parts = np.repeat(list(by_part), [len(found) for found in by_part.values()])[kept]
-    rejects.settle(*(int(sum(parts == part)) for part in by_part))
+    bad_files.settle(*(int(sum(parts == part)) for part in by_part))
     joined, remarks = _join(listed, root, sheet, [*targets, *filter(None, [group])])
     scans, rows = [listed[index] for index in kept], [joined[index] for index in kept]
     subjects = _subjects(scans, root, sheet, rows, group)
@@ -95,7 +95,7 @@ def load_volumes(
     }
     description = f"{data}: {len(scans)} volumes of {len(set(subjects))} subjects, at {'x'.join(map(str, size))}"
     asked, remarks = [target for target, _ in columns], remarks + _mended(scans, trailers)
-    return VolumeParts(*chosen, (1, *size), (), description, notes, rejects.causes, asked, remarks)
+    return VolumeParts(*chosen, (1, *size), (), description, notes, bad_files.causes, asked, remarks)
 
 
 def name_subjects(scans: list[Scan], root: Path, group: str | None, named: str | None = None) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import snntorch
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -97,3 +98,14 @@ class Noisy(Dataset):
 
 def with_noisy_data(recipe):
     return replace(recipe, train=Noisy(recipe.train), val=Noisy(recipe.val))
+
+
+def plain_snntorch(features, beta):
+    def neurons():
+        return snntorch.Leaky(beta, init_hidden=True)
+
+    return nn.Sequential(
+        *(nn.Conv2d(2, 12, 5), nn.MaxPool2d(2), neurons()),
+        *(nn.Conv2d(12, 32, 5), nn.MaxPool2d(2), neurons()),
+        *(nn.Flatten(), nn.Linear(features, 10), neurons()),
+    )

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from anyrank.data.archives import SUFFIX as ARCHIVE
-from anyrank.data.sources import locate
+from anyrank.data.files.archives import SUFFIX as ARCHIVE
+from anyrank.data.files.sources import locate
 from anyrank.trainers import UsageError
 
 

@@ -13,15 +13,15 @@ from accelerate.utils import parse_flag_from_env
 from torch import Tensor
 from tqdm import tqdm
 
-from anyrank.data.arrays import Stored, decode_stack, is_stack
-from anyrank.data.event_files import is_recording
 from anyrank.data.events import decode_recording, padded, survey_recordings
-from anyrank.data.folders import files_under
-from anyrank.data.images import fit, is_image, measure_image, misfit, place, read_planes, stem_of
-from anyrank.data.masks import paint_mask
-from anyrank.data.pairing import is_mask
-from anyrank.data.rejects import Rejects
-from anyrank.data.scans import TRAILER, decode_scan, find_scans
+from anyrank.data.files.bad_files import BadFiles
+from anyrank.data.files.folders import files_under
+from anyrank.data.files.pairing import is_mask
+from anyrank.data.formats.arrays import Stored, decode_stack, is_stack
+from anyrank.data.formats.event_files import is_recording
+from anyrank.data.formats.images import fit, is_image, measure_image, misfit, place, read_planes, stem_of
+from anyrank.data.formats.masks import paint_mask
+from anyrank.data.formats.scans import TRAILER, decode_scan, find_scans
 from anyrank.data.volumes import name_subjects
 from anyrank.models import predicted_classes
 from anyrank.trainers import Options, UsageError, warn
@@ -42,12 +42,12 @@ def predict(options: Options, asked: Namespace) -> str:
     if torch.cuda.is_available() and not parse_flag_from_env("ACCELERATE_USE_CPU"):
         trained.model.cuda()
     with torch.no_grad():
-        return PREDICTORS[options.model](trained, asked, Rejects(options.skip_bad))
+        return PREDICTORS[options.model](trained, asked, BadFiles(options.skip_bad))
 
 
-def segment(trained: Trained, asked: Namespace, rejects: Rejects) -> str:
+def segment(trained: Trained, asked: Namespace, bad_files: BadFiles) -> str:
     model, options, facts = trained
-    names = _images(asked.inputs, facts, rejects, _is_no_result)
+    names = _images(asked.inputs, facts, bad_files, _is_no_result)
     stems = {file: name.with_name(stem_of(name)) for file, name in names.items()}
     counts = Counter(stems.values())  # a.png and a.jpg keep their suffixes
     stems = {file: options.out / (stem if counts[stem] == 1 else names[file]) for file, stem in stems.items()}
@@ -68,12 +68,12 @@ def segment(trained: Trained, asked: Namespace, rejects: Rejects) -> str:
     return f"Wrote {len(stems)} mask(s){' and overlay(s)' * asked.overlays} to {options.out}"
 
 
-def classify_images(trained: Trained, asked: Namespace, rejects: Rejects) -> str:
+def classify_images(trained: Trained, asked: Namespace, bad_files: BadFiles) -> str:
     channels, *size = shape = trained.facts["shape"]
     stacks = {name: _read_stack(name, channels) for name in asked.inputs if is_stack(Path(name).expanduser(), shape)}
     names: dict[Any, Any] = {(name, row): f"{name}[{row}]" for name in stacks for row in range(len(stacks[name]))}
     if others := [name for name in asked.inputs if name not in stacks]:
-        names |= _images(others, trained.facts, rejects)
+        names |= _images(others, trained.facts, bad_files)
 
     def scores(images: Sequence[Path | tuple[str, int]]) -> Tensor:
         planes = (read_planes(each) if isinstance(each, Path) else stacks[each[0]][each[1]] for each in images)
@@ -83,20 +83,20 @@ def classify_images(trained: Trained, asked: Namespace, rejects: Rejects) -> str
     return _write_classes(trained, asked, names, scores)
 
 
-def classify_recordings(trained: Trained, asked: Namespace, rejects: Rejects) -> str:
+def classify_recordings(trained: Trained, asked: Namespace, bad_files: BadFiles) -> str:
     steps, size = trained.options.time_steps, trained.facts["shape"][2:]
     sensor = trained.options.sensor or tuple(trained.facts["sensor"])
     names = find_inputs(asked.inputs, lambda root: files_under(root, is_recording))
-    survey_recordings(list(names), sensor, rejects)
+    survey_recordings(list(names), sensor, bad_files)
 
     def scores(files: Sequence[Path]) -> Tensor:
         lists = [decode_recording(file, steps=steps, sensor=sensor, size=size).reshape(5, -1) for file in files]
         return trained.model(_given(trained, padded(lists)), steps).mean(0)
 
-    return _write_classes(trained, asked, _usable(names, rejects), scores)
+    return _write_classes(trained, asked, _usable(names, bad_files), scores)
 
 
-def embed(trained: Trained, asked: Namespace, rejects: Rejects) -> str:
+def embed(trained: Trained, asked: Namespace, bad_files: BadFiles) -> str:
     options, subjects = trained.options, dict[Any, str]()
 
     def under(root: Path) -> list[Path]:
@@ -109,8 +109,8 @@ def embed(trained: Trained, asked: Namespace, rejects: Rejects) -> str:
         under(file)
     _require_free([table := options.out / "embeddings.csv"], asked)
     listed = sorted(subjects, key=lambda scan: (names[scan.file], scan.row))
-    voxels, kept = rejects.decode(listed, decode_scan, size=options.size)
-    _settle(rejects, len(kept))
+    voxels, kept = bad_files.decode(listed, decode_scan, size=options.size)
+    _settle(bad_files, len(kept))
 
     def features(rows: Sequence[int]) -> Tensor:
         stack = voxels.stacked()[list(rows), : -len(TRAILER)]
@@ -127,16 +127,16 @@ PREDICTORS = {"uvae": segment, "snn": classify_recordings, "hebbian": classify_i
 
 
 def _images(
-    given: Sequence[str], facts: dict[str, Any], rejects: Rejects, wanted: Callable[[Path, Path], bool] | None = None
+    given: Sequence[str], facts: dict[str, Any], bad_files: BadFiles, wanted: Callable[[Path, Path], bool] | None = None
 ) -> dict[Path, Path]:
     def under(root: Path) -> Iterator[Path]:
         return files_under(root, lambda file: is_image(file) and (not wanted or wanted(file, root)))
 
     names = find_inputs(given, under)
-    for file, (channels, *_) in rejects.survey(list(names), measure_image).items():
+    for file, (channels, *_) in bad_files.survey(list(names), measure_image).items():
         if fault := misfit(int(channels), facts["shape"][0]):
-            rejects.add(file, fault)
-    return _usable(names, rejects)
+            bad_files.add(file, fault)
+    return _usable(names, bad_files)
 
 
 def _is_no_result(file: Path, root: Path) -> bool:
@@ -153,15 +153,15 @@ def _read_stack(name: str, channels: int) -> np.ndarray:
     return stack
 
 
-def _usable(names: dict[Path, Path], rejects: Rejects) -> dict[Path, Path]:
-    usable = {file: name for file, name in names.items() if str(file) not in rejects.causes}
-    _settle(rejects, len(usable))
+def _usable(names: dict[Path, Path], bad_files: BadFiles) -> dict[Path, Path]:
+    usable = {file: name for file, name in names.items() if str(file) not in bad_files.causes}
+    _settle(bad_files, len(usable))
     return usable
 
 
-def _settle(rejects: Rejects, left: int) -> None:
-    rejects.settle(left)
-    for file, cause in rejects.causes.items():
+def _settle(bad_files: BadFiles, left: int) -> None:
+    bad_files.settle(left)
+    for file, cause in bad_files.causes.items():
         warn(f"Skipped {file}: {cause}")
 
 

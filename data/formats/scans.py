@@ -10,9 +10,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ..errors import DataError
+from ..files.folders import entries, subfolders
 from .arrays import Stored, read_array
-from .errors import DataError
-from .folders import entries, subfolders
 from .limits import require_within
 
 Shape = tuple[int, int, int]

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import DataError, listing
 from .cache import Arrays, decode_readable
-from .errors import DataError, listing
 
 
-class Rejects:
+class BadFiles:
     def __init__(self, skip: bool) -> None:
         self.skip = skip
         self.causes: dict[str, str] = {}

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
+from ..errors import DataError
+from ..formats.limits import require_within
+from ..parts import digest
 from .cache import cache_entry, filling, stamp
-from .errors import DataError
-from .limits import require_within
-from .parts import digest
 
 SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
 DAMAGE = ValueError, EOFError, KeyError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from .errors import DataError
+from ..errors import DataError
 from .images import Size, open_image, resized
 
 COLOUR = 1 << 24  # marks a value as packed red, green and blue

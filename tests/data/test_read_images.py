@@ -12,9 +12,9 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from anyrank.data import DataError, load_images
-from anyrank.data.cache import decode_once
-from anyrank.data.idx import read_idx, write_idx
-from anyrank.data.images import decode_image
+from anyrank.data.files.cache import decode_once
+from anyrank.data.formats.idx import read_idx, write_idx
+from anyrank.data.formats.images import decode_image
 
 
 def everything(part):

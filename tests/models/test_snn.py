@@ -5,20 +5,9 @@ import pytest
 import snntorch
 import torch
 from snntorch import functional as SF
-from torch import nn
+from toys import plain_snntorch
 
 from anyrank.models import SpikingCNN
-
-
-def plain_snntorch(features, beta):
-    def neurons():
-        return snntorch.Leaky(beta, init_hidden=True)
-
-    return nn.Sequential(
-        *(nn.Conv2d(2, 12, 5), nn.MaxPool2d(2), neurons()),
-        *(nn.Conv2d(12, 32, 5), nn.MaxPool2d(2), neurons()),
-        *(nn.Flatten(), nn.Linear(features, 10), neurons()),
-    )
 
 
 def events(*shape):

@@ -7,8 +7,9 @@ import pytest
 import torch
 from files import nmnist_bytes
 
-from anyrank.data import DataError, limits, load_events
-from anyrank.data.event_files import read_events
+from anyrank.data import DataError, load_events
+from anyrank.data.formats import limits
+from anyrank.data.formats.event_files import read_events
 
 RANDOM = np.random.RandomState(0)
 X, Y, P = RANDOM.randint(0, [[30], [20], [2]], (3, 200))

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 
+from ..errors import DataError
+from ..formats.idx import write_idx
 from . import archives
 from .cache import cache_entry
-from .errors import DataError
 from .folders import unwrap
-from .idx import write_idx
 
 Download = Callable[[Path], object]
 

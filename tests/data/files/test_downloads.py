@@ -17,7 +17,7 @@ from jobs import start_training, train
 from torchvision import datasets
 
 from anyrank.data import DataError, load_events
-from anyrank.data.idx import write_idx
+from anyrank.data.formats.idx import write_idx
 
 
 @pytest.fixture

@@ -18,10 +18,11 @@ from PIL import Image
 from pydicom import uid
 from torch.utils.data import default_collate
 
-from anyrank.data import DataError, limits, load_images, load_segmentation, load_volumes
-from anyrank.data.archives import unpack_once
-from anyrank.data.idx import write_idx
-from anyrank.data.images import decode_image
+from anyrank.data import DataError, load_images, load_segmentation, load_volumes
+from anyrank.data.files.archives import unpack_once
+from anyrank.data.formats import limits
+from anyrank.data.formats.idx import write_idx
+from anyrank.data.formats.images import decode_image
 
 PLAIN = noise(0, 12, 9)
 PLAIN[0, :2] = 0, 255

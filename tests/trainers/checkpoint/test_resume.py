@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from files import image_folders, noise, save
-from jobs import largest_gap, rows, start_training, summary, train, weights
+from jobs import ROOT, largest_gap, rows, start_training, summary, train, weights
 from torch import nn
 from torch.utils.data import TensorDataset
 from toys import SMALL_ZOO, TOY, during_step, small, toy
@@ -283,7 +283,7 @@ def test_wandb_continues_under_the_same_id(tmp_path):
 
 
 def test_a_run_folder_of_format_version_1_still_resumes(tmp_path):
-    fixture = Path(__file__).parent / "fixtures/format-1"
+    fixture = ROOT / "tests/fixtures/format-1"
     out = shutil.copytree(fixture / "run", tmp_path / "run")
     assert "resumed at step 11" in train(out, "--resume", "--data", fixture / "data", processes=2).output
     expected = json.loads((fixture / "uninterrupted.json").read_text())

@@ -1,6 +1,5 @@
 """A table of subjects, as spreadsheets and BIDS write it. Every cell stays text until a column is asked for."""
 
-import codecs
 import csv
 import difflib
 import io
@@ -12,10 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from bs4.dammit import UnicodeDammit
 
-from .errors import DataError, listing
+from ..errors import DataError, listing
 
 SUFFIXES = (".csv", ".tsv")
+ENCODINGS = ("utf-8", "cp1252", "latin-1")  # of a file without a byte order mark
 ID_COLUMNS = ("participant_id", "subject_id", "subject", "participant", "id", "file", "filename")
 MISSING = {"", "n/a", "na", "nan", "null", "none", "#n/a", "-", "?"}
 NUMBER = re.compile(r"([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?)\+?")  # ages are capped as 89+
@@ -76,7 +77,7 @@ class Table:
 def _read(file: Path) -> list[list[str]]:
     """The header and the rows, without blank rows and titles. The delimiter is the one that gives most cells."""
     try:
-        text = _decode(file.read_bytes())
+        text = UnicodeDammit(file.read_bytes(), user_encodings=ENCODINGS).unicode_markup or ""
         lines = re.sub(r"\Asep=.\r?\n", "", text)  # Excel's hint
         readings = [_cells(lines, delimiter) for delimiter in "\t;,"]
     except (OSError, csv.Error) as error:
@@ -100,13 +101,6 @@ def _cells(text: str, delimiter: str) -> list[list[str]]:
         io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
     )
     return [cells for row in rows if any(cells := [cell.strip() for cell in row])]
-
-
-def _decode(raw: bytes) -> str:
-    try:
-        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
 
 
 def _number(cell: str) -> float | None:

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anyrank.data import DataError, load_volumes
-from anyrank.data.tables import Table
+from anyrank.data.formats.tables import Table
 
 SIZE = (6, 7, 8)
 CLEAN = "subject,age,sex\n007,20.5,F\n7,30,M\n70,89,F\n8,,M\n"

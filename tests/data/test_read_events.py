@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anyrank.data import DataError, load_events
-from anyrank.data.event_files import read_nmnist
+from anyrank.data.formats.event_files import read_nmnist
 from anyrank.models import SpikingCNN
 
 event = st.tuples(st.integers(0, 11), st.integers(0, 6), st.integers(0, 2**23 - 1), st.integers(0, 1))

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .errors import DataError
-from .folders import PART_OF, entries
+from ..errors import DataError
+from ..files.folders import PART_OF, entries
 from .idx import read_idx
 from .limits import require_within
 

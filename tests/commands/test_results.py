@@ -14,8 +14,7 @@ from files import noise, save, square
 from jobs import largest_gap, spawn, start_training, summary, train, weights
 from PIL import Image
 from safetensors.torch import load_file
-from test_snn import plain_snntorch
-from toys import SMALL_DATA, SMALL_ZOO, small
+from toys import SMALL_DATA, SMALL_ZOO, plain_snntorch, small
 
 import anyrank
 from anyrank import cli

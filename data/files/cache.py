@@ -14,8 +14,8 @@ import platformdirs
 from filelock import FileLock
 from tqdm import tqdm
 
-from .errors import DataError, listing
-from .parts import digest
+from ..errors import DataError, listing
+from ..parts import digest
 
 VERSION = 3  # raise it whenever a decoder's output changes
 

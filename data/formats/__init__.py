@@ -1,0 +1,1 @@
+"""Decoders, one for each kind of file: images, masks, arrays, event recordings, volumes and tables."""
