@@ -43,7 +43,8 @@ def record_a_run(out):
     def loss(model, batch, keys):
         indices, draws = batch
         ones = torch.ones(len(keys), 12)
-        masks = [first(ones), second(ones.T).T]
+        masks = [first(ones)]
+        masks += [second(ones.T).T]
         masks += [F.dropout(ones) for _ in range(2)]
         noise = [anyrank.rand(keys, 2), anyrank.randn(keys, 2, stream=3), torch.randn(len(keys), 2)]
         record["order"].append(indices.tolist())
@@ -58,7 +59,8 @@ def record_a_run(out):
             model=nn.Linear(12, 1), train=IndexAndDraws(), val=IndexAndDraws(), loss=loss, augment=augment
         )
 
-    anyrank.train(recipe, out=out, seed=7, epochs=2, batch_size=5, accumulate=2, wandb="disabled")
+    run = anyrank.train(recipe, out=out, seed=7, epochs=2, batch_size=5, accumulate=2, wandb="disabled")
+    assert run.summary["warnings"] == []
     # The dry run comes first. An epoch then has 4 micro-batches that train and 5 that validate.
     return {name: values[-2 * (13 if name == "keys" else 9) :] for name, values in record.items()}
 
