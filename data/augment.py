@@ -1,6 +1,6 @@
 """Augmentations of whole batches, on the batch's own device.
 
-Each takes uniform `noise` in [0, 1) with a row for each sample, and treats a sample by its row alone.
+Each takes uniform `noise` in [0, 1) with one row per sample. What happens to a sample depends only on its own row.
 """
 
 import math
@@ -10,11 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FEWEST_DISCS, MOST_DISCS = 10, 20
-OCCLUSION_NOISE = 4 + 3 * MOST_DISCS
-WARP_NOISE, EVENT_NOISE = 5, 8
-HALF_BRIGHTNESS = 0.85
-DISC_GRID = 48  # discs are drawn this coarsely, since they are blurred anyway
+MIN_DISCS = 10
+MAX_DISCS = 20
+# How many uniform numbers each augmentation needs for one sample.
+OCCLUSION_NOISE = 4 + 3 * MAX_DISCS
+WARP_NOISE = 5
+EVENT_NOISE = 8
+
+HALF_BRIGHTNESS = 0.85  # The brightness of the covered half of an image.
+DISC_GRID = 48  # Discs are drawn on a coarse grid of this size, since they are blurred anyway.
 
 
 def occlude(images: Tensor, noise: Tensor, probability: float = 0.5) -> Tensor:
@@ -23,26 +27,42 @@ def occlude(images: Tensor, noise: Tensor, probability: float = 0.5) -> Tensor:
     `images` are (batch, channels, height, width) in [0, 1], and `noise` is (batch, OCCLUSION_NOISE).
     """
     noise = noise.to(images.dtype)
-    chosen, kind, side, count = noise[:, :4].T.reshape(4, -1, 1, 1, 1)
-    y, x = _centres(images.shape[2], images)[:, None], _centres(images.shape[3], images)
+    apply_noise, kind_noise, side_noise, count_noise = noise[:, :4].T.reshape(4, -1, 1, 1, 1)
+    y = _centres(images.shape[2], images)[:, None]
+    x = _centres(images.shape[3], images)
 
-    half = torch.where(side < 0.5, (x < 0.5) == (side < 0.25), (y < 0.5) == (side < 0.75))
-    discs = F.interpolate(_discs(noise[:, 4:], count), images.shape[2:], mode="bilinear")
-    occluded = torch.where(kind < 0.5, images.masked_fill(half, HALF_BRIGHTNESS), (images + discs).clamp(max=1))
-    return torch.where(chosen < probability, occluded, images)
+    # The four quarters of the range of `side_noise` choose the left, right, top and bottom half.
+    left_or_right = (x < 0.5) == (side_noise < 0.25)
+    top_or_bottom = (y < 0.5) == (side_noise < 0.75)
+    half = torch.where(side_noise < 0.5, left_or_right, top_or_bottom)
+    with_half_covered = images.masked_fill(half, HALF_BRIGHTNESS)
+
+    discs = _draw_discs(noise[:, 4:], count_noise)
+    discs = F.interpolate(discs, images.shape[2:], mode="bilinear")
+    with_discs = (images + discs).clamp(max=1)
+
+    occluded = torch.where(kind_noise < 0.5, with_half_covered, with_discs)
+    return torch.where(apply_noise < probability, occluded, images)
 
 
 def warp(images: Tensor, masks: Tensor, noise: Tensor, amount: float) -> tuple[Tensor, Tensor]:
-    """Move and stretch images with their masks by up to a share of each side, and turn them by as many radians.
+    """Shift and stretch images and their masks by up to `amount` of each side, and rotate them by as many radians.
 
-    `masks` are (batch, height, width), and `noise` is (batch, WARP_NOISE). What comes in from outside is 0.
+    `masks` are (batch, height, width), and `noise` is (batch, WARP_NOISE). Pixels from outside the image are 0.
     """
-    moves, stretches, turn = (amount * (2 * noise.to(images.dtype)[:, :, None] - 1)).split([2, 2, 1], dim=1)
-    sides = torch.stack([moves.new_full((1,), side) for side in masks.shape[:0:-1]])
-    matrix = _turning(turn, stretches) * sides.mT / sides  # in the grid, each side runs from -1 to 1
-    grid = F.affine_grid(torch.cat([matrix, 2 * moves], dim=2), list(images.shape), align_corners=False)
-    labels = F.grid_sample(masks[:, None].to(grid.dtype), grid, "nearest", align_corners=False)
-    return F.grid_sample(images, grid, align_corners=False), labels[:, 0].to(masks.dtype)
+    signed_noise = 2 * noise.to(images.dtype)[:, :, None] - 1
+    shifts, stretches, angle = (amount * signed_noise).split([2, 2, 1], dim=1)
+
+    # In the grid each side runs from -1 to 1, so the matrix is corrected for the aspect ratio.
+    height, width = masks.shape[1:]
+    sides = _column_vector([width, height], like=shifts)
+    matrix = _rotate_and_stretch(angle, stretches) * sides.mT / sides
+    theta = torch.cat([matrix, 2 * shifts], dim=2)
+    grid = F.affine_grid(theta, list(images.shape), align_corners=False)
+
+    warped_masks = F.grid_sample(masks[:, None].to(grid.dtype), grid, "nearest", align_corners=False)
+    warped_images = F.grid_sample(images, grid, align_corners=False)
+    return warped_images, warped_masks[:, 0].to(masks.dtype)
 
 
 def perturb_events(
@@ -55,40 +75,63 @@ def perturb_events(
     zoom: float = 0,
     erase: float = 0,
 ) -> Tensor:
-    """Stretch, turn and move each list of events (batch, 5, n), and drop those in a square.
+    """Stretch, rotate and shift each list of events (batch, 5, n), and drop the events inside a random square.
 
-    `noise` is (batch, EVENT_NOISE). Each amount is a limit: in pixels, in degrees, or as a share of the sides of
-    `size`. Events may leave the sensor.
+    `noise` is (batch, EVENT_NOISE). Each amount is an upper limit: `shift` in pixels, `rotate` in degrees, and
+    `zoom` and `erase` as a fraction of the sides of `size`. Events may end up outside the sensor.
     """
-    moves, stretches, turn, corner, extent = noise.double()[:, :, None].split([2, 2, 1, 2, 1], dim=1)
-    sides = torch.stack([moves.new_full((1,), side) for side in size])
-    (when, places, counts), offsets = events.split([2, 2, 1], dim=1), (moves * (2 * shift + 1)).floor() - shift
+    noise = noise.double()[:, :, None]
+    shift_noise, zoom_noise, angle_noise, corner_noise, extent_noise = noise.split([2, 2, 1, 2, 1], dim=1)
+    frames_and_polarities, positions, counts = events.split([2, 2, 1], dim=1)
+    sides = _column_vector(size, like=noise)
+
     if rotate or zoom:
-        matrix, middle = _turning((2 * turn - 1) * math.radians(rotate), zoom * (2 * stretches - 1)), (sides - 1) / 2
-        places = torch.baddbmm(middle - matrix @ middle, matrix, places.double()).round_().to(events.dtype)
-    places = places + offsets.to(events.dtype)
+        angle = (2 * angle_noise - 1) * math.radians(rotate)
+        stretches = zoom * (2 * zoom_noise - 1)
+        matrix = _rotate_and_stretch(angle, stretches)
+        # This is center + matrix @ (positions - center), with a single pass over the events.
+        center = (sides - 1) / 2
+        positions = torch.baddbmm(center - matrix @ center, matrix, positions.double())
+        positions = positions.round_().to(events.dtype)
+
+    offsets = (shift_noise * (2 * shift + 1)).floor() - shift
+    positions = positions + offsets.to(events.dtype)
+
     if erase:
-        first, length = (
-            (corner * (1 - erase * extent) * sides).to(events.dtype),
-            (erase * extent * sides).to(events.dtype),
-        )
-        counts = counts * ((places < first) | (places >= first + length)).any(1, keepdim=True)
-    return torch.cat([when, places, counts], dim=1)
+        extent = erase * extent_noise
+        start = (corner_noise * (1 - extent) * sides).to(events.dtype)
+        length = (extent * sides).to(events.dtype)
+        is_outside = (positions < start) | (positions >= start + length)
+        counts = counts * is_outside.any(1, keepdim=True)
+    return torch.cat([frames_and_polarities, positions, counts], dim=1)
 
 
-def _turning(angle: Tensor, stretches: Tensor) -> Tensor:
-    return torch.cat([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2) * (1 + stretches.mT)
+def _rotate_and_stretch(angle: Tensor, stretches: Tensor) -> Tensor:
+    """Return matrices (batch, 2, 2) that scale the two axes by 1 + `stretches` and then rotate by `angle`."""
+    cos = angle.cos()
+    sin = angle.sin()
+    rotation = torch.cat([cos, -sin, sin, cos], 1).view(-1, 2, 2)
+    return rotation * (1 + stretches.mT)
 
 
-def _discs(noise: Tensor, count: Tensor) -> Tensor:
-    middle_y, middle_x, radius = noise.reshape(-1, 3, MOST_DISCS, 1, 1).unbind(1)
+def _draw_discs(noise: Tensor, count_noise: Tensor) -> Tensor:
+    """Return the brightness (batch, 1, DISC_GRID, DISC_GRID) that the soft-edged discs add to each image."""
+    center_y, center_x, radius_noise = noise.reshape(-1, 3, MAX_DISCS, 1, 1).unbind(1)
     grid = _centres(DISC_GRID, noise)
-    distance = ((grid[:, None] - middle_y).square() + (grid - middle_x).square()).sqrt()
-    discs = ((0.04 + 0.1 * radius - distance) / 0.06 + 0.5).clamp(0, 1)
-    number = FEWEST_DISCS + (count * (MOST_DISCS - FEWEST_DISCS + 1)).floor()
-    used = torch.arange(MOST_DISCS, device=noise.device).view(-1, 1, 1) < number
-    return 0.3 * (discs * used).sum(1, keepdim=True)
+    distance = ((grid[:, None] - center_y).square() + (grid - center_x).square()).sqrt()
+    radius = 0.04 + 0.1 * radius_noise
+    discs = ((radius - distance) / 0.06 + 0.5).clamp(0, 1)
+
+    num_discs = MIN_DISCS + (count_noise * (MAX_DISCS - MIN_DISCS + 1)).floor()
+    is_used = torch.arange(MAX_DISCS, device=noise.device).view(-1, 1, 1) < num_discs
+    return 0.3 * (discs * is_used).sum(1, keepdim=True)
+
+
+def _column_vector(values: Sequence[int], like: Tensor) -> Tensor:
+    """Return `values` as a tensor (len(values), 1). It is filled on the device, which avoids a copy from the CPU."""
+    return torch.stack([like.new_full((1,), value) for value in values])
 
 
 def _centres(count: int, like: Tensor) -> Tensor:
+    """Return the centers of `count` pixels that span the range from 0 to 1."""
     return (torch.arange(count, device=like.device, dtype=like.dtype) + 0.5) / count

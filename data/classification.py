@@ -1,4 +1,4 @@
-"""Labelled images, from arrays or a folder for each class."""
+"""Labelled images, from arrays or from one folder per class."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,15 +18,16 @@ from .formats.arrays import Stored, decode_labels, decode_stack, find_labelled
 from .formats.images import (
     SUFFIXES,
     Size,
-    commonest_size,
     decode_image,
     describe_images,
     fit,
     is_image,
     measure_image,
     misfit,
+    most_channels,
+    most_common_size,
 )
-from .parts import Parts, Samples, digest, split
+from .parts import Parts, Samples, digest, train_val_test_split
 
 CROP = "random-resized-crop"
 LARGEST_DEFAULT_SIDE = 64
@@ -43,16 +44,20 @@ class LabelledImages(Samples):
         transform: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__(names, digest(images.contents, labels))
-        self.images, self.labels, self.transform = images, labels, transform
+        self.images = images
+        self.labels = labels
+        self.transform = transform
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         row = self.rows[index]
         image = torch.tensor(self.images[row]) / 255
-        return self.transform(image) if self.transform else image, int(self.labels[row])
+        if self.transform:
+            image = self.transform(image)
+        return image, int(self.labels[row])
 
 
 class PlainImages(LabelledImages):
-    """With no transform to seed sample by sample, a whole batch is one lookup."""
+    """Images without a transform. No sample needs its own seed, so a whole batch can be fetched in one lookup."""
 
     def unseeded_batch(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
         rows = self.rows[list(indices)]
@@ -63,12 +68,13 @@ class PlainImages(LabelledImages):
 
 @dataclass(frozen=True)
 class _Source:
-    """One part, still to be brought to a size and a number of channels."""
+    """One split, before its images are brought to a common size and number of channels."""
 
-    pixels: Callable[[Size, int], Arrays]
-    classes: Sequence[str]  # of each sample
+    decode: Callable[[Size, int], Arrays]  # decode(size, channels) returns the images.
+    # The other fields have one entry per sample.
+    class_names: Sequence[str]
     names: Sequence[str]
-    measures: Sequence[list[float]]
+    measures: Sequence[list[float]]  # See `measure_image`.
 
 
 def load_images(
@@ -82,99 +88,146 @@ def load_images(
     seed: int = 0,
     skip_bad: bool = False,
 ) -> Parts:
-    """Read a folder, a .npz or a named set, or without `data` the demo set. `transforms` apply to training alone."""
+    """Read a folder, a .npz or a named dataset, or without `data` the demo set. `transforms` apply only to training."""
     bad_files = BadFiles(skip_bad)
-    if data is None:
-        drawn = demo.digits().items()
-        sources = {part: _from_stack(Arrays.of([x[:, None]]), y.astype(str), f"demo {part}") for part, (x, y) in drawn}
-    else:
-        root = locate(data, IMAGE_SETS, lone={".npz"})
-        sources = (
-            _from_arrays(stored)
-            if (stored := find_labelled(root))
-            else _from_folders(root, channels, classes, bad_files)
-        )
-    labels, classes = number_classes({part: source.classes for part, source in sources.items()}, classes, data)
+    sources = _find_sources(data, channels, classes, bad_files)
+    class_names = {split: source.class_names for split, source in sources.items()}
+    labels, classes = number_classes(class_names, classes, data)
 
-    measures = [row for source in sources.values() for row in source.measures]
-    native, channels = commonest_size(sources["train"].measures), channels or int(max(row[0] for row in measures))
-    size = size or _scaled(native, min(1, LARGEST_DEFAULT_SIDE / max(native)))
-    found = {part: PlainImages(each.pixels(size, channels), labels[part], each.names) for part, each in sources.items()}
+    measures = [measure for source in sources.values() for measure in source.measures]
+    native_size = most_common_size(sources["train"].measures)
+    channels = channels or most_channels(measures)
+    size = size or _shrink_to(native_size, LARGEST_DEFAULT_SIDE)
+    datasets = {}
+    for split, source in sources.items():
+        datasets[split] = PlainImages(source.decode(size, channels), labels[split], source.names)
+
     augmented = None
     if transforms:
-        source = sources["train"]
-        # Crops are cut from a copy with up to twice the detail, so that they are not blown up from `size`.
-        kept = _scaled(native, min(1, 2 * max(size) / max(native))) if CROP in transforms else size
-        pixels = found["train"].images if kept == size else source.pixels(kept, channels)
-        augmented = LabelledImages(pixels, labels["train"], source.names, _compose(transforms, size))
+        images = datasets["train"].images
+        # Crops are cut from a copy with up to twice the detail, so that they need not be upsampled from `size`.
+        detailed_size = _shrink_to(native_size, 2 * max(size))
+        if CROP in transforms and detailed_size != size:
+            images = sources["train"].decode(detailed_size, channels)
+        augmented = LabelledImages(images, labels["train"], sources["train"].names, _compose(transforms, size))
 
+    train, val, test = train_val_test_split(datasets, val_fraction, seed, augmented=augmented)
     name = "demo set of generated digits" if data is None else data
-    description = f"{name}: {channels}x{size[0]}x{size[1]} images, {len(classes)} classes"
-    chosen = split(found, val_fraction, seed, augmented=augmented)
-    return Parts(*chosen, (channels, *size), classes, description, describe_images(measures), bad_files.causes)
+    return Parts(
+        train,
+        val,
+        test,
+        shape=(channels, *size),
+        classes=classes,
+        description=f"{name}: {channels}x{size[0]}x{size[1]} images, {len(classes)} classes",
+        notes=describe_images(measures),
+        skipped=bad_files.causes,
+    )
 
 
-def _from_folders(
-    root: Path, channels: int | None, known: Sequence[str] | None, bad_files: BadFiles
+def _find_sources(
+    data: str | Path | None, channels: int | None, known_classes: Sequence[str] | None, bad_files: BadFiles
 ) -> dict[str, _Source]:
-    def source(labelled: dict[Path, str]) -> _Source:
-        files = [file for file in labelled if str(file) not in bad_files.causes]
+    """Return the source of each split."""
+    if data is None:
+        return _from_demo()
+    root = locate(data, IMAGE_SETS, lone={".npz"})
+    stored = find_labelled(root)
+    if stored:
+        return _from_arrays(stored)
+    return _from_folders(root, channels, known_classes, bad_files)
 
-        def pixels(size: Size, channels: int) -> Arrays:
-            return decode_once(files, decode_image, size=size, channels=channels)
 
-        return _Source(
-            pixels, [labelled[file] for file in files], list(map(str, files)), [measures[file] for file in files]
-        )
-
-    found = class_folders(root, is_image, SUFFIXES, known)
-    measures = bad_files.survey([file for labelled in found.values() for file in labelled], measure_image)
-    channels = channels or int(max((row[0] for row in measures.values()), default=1))
-    for file, row in measures.items():
-        if fault := misfit(int(row[0]), channels):
-            bad_files.add(file, fault)
-    sources = {part: source(labelled) for part, labelled in found.items()}
-    bad_files.settle(*(len(each.names) for each in sources.values()))
+def _from_demo() -> dict[str, _Source]:
+    sources = {}
+    for split, (images, labels) in demo.digits().items():
+        stack = Arrays.of([images[:, None]])
+        sources[split] = _from_stack(stack, labels.astype(str), f"demo {split}")
     return sources
 
 
-def _from_arrays(found: dict[str, tuple[Stored, Stored]]) -> dict[str, _Source]:
-    bad_files = BadFiles(skip=False)
-    read = {
-        part: (bad_files.decode([images], decode_stack)[0], bad_files.decode([labels], decode_labels)[0].values)
-        for part, (images, labels) in found.items()
-    }
+def _from_folders(
+    root: Path, channels: int | None, known_classes: Sequence[str] | None, bad_files: BadFiles
+) -> dict[str, _Source]:
+    files_by_split = class_folders(root, is_image, SUFFIXES, known_classes)
+    all_files = [file for files in files_by_split.values() for file in files]
+    measures = bad_files.survey(all_files, measure_image)
+    channels = channels or most_channels(measures.values())
+    for file, measure in measures.items():
+        problem = misfit(int(measure[0]), channels)
+        if problem:
+            bad_files.add(file, problem)
+
+    sources = {}
+    for split, class_of_file in files_by_split.items():
+        usable = [file for file in class_of_file if str(file) not in bad_files.causes]
+        sources[split] = _from_files(usable, class_of_file, measures)
+    split_sizes = [len(source.names) for source in sources.values()]
+    bad_files.settle(*split_sizes)
+    return sources
+
+
+def _from_files(files: list[Path], class_of_file: dict[Path, str], measures: dict[Path, list[float]]) -> _Source:
+    def decode(size: Size, channels: int) -> Arrays:
+        return decode_once(files, decode_image, size=size, channels=channels)
+
+    return _Source(
+        decode,
+        class_names=[class_of_file[file] for file in files],
+        names=[str(file) for file in files],
+        measures=[measures[file] for file in files],
+    )
+
+
+def _from_arrays(stored: dict[str, tuple[Stored, Stored]]) -> dict[str, _Source]:
+    bad_files = BadFiles(skip=False)  # An array is a whole split, so it cannot be skipped.
+    decoded = {}
+    for split, (stored_images, stored_labels) in stored.items():
+        images, _ = bad_files.decode([stored_images], decode_stack)
+        labels, _ = bad_files.decode([stored_labels], decode_labels)
+        decoded[split] = (images, labels)
     bad_files.settle()
-    for (images, labels), names in zip(read.values(), found.values(), strict=True):
-        if len(images.values) != len(labels):
+
+    sources = {}
+    for split, (images, labels) in decoded.items():
+        stored_images, stored_labels = stored[split]
+        if len(images.values) != len(labels.values):
             raise DataError(
-                f"Expected one label for each image, but {names[0]} has {len(images.values)}, "
-                f"and {names[1]} has {len(labels)}."
+                f"Expected one label for each image, but {stored_images} has {len(images.values)}, "
+                f"and {stored_labels} has {len(labels.values)}."
             )
-    return {part: _from_stack(*both, str(found[part][0])) for part, both in read.items()}
+        sources[split] = _from_stack(images, labels.values, str(stored_images))
+    return sources
 
 
-def _from_stack(stack: Arrays, classes: np.ndarray, name: str) -> _Source:
-    planes = stack.values
+def _from_stack(stack: Arrays, class_names: np.ndarray, name: str) -> _Source:
+    """Return the source for one array of images (count, channels, height, width)."""
+    images = stack.values
 
-    def pixels(size: Size, channels: int) -> Arrays:
-        if planes.shape[1:] == (channels, *size):  # then it is used where it lies
-            return Arrays(planes.reshape(-1, *size), channels * np.arange(1, len(planes) + 1), stack.contents)
+    def decode(size: Size, channels: int) -> Arrays:
+        if images.shape[1:] == (channels, *size):  # Nothing has to be converted, so the array is not copied.
+            ends = channels * np.arange(1, len(images) + 1)
+            return Arrays(images.reshape(-1, *size), ends, stack.contents)
         try:
-            return Arrays.of([fit(image, size, channels) for image in planes])
+            return Arrays.of([fit(image, size, channels) for image in images])
         except ValueError as error:
             raise DataError(f"Cannot read {name}: {error}.") from error
 
-    names, measure = [f"{name}[{row}]" for row in range(len(planes))], [*planes.shape[1:], planes.min(), planes.max()]
-    return _Source(pixels, classes.tolist(), names, [measure] * len(planes))
+    names = [f"{name}[{row}]" for row in range(len(images))]
+    measure = [*images.shape[1:], images.min(), images.max()]
+    return _Source(decode, class_names.tolist(), names, [measure] * len(images))
 
 
-def _scaled(size: Size, factor: float) -> Size:
-    return max(1, round(size[0] * factor)), max(1, round(size[1] * factor))
+def _shrink_to(size: Size, longest_side: int) -> Size:
+    """Return `size`, scaled down if necessary so that no side exceeds `longest_side`."""
+    factor = min(1, longest_side / max(size))
+    height = max(1, round(size[0] * factor))
+    width = max(1, round(size[1] * factor))
+    return height, width
 
 
 def _compose(names: Sequence[str], size: Size) -> Callable[[Tensor], Tensor]:
-    from torchvision.transforms import v2  # takes seconds to import, so only on request
+    from torchvision.transforms import v2  # This import takes seconds, so it waits until it is needed.
 
     known = {
         CROP: v2.RandomResizedCrop(size, scale=(0.6, 1.0)),
@@ -182,6 +235,7 @@ def _compose(names: Sequence[str], size: Size) -> Callable[[Tensor], Tensor]:
         "rotate": v2.RandomRotation(15, v2.InterpolationMode.BILINEAR),
         "jitter": v2.ColorJitter(brightness=0.3, contrast=0.3),
     }
-    if unknown := set(names) - set(known):
+    unknown = set(names) - set(known)
+    if unknown:
         raise DataError(f"Unknown transforms {sorted(unknown)}. Choose from {', '.join(known)}.")
     return v2.Compose([known[name] for name in names])

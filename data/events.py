@@ -1,4 +1,4 @@
-"""Event-camera recordings, from `[PART/]CLASS/FILE`."""
+"""Event-camera recordings, from `[SPLIT/]CLASS/FILE`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,32 +11,36 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import demo
-from .errors import DataError, tally
+from .errors import DataError, format_counts
 from .files.bad_files import BadFiles
 from .files.cache import Arrays, decode_once
 from .files.folders import class_folders, number_classes
 from .files.sources import EVENT_SETS, locate
 from .formats.event_files import READERS, is_recording, read_events
 from .formats.images import Size
-from .parts import Parts, Samples, digest, split
+from .parts import Parts, Samples, digest, train_val_test_split
 
-MOST_IN_A_COLUMN = 2**15 - 1
+MAX_COUNT = 2**15 - 1  # The largest count that fits into an int16.
 
 
 class EventLists(Samples):
-    """Pairs of int16 events (5, n) and a label. The rows are frame, polarity, y, x and count, and zeros pad them."""
+    """Pairs of int16 events (5, n) and a label. The rows are frame, polarity, y, x and count, padded with zeros."""
 
     def __init__(self, events: Arrays, labels: np.ndarray, names: Sequence[str], shape: tuple[int, ...]) -> None:
         super().__init__(names, digest(events.contents, labels, shape))
-        self.events, self.labels, self.shape = events, labels, shape
-        self.longest = int(np.diff(events.ends, prepend=0).max()) // 5
+        self.events = events
+        self.labels = labels
+        self.shape = shape
+        lengths = np.diff(events.ends, prepend=0)
+        self.longest = int(lengths.max()) // 5
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         events, label = self.plain(index)
         return F.pad(events, (0, self.longest - events.shape[1])), label
 
     def plain(self, index: int) -> tuple[Tensor, int]:
-        return torch.tensor(self.events[row := self.rows[index]]).view(5, -1), int(self.labels[row])
+        row = self.rows[index]
+        return torch.tensor(self.events[row]).view(5, -1), int(self.labels[row])
 
     def unseeded_batch(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
         rows = self.rows[list(indices)]
@@ -45,25 +49,38 @@ class EventLists(Samples):
 
 
 class Recordings(Samples):
-    """Pairs of event counts (time, polarity, height, width) and a label. They stay sparse until asked for."""
+    """Pairs of event counts (time, polarity, height, width) and a label. They are stored as sparse lists."""
 
     def __init__(self, events: Arrays, labels: np.ndarray, names: Sequence[str], shape: tuple[int, ...]) -> None:
         super().__init__(names, digest(events.contents, labels, shape))
-        self.events, self.labels, self.shape = events, labels, shape
+        self.events = events
+        self.labels = labels
+        self.shape = shape
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        *places, amounts = self.events[row := self.rows[index]].reshape(5, -1)
-        counts = np.bincount(np.ravel_multi_index(places, self.shape), amounts, np.prod(self.shape))
-        return torch.from_numpy(counts.astype(np.float32)).view(self.shape), int(self.labels[row])
+        row = self.rows[index]
+        *coordinates, counts = self.events[row].reshape(5, -1)
+        cells = np.ravel_multi_index(coordinates, self.shape)
+        frames = np.bincount(cells, weights=counts, minlength=np.prod(self.shape))
+        return torch.from_numpy(frames.astype(np.float32)).view(self.shape), int(self.labels[row])
 
 
 @dataclass(frozen=True)
 class EventParts(Parts):
-    sensor: Size = (0, 0)  # before binning
+    sensor: Size = (0, 0)  # The height and width before binning.
 
     @property
     def facts(self) -> dict[str, Any]:
         return super().facts | {"sensor": list(self.sensor)}
+
+
+@dataclass(frozen=True)
+class _Source:
+    """One split's binned events, with the name and the class name of each recording."""
+
+    events: Arrays
+    names: list[str]
+    class_names: list[str]
 
 
 def load_events(
@@ -78,51 +95,93 @@ def load_events(
     seed: int = 0,
     skip_bad: bool = False,
 ) -> Parts:
-    """Read a folder or a named set, or without `data` the demo set. Samples are frames or, if `sparse`, lists.
+    """Read a folder or a named dataset, or without `data` the demo set. Samples are frames or, if `sparse`, lists.
 
-    `sensor` defaults to the events' extent, and is binned down to `size`.
+    `sensor` defaults to the extent of the events, and is binned down to `size`.
     """
-    bad_files, notes = BadFiles(skip_bad), dict[str, str]()
+    bad_files = BadFiles(skip_bad)
+    notes: dict[str, str] = {}
     if data is None:
         sensor = sensor or (34, 34)
-        drawn, binning = demo.moving_digits(sensor), _binning(time_steps, sensor, size)
-        events = {part: Arrays.of([bin_events(*each, **binning) for each in own]) for part, (own, _) in drawn.items()}
-        named = {part: {f"demo {part}[{n}]": str(y) for n, y in enumerate(own)} for part, (_, own) in drawn.items()}
+        sources = _from_demo(time_steps, sensor, size)
     else:
-        files = class_folders(locate(data, EVENT_SETS), is_recording, READERS, classes)
-        sensor, notes = survey_recordings([file for own in files.values() for file in own], sensor, bad_files)
-        named = {
-            part: {str(f): y for f, y in own.items() if str(f) not in bad_files.causes} for part, own in files.items()
-        }
-        bad_files.settle(*map(len, named.values()))
-        binning = _binning(time_steps, sensor, size)
-        events = {part: decode_once(list(map(Path, own)), decode_recording, **binning) for part, own in named.items()}
+        files_by_split = class_folders(locate(data, EVENT_SETS), is_recording, READERS, classes)
+        all_files = [file for files in files_by_split.values() for file in files]
+        sensor, notes = survey_recordings(all_files, sensor, bad_files)
+        sources = _from_files(files_by_split, time_steps, sensor, size, bad_files)
 
-    labels, classes = number_classes({part: own.values() for part, own in named.items()}, classes, data)
-    shape, kind = (time_steps, 2, *(size or sensor)), EventLists if sparse else Recordings
-    found = {part: kind(events[part], labels[part], list(own), shape) for part, own in named.items()}
+    class_names = {split: source.class_names for split, source in sources.items()}
+    labels, classes = number_classes(class_names, classes, data)
+    height, width = size or sensor
+    shape = (time_steps, 2, height, width)
+    dataset_class = EventLists if sparse else Recordings
+    datasets = {}
+    for split, source in sources.items():
+        datasets[split] = dataset_class(source.events, labels[split], source.names, shape)
+    train, val, test = train_val_test_split(datasets, val_fraction, seed)
+
     name = "demo set of generated moving digits" if data is None else data
-    binned = f" (binned from {sensor[0]}x{sensor[1]})" * (shape[2:] != sensor)
-    description = f"{name}: {time_steps} frames of {shape[2]}x{shape[3]} events{binned}, {len(classes)} classes"
-    return EventParts(*split(found, val_fraction, seed), shape, classes, description, notes, bad_files.causes, sensor)
+    description = f"{name}: {time_steps} frames of {height}x{width} events"
+    if (height, width) != sensor:
+        description += f" (binned from {sensor[0]}x{sensor[1]})"
+    description += f", {len(classes)} classes"
+    return EventParts(train, val, test, shape, classes, description, notes, skipped=bad_files.causes, sensor=sensor)
+
+
+def _from_demo(steps: int, sensor: Size, size: Size | None) -> dict[str, _Source]:
+    binning = _binning_kwargs(steps, sensor, size)
+    sources = {}
+    for split, (recordings, labels) in demo.moving_digits(sensor).items():
+        sources[split] = _Source(
+            events=Arrays.of([bin_events(*recording, **binning) for recording in recordings]),
+            names=[f"demo {split}[{row}]" for row in range(len(labels))],
+            class_names=[str(label) for label in labels],
+        )
+    return sources
+
+
+def _from_files(
+    files_by_split: dict[str, dict[Path, str]], steps: int, sensor: Size, size: Size | None, bad_files: BadFiles
+) -> dict[str, _Source]:
+    usable = {}
+    for split, class_of_file in files_by_split.items():
+        usable[split] = [file for file in class_of_file if str(file) not in bad_files.causes]
+    split_sizes = [len(files) for files in usable.values()]
+    bad_files.settle(*split_sizes)
+
+    binning = _binning_kwargs(steps, sensor, size)
+    sources = {}
+    for split, files in usable.items():
+        sources[split] = _Source(
+            events=decode_once(files, decode_recording, **binning),
+            names=[str(file) for file in files],
+            class_names=[files_by_split[split][file] for file in files],
+        )
+    return sources
 
 
 def survey_recordings(files: Sequence[Path], sensor: Size | None, bad_files: BadFiles) -> tuple[Size, dict[str, str]]:
-    """The sensor and notes. Recordings that reach beyond a given `sensor` are rejected."""
+    """Return the sensor's size and notes on the files. Recordings that exceed a given `sensor` go to `bad_files`."""
     measures = bad_files.survey(files, _measure)
-    heights, widths, counts = zip(*(measures.values() or [[1, 1, 0]]), strict=True)
+    rows = list(measures.values()) or [[1, 1, 0]]  # If no file is readable, `bad_files` reports that later.
+    heights, widths, counts = zip(*rows, strict=True)
     sensor = sensor or (max(heights), max(widths))
     for file, (height, width, _) in measures.items():
         if height > sensor[0] or width > sensor[1]:
             bad_files.add(file, f"its events span {height}x{width} pixels, but the sensor has {sensor[0]}x{sensor[1]}")
-    sizes = tally(f"{height}x{width}" for height, width in zip(heights, widths, strict=True))
-    return sensor, {"sizes": sizes, "events": f"{min(counts):,} to {max(counts):,} in a recording"}
+    notes = {
+        "sizes": format_counts(f"{height}x{width}" for height, width, _ in rows),
+        "events": f"{min(counts):,} to {max(counts):,} in a recording",
+    }
+    return sensor, notes
 
 
 def padded(lists: Sequence[np.ndarray]) -> np.ndarray:
-    batch = np.zeros((len(lists), 5, max(each.shape[1] for each in lists)), np.int16)
-    for columns, events in zip(batch, lists, strict=True):
-        columns[:, : events.shape[1]] = events
+    """Return lists of events (5, n) as one batch, padded with zeros to the length of the longest."""
+    longest = max(events.shape[1] for events in lists)
+    batch = np.zeros((len(lists), 5, longest), np.int16)
+    for index, events in enumerate(lists):
+        batch[index, :, : events.shape[1]] = events
     return batch
 
 
@@ -131,11 +190,13 @@ def decode_recording(file: Path, **binning: Any) -> np.ndarray:
 
 
 def _measure(file: Path) -> np.ndarray:
+    """Return the height and width that a recording's events span, and their number."""
     x, y, _, _ = read_events(file)
     return np.array([y.max() + 1, x.max() + 1, len(x)])
 
 
-def _binning(steps: int, sensor: Size, size: Size | None) -> dict[str, Any]:
+def _binning_kwargs(steps: int, sensor: Size, size: Size | None) -> dict[str, Any]:
+    """Return the keyword arguments for `bin_events`."""
     if size and (size[0] > sensor[0] or size[1] > sensor[1]):
         raise DataError(f"--size bins a sensor down, so it cannot exceed the sensor's {sensor[0]}x{sensor[1]}.")
     return {"steps": steps, "sensor": sensor, "size": size or sensor}
@@ -144,15 +205,23 @@ def _binning(steps: int, sensor: Size, size: Size | None) -> dict[str, Any]:
 def bin_events(
     x: np.ndarray, y: np.ndarray, time: np.ndarray, polarity: np.ndarray, *, steps: int, sensor: Size, size: Size
 ) -> np.ndarray:
-    """Put every event in one of `steps` frames of equal duration, and count those in each cell of `size`.
+    """Put every event in one of `steps` frames of equal duration, and count the events in each cell of `size`.
 
-    Returns the five rows of `EventLists`, end to end.
+    Returns the five rows of `EventLists`, concatenated.
     """
-    share = (time - time.min()).astype(np.float64) / float(np.ptp(time) or 1)
-    frame = np.minimum(share * steps + 1e-6, steps - 1).astype(np.int64)  # nudged, so that the unit does not matter
-    shape, y, x = (steps, 2, *size), y * size[0] // sensor[0], x * size[1] // sensor[1]
-    cells, counts = np.unique(np.ravel_multi_index((frame, polarity, y, x), shape), return_counts=True)
-    while (full := counts > MOST_IN_A_COLUMN).any():  # a hot pixel takes several columns
-        cells = np.append(cells, cells[full])
-        counts = np.append(counts.clip(max=MOST_IN_A_COLUMN), counts[full] - MOST_IN_A_COLUMN)
+    duration = float(np.ptp(time) or 1)
+    progress = (time - time.min()).astype(np.float64) / duration
+    # With the 1e-6, an event on the boundary of two frames falls into the same one in any unit of time.
+    frame = np.minimum(progress * steps + 1e-6, steps - 1).astype(np.int64)
+    y = y * size[0] // sensor[0]
+    x = x * size[1] // sensor[1]
+
+    shape = (steps, 2, *size)
+    cell_of_event = np.ravel_multi_index((frame, polarity, y, x), shape)
+    cells, counts = np.unique(cell_of_event, return_counts=True)
+    # A hot pixel can have more events than an int16 holds. Its cell is then listed several times.
+    while counts.max() > MAX_COUNT:
+        overflows = counts > MAX_COUNT
+        cells = np.append(cells, cells[overflows])
+        counts = np.append(counts.clip(max=MAX_COUNT), counts[overflows] - MAX_COUNT)
     return np.concatenate([*np.unravel_index(cells, shape), counts], dtype=np.int16)

@@ -1,4 +1,4 @@
-"""A data set's training, validation and test parts."""
+"""A dataset's training, validation and test splits."""
 
 import copy
 import hashlib
@@ -13,17 +13,21 @@ from .errors import DataError
 
 
 class Samples(Dataset):
-    """Some rows of a larger store of samples."""
+    """A dataset that shows some `rows` of a larger store of samples, as `torch.utils.data.Subset` does.
+
+    `names` has a name for every sample in the store, and `contents` is a hash of the whole store.
+    """
 
     def __init__(self, names: Sequence[str], contents: str) -> None:
-        self.names, self.contents = names, contents
+        self.names = names
+        self.contents = contents
         self.rows = np.arange(len(names))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def plain(self, index: int) -> Any:
-        """A sample without any padding."""
+        """Return a sample without any padding."""
         return self[index]
 
     def sample_name(self, index: int) -> str:
@@ -31,20 +35,21 @@ class Samples(Dataset):
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the samples and their order, but not with where their files lie."""
+        """A hash that changes with the samples and their order, but not with the location of their files."""
         return digest(self.contents, self.rows)
 
     def select(self, rows: np.ndarray) -> "Samples":
-        chosen = copy.copy(self)
-        chosen.rows = self.rows[rows]
-        return chosen
+        """Return a subset that shares this dataset's store."""
+        subset = copy.copy(self)
+        subset.rows = self.rows[rows]
+        return subset
 
 
 @dataclass(frozen=True)
 class Parts:
-    """What a reader found: the parts, the shape of one input, the classes, and a line that describes them.
+    """What a reader returns: the splits, the shape of one input, the classes, and a line that describes them.
 
-    `notes` tell of the files as they were before decoding, and `skipped` why each file that was left out was.
+    `notes` describe the files as they were before decoding. `skipped` maps each file that was left out to the reason.
     """
 
     train: Samples
@@ -58,42 +63,58 @@ class Parts:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """What a model trained on these parts needs to know of them once they are gone."""
+        """What is needed to rebuild and use a trained model when the data is no longer there."""
         return {"shape": list(self.shape), "classes": list(self.classes)}
 
 
-def split(
-    found: Mapping[str, Samples],
-    fraction: float,
+def train_val_test_split(
+    datasets: Mapping[str, Samples],
+    val_fraction: float,
     seed: int,
     *,
     augmented: Samples | None = None,
     groups: np.ndarray | None = None,
 ) -> tuple[Samples, Samples | None, Samples | None]:
-    """Training, validation and test parts. Without a `val` part, a seeded `fraction` of `train` stands in.
+    """Return the three splits. If `datasets` has no "val", a seeded `val_fraction` of "train" is held out for it.
 
-    `augmented` is the training part as training should see it; validation always sees the plain one. Samples
-    with the same entry in `groups` stay together.
+    `augmented` is the training split with its augmentations, which validation never sees. Samples with the same
+    entry in `groups` end up in the same split.
     """
-    plain = found["train"]
-    train, val = augmented or plain, found.get("val")
-    if val is None and fraction > 0:
-        units, unit_of = np.unique(np.arange(len(plain)) if groups is None else groups, return_inverse=True)
-        held_out = max(1, round(len(units) * fraction))
-        if held_out >= len(units):
-            raise DataError(
-                f"{len(units)} training {'sample' if groups is None else 'subject'}(s) are too few to hold some out "
-                "for validation. Add data, or lower --val-fraction."
-            )
-        order = np.random.RandomState(seed).permutation(len(units))  # the one stream NumPy never changes
-        is_held = np.isin(unit_of, order[:held_out])
-        train, val = train.select(np.flatnonzero(~is_held)), plain.select(np.flatnonzero(is_held))
-    return train, val, found.get("test")
+    plain = datasets["train"]
+    train = augmented or plain
+    val = datasets.get("val")
+    if val is None and val_fraction > 0:
+        is_val = _choose_validation(len(plain), val_fraction, seed, groups)
+        train = train.select(np.flatnonzero(~is_val))
+        val = plain.select(np.flatnonzero(is_val))
+    return train, val, datasets.get("test")
+
+
+def _choose_validation(num_samples: int, val_fraction: float, seed: int, groups: np.ndarray | None) -> np.ndarray:
+    """Return a boolean mask of the samples that are held out for validation."""
+    unit = "subject"
+    if groups is None:
+        unit = "sample"
+        groups = np.arange(num_samples)
+    group_names, group_of_sample = np.unique(groups, return_inverse=True)
+    num_groups = len(group_names)
+    num_val_groups = max(1, round(num_groups * val_fraction))
+    if num_val_groups >= num_groups:
+        raise DataError(
+            f"{num_groups} training {unit}(s) are too few to hold some out "
+            "for validation. Add data, or lower --val-fraction."
+        )
+    # Unlike NumPy's newer generators, RandomState gives the same numbers in every NumPy version.
+    order = np.random.RandomState(seed).permutation(num_groups)
+    return np.isin(group_of_sample, order[:num_val_groups])
 
 
 def digest(*items: Any) -> str:
-    """A short hash of arrays, and of other values by their `repr`."""
-    hashed = hashlib.blake2b(digest_size=12)
+    """Return a short hash of `items`. Arrays are hashed by their bytes, and other values by their `repr`."""
+    hasher = hashlib.blake2b(digest_size=12)
     for item in items:
-        hashed.update(np.ascontiguousarray(item).data if isinstance(item, np.ndarray) else repr(item).encode())
-    return hashed.hexdigest()
+        if isinstance(item, np.ndarray):
+            hasher.update(np.ascontiguousarray(item).data)
+        else:
+            hasher.update(repr(item).encode())
+    return hasher.hexdigest()

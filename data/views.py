@@ -1,92 +1,93 @@
 """Augmentations of whole batches of volumes (batch, channels, x, y, z), on the batch's own device.
 
-Each takes its parameters with a row for each sample. Flipping, cropping and blurring act on each axis alone, so each
-is a small matrix for each sample and axis, and all three together cost three batched products.
+Each takes its parameters with one row per sample. Flipping, cropping and blurring act on each axis separately, so
+each is a small matrix per sample and axis, and all three together cost only three batched matrix products.
 """
 
 import math
 from collections.abc import Collection, Sequence
-from functools import partial
-from itertools import compress
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 VIEW_TRANSFORMS = ("flip", "crop", "blur", "rotate", "noise", "cutout")
-CROP_SHARE, CUTOUT_SHARE, MOST_DEGREES = 0.75, 0.25, 10.0
-SIGMAS = 0.1, 1.0  # of the blur in voxels, and of the noise in the volume's own units
-_PARAMETERS = (len(VIEW_TRANSFORMS), 3, 1, 3, 1, 3)  # which are chosen, then crop, blur, rotate, noise and cutout
-_POOL, _BAND = 8192, 24
+CROP_SHARE = 0.75
+CUTOUT_SHARE = 0.25
+MAX_DEGREES = 10.0
+SIGMA_RANGE = (0.1, 1.0)  # The blur's sigma is in voxels, and the noise's sigma is in the volume's own units.
+
+# How many uniform numbers choose the transforms, and how many then set the crop, blur, rotation, noise and cutout.
+_PARAMETER_SIZES = (len(VIEW_TRANSFORMS), 3, 1, 3, 1, 3)
+_POOL_SIZE = 8192  # See `_normal_field`.
+_BAND_ROWS = 24  # See `_apply_in_bands`.
 
 
 def flip(volumes: Tensor, axes: Tensor) -> Tensor:
     """Mirror each sample along those of its three `axes` (batch, 3) that are true."""
     for axis in range(3):
-        volumes = torch.where(axes[:, axis].view(-1, 1, 1, 1, 1), volumes.flip(2 + axis), volumes)
+        is_flipped = axes[:, axis].view(-1, 1, 1, 1, 1)
+        volumes = torch.where(is_flipped, volumes.flip(2 + axis), volumes)
     return volumes
 
 
 def crop_resize(volumes: Tensor, position: Tensor, share: Tensor | float = CROP_SHARE) -> Tensor:
     """Cut out `share` of each side, at a `position` (batch, 3) in [0, 1), and resize it back, trilinearly."""
-    position, share = position.to(volumes.dtype), _for_each(share, volumes)
-    return _apply(volumes, [_cropping(side, position[:, axis], share) for axis, side in enumerate(volumes.shape[2:])])
+    position = position.to(volumes.dtype)
+    share = _per_sample(share, volumes)
+    matrices = [_crop_matrix(side, position[:, axis], share) for axis, side in enumerate(volumes.shape[2:])]
+    return _apply_matrices(volumes, matrices)
 
 
 def blur(volumes: Tensor, sigma: Tensor | float) -> Tensor:
-    """Gaussian blur, with each sample's `sigma` in voxels. At the faces, the kernel's remainder is rescaled."""
-    return _apply(volumes, [_blurring(side, _for_each(sigma, volumes)) for side in volumes.shape[2:]])
+    """Apply a Gaussian blur with each sample's `sigma` in voxels. At the borders, the kernel is renormalized."""
+    sigma = _per_sample(sigma, volumes)
+    matrices = [_blur_matrix(side, sigma) for side in volumes.shape[2:]]
+    return _apply_matrices(volumes, matrices)
 
 
 def rotate(volumes: Tensor, degrees: Tensor) -> Tensor:
-    """Turn each sample about its centre: about x, then y, then z by `degrees` (batch, 3). Edges are repeated."""
-    cos, sin = (wave(degrees.to(volumes.dtype).deg2rad()) for wave in (torch.cos, torch.sin))
-    backwards = identity = torch.eye(3, device=volumes.device, dtype=volumes.dtype).repeat(len(volumes), 1, 1)
-    for axis, (a, b) in enumerate([(1, 2), (2, 0), (0, 1)]):
-        turn = identity.clone()
-        turn[:, a, a], turn[:, a, b], turn[:, b, a], turn[:, b, b] = (
-            cos[:, axis],
-            sin[:, axis],
-            -sin[:, axis],
-            cos[:, axis],
-        )
-        backwards = (backwards[..., None] * turn[:, None]).sum(2)  # not `@`, which autocast would make coarse
-
-    # Where each voxel comes from, as grid_sample wants it: z first, and from -1 to 1 along each side.
-    sides = volumes.shape[2:]
-    rows = torch.stack([backwards[:, axis] * 2 / sides[axis] for axis in (2, 1, 0)], dim=2)
-    x, y, z = (
-        (_indices(side, volumes) - (side - 1) / 2)[:, None] * rows[:, None, axis] for axis, side in enumerate(sides)
-    )
-    grid = (x[:, :, None] + y[:, None]).unsqueeze(3) + z[:, None, None]
-    sample = partial(F.grid_sample, padding_mode="border", align_corners=False)
-    if len(volumes) == 1:  # its threads share out samples, so let each plane be one
-        return sample(volumes.expand(sides[0], -1, -1, -1, -1), grid.transpose(0, 1)).permute(2, 1, 0, 3, 4)
-    return sample(volumes, grid)
+    """Rotate each sample about its center: about x, then y, then z by `degrees` (batch, 3). Edges are repeated."""
+    inverse = _inverse_rotation(degrees, volumes)
+    grid = _sampling_grid(inverse, volumes)
+    if len(volumes) != 1:
+        return F.grid_sample(volumes, grid, padding_mode="border", align_corners=False)
+    # grid_sample runs in parallel only over the batch, so each plane of a single volume is passed as a sample.
+    repeated = volumes.expand(volumes.shape[2], -1, -1, -1, -1)
+    planes = F.grid_sample(repeated, grid.transpose(0, 1), padding_mode="border", align_corners=False)
+    return planes.permute(2, 1, 0, 3, 4)
 
 
 def add_noise(volumes: Tensor, sigma: Tensor | float, normal: Tensor) -> Tensor:
     """Add standard `normal` noise of the volumes' shape, times each sample's `sigma`."""
-    return torch.addcmul(volumes, _for_each(sigma, volumes).view(-1, 1, 1, 1, 1), normal)
+    sigma = _per_sample(sigma, volumes).view(-1, 1, 1, 1, 1)
+    return torch.addcmul(volumes, sigma, normal)
 
 
 def cutout(volumes: Tensor, position: Tensor, share: Tensor | float = CUTOUT_SHARE) -> Tensor:
     """Zero a box of `share` of each side, at a `position` (batch, 3) in [0, 1)."""
-    boxes = [_box(side, position[:, axis], _for_each(share, volumes)) for axis, side in enumerate(volumes.shape[2:])]
-    if volumes.is_cpu and len(volumes) == 1:
-        across, along, up = (slice(int(start), int(start + length)) for start, length in boxes)
-        (result := volumes.clone())[..., across, along, up] = 0
+    share = _per_sample(share, volumes)
+    sides = volumes.shape[2:]
+    intervals = [_interval(side, position[:, axis], share) for axis, side in enumerate(sides)]
+    if volumes.is_cpu and len(volumes) == 1:  # Slicing is faster than a mask, but a GPU would have to synchronize.
+        slice_x, slice_y, slice_z = [slice(int(start), int(start + length)) for start, length in intervals]
+        result = volumes.clone()
+        result[..., slice_x, slice_y, slice_z] = 0
         return result
-    x, y, z = (
-        (_indices(side, volumes) >= start) & (_indices(side, volumes) < start + length)
-        for side, (start, length) in zip(volumes.shape[2:], boxes, strict=True)
-    )
-    return volumes.masked_fill((x[:, :, None] & y[:, None])[:, None, :, :, None] & z[:, None, None, None], 0)
+
+    inside = []
+    for side, (start, length) in zip(sides, intervals, strict=True):
+        indices = _indices(side, volumes)
+        inside.append((indices >= start) & (indices < start + length))
+    in_x, in_y, in_z = inside
+    in_box = in_x[:, :, None, None] & in_y[:, None, :, None] & in_z[:, None, None, :]
+    return volumes.masked_fill(in_box[:, None], 0)
 
 
 def view_noise(shape: Sequence[int]) -> int:
-    """How many uniform numbers `random_view` needs for one sample of `shape` (channels, x, y, z)."""
-    return sum(_PARAMETERS) + _POOL + shape[-1] + math.prod(shape[:-1])
+    """Return how many uniform numbers `random_view` needs for one sample of `shape` (channels, x, y, z)."""
+    return sum(_noise_sizes(shape))
 
 
 def random_view(
@@ -102,103 +103,173 @@ def random_view(
     `noise` is uniform in [0, 1), of shape (batch, view_noise(volumes.shape[1:])). A `strength` below 1 scales
     down what the crop removes, both sigmas and the angles.
     """
-    if unknown := set(transforms) - set(VIEW_TRANSFORMS):
+    unknown = set(transforms) - set(VIEW_TRANSFORMS)
+    if unknown:
         raise ValueError(f"There is no transform {min(unknown)!r}. Choose from {', '.join(VIEW_TRANSFORMS)}.")
-    if not volumes.is_cpu:  # a GPU wants the whole batch at once, and must not wait to learn what was chosen
+    if not volumes.is_cpu:
+        # A GPU is fastest on the whole batch, and reading which transforms were chosen would make it synchronize.
         return _view(volumes, noise, transforms, probability, strength)
-    views = torch.empty_like(volumes)  # a CPU wants one sample at a time, in its cache, and only what was chosen
-    for number, row in enumerate(noise.to(volumes.dtype).split(1)):
-        chosen = set(compress(VIEW_TRANSFORMS, (row[0, : len(VIEW_TRANSFORMS)] < probability).tolist()))
-        views[number] = _view(volumes[number, None], row, chosen.intersection(transforms), probability, strength)[0]
+
+    # A CPU is fastest on one sample at a time, which fits its cache and needs only the chosen transforms.
+    views = torch.empty_like(volumes)
+    for index, sample_noise in enumerate(noise.to(volumes.dtype).split(1)):
+        is_chosen = (sample_noise[0, : len(VIEW_TRANSFORMS)] < probability).tolist()
+        chosen = {name for column, name in enumerate(VIEW_TRANSFORMS) if is_chosen[column] and name in transforms}
+        views[index] = _view(volumes[index, None], sample_noise, chosen, probability, strength)[0]
     return views
 
 
 def _view(volumes: Tensor, noise: Tensor, transforms: Collection[str], probability: float, strength: float) -> Tensor:
-    sizes = [*_PARAMETERS, _POOL + volumes.shape[-1], math.prod(volumes.shape[1:-1])]
-    dice, crop_at, blurring, angles, loudness, cut_at, pool, offsets = noise.to(volumes.dtype).split(sizes, dim=1)
-    chosen = {
-        name: (dice[:, column] < probability * (name in transforms)).to(volumes.dtype) * strength
-        for column, name in enumerate(VIEW_TRANSFORMS)
-    }
+    """Run `transforms` on the whole batch. Where a transform was not chosen for a sample, its strength is 0."""
+    columns = noise.to(volumes.dtype).split(_noise_sizes(volumes.shape[1:]), dim=1)
+    choices, crop_position, blur_level, angles, noise_level, cutout_position, pool, offsets = columns
+    strengths = {}
+    for column, name in enumerate(VIEW_TRANSFORMS):
+        chance = probability if name in transforms else 0.0
+        is_chosen = choices[:, column] < chance
+        strengths[name] = is_chosen.to(volumes.dtype) * strength
 
-    if {"flip", "crop", "blur"} & set(transforms) == {"flip"} and len(volumes) == 1 and volumes.is_cpu:
-        volumes = volumes.flip(2)
-    elif {"flip", "crop", "blur"} & set(transforms):
-        share, sigma = 1 - (1 - CROP_SHARE) * chosen["crop"], _sigma(blurring) * chosen["blur"]
-        sides = enumerate(volumes.shape[2:])
-        x, y, z = (_blurring(side, sigma) @ _cropping(side, crop_at[:, axis], share) for axis, side in sides)
-        volumes = _apply(volumes, [torch.where(chosen["flip"][:, None, None] > 0, x.flip(2), x), y, z])
+    matrix_transforms = {"flip", "crop", "blur"} & set(transforms)
+    if matrix_transforms == {"flip"} and len(volumes) == 1 and volumes.is_cpu:
+        volumes = volumes.flip(2)  # On a CPU, `random_view` passes only the transforms that were chosen.
+    elif matrix_transforms:
+        share = 1 - (1 - CROP_SHARE) * strengths["crop"]
+        sigma = _sigma(blur_level) * strengths["blur"]
+        matrices = []
+        for axis, side in enumerate(volumes.shape[2:]):
+            matrices.append(_blur_matrix(side, sigma) @ _crop_matrix(side, crop_position[:, axis], share))
+        is_flipped = strengths["flip"][:, None, None] > 0
+        matrices[0] = torch.where(is_flipped, matrices[0].flip(2), matrices[0])
+        volumes = _apply_matrices(volumes, matrices)
     if "rotate" in transforms:
-        volumes = rotate(volumes, (2 * angles - 1) * MOST_DEGREES * chosen["rotate"][:, None])
+        degrees = (2 * angles - 1) * MAX_DEGREES * strengths["rotate"][:, None]
+        volumes = rotate(volumes, degrees)
     if "noise" in transforms:
-        volumes = add_noise(volumes, _sigma(loudness) * chosen["noise"], _normal_field(pool, offsets, volumes.shape))
+        sigma = _sigma(noise_level) * strengths["noise"]
+        volumes = add_noise(volumes, sigma, _normal_field(pool, offsets, volumes.shape))
     if "cutout" in transforms:
-        volumes = cutout(volumes, cut_at, CUTOUT_SHARE * chosen["cutout"].sign())
+        share = CUTOUT_SHARE * strengths["cutout"].sign()  # The box has its full size at any strength above 0.
+        volumes = cutout(volumes, cutout_position, share)
     return volumes
 
 
+def _noise_sizes(shape: Sequence[int]) -> list[int]:
+    """Return the lengths of the sections of one sample's noise: the parameters, the pool, and the offsets into it."""
+    row_length = shape[-1]
+    num_rows = math.prod(shape[:-1])
+    return [*_PARAMETER_SIZES, _POOL_SIZE + row_length, num_rows]
+
+
 def _normal_field(pool: Tensor, offsets: Tensor, shape: torch.Size) -> Tensor:
-    """Each row along z is a stretch of the sample's pool, from a random offset.
+    """Return standard normal noise of `shape`. Each row along z is a window of the sample's `pool`, at a random offset.
 
-    A number of its own for every voxel would cost more than all the other transforms together.
+    Drawing a separate number for every voxel would cost more than all the other transforms together.
     """
-    normal = torch.special.ndtri(pool.clamp(1e-7, 1 - 1e-7))
-    starts = (offsets * _POOL).long() + pool.shape[1] * torch.arange(len(pool), device=pool.device)[:, None]
-    stretches = normal.flatten().unfold(0, shape[-1], 1)
-    if pool.is_cpu and pool.dtype in (torch.float32, torch.float64):  # NumPy copies whole rows, many times faster
-        return torch.from_numpy(stretches.numpy()[starts.numpy()]).view(shape)
-    return stretches[starts].view(shape)
+    normal = torch.special.ndtri(pool.clamp(1e-7, 1 - 1e-7))  # The inverse CDF turns uniform numbers into normal ones.
+    windows = normal.flatten().unfold(0, shape[-1], 1)
+    pool_starts = pool.shape[1] * torch.arange(len(pool), device=pool.device)[:, None]
+    starts = (offsets * _POOL_SIZE).long() + pool_starts
+    if pool.is_cpu and pool.dtype in (torch.float32, torch.float64):  # NumPy copies whole rows, many times faster.
+        rows = windows.numpy()[starts.numpy()]
+        return torch.from_numpy(rows).view(shape)
+    return windows[starts].view(shape)
 
 
-def _cropping(side: int, position: Tensor, share: Tensor) -> Tensor:
-    start, length = _box(side, position, share.clamp(min=1 / side))
+def _inverse_rotation(degrees: Tensor, volumes: Tensor) -> Tensor:
+    """Return the matrices (batch, 3, 3) that map a voxel of the rotated volume to its source."""
+    radians = degrees.to(volumes.dtype).deg2rad()
+    cos = radians.cos()
+    sin = radians.sin()
+    identity = torch.eye(3, device=volumes.device, dtype=volumes.dtype).repeat(len(volumes), 1, 1)
+    inverse = identity
+    for axis, (i, j) in enumerate([(1, 2), (2, 0), (0, 1)]):  # A rotation about one axis mixes the other two.
+        rotation = identity.clone()
+        rotation[:, i, i] = cos[:, axis]
+        rotation[:, i, j] = sin[:, axis]
+        rotation[:, j, i] = -sin[:, axis]
+        rotation[:, j, j] = cos[:, axis]
+        # This is `inverse @ rotation`, written so that autocast does not lower its precision.
+        inverse = (inverse[..., None] * rotation[:, None]).sum(2)
+    return inverse
+
+
+def _sampling_grid(inverse: Tensor, volumes: Tensor) -> Tensor:
+    """Return each voxel's source (batch, x, y, z, 3) as grid_sample expects it: z first, and from -1 to 1."""
+    sides = volumes.shape[2:]
+    steps = torch.stack([inverse[:, axis] * 2 / sides[axis] for axis in (2, 1, 0)], dim=2)
+    terms = []
+    for axis, side in enumerate(sides):
+        from_center = _indices(side, volumes) - (side - 1) / 2
+        terms.append(from_center[:, None] * steps[:, None, axis])
+    x, y, z = terms
+    return x[:, :, None, None] + y[:, None, :, None] + z[:, None, None, :]
+
+
+def _crop_matrix(side: int, position: Tensor, share: Tensor) -> Tensor:
+    """Return matrices (batch, side, side) that crop one axis and resize it back by linear interpolation."""
+    start, length = _interval(side, position, share.clamp(min=1 / side))
     indices = _indices(side, position)
-    source = start + ((indices + 0.5) * length / side - 0.5).clamp(min=0).minimum(length - 1)
-    return (1 - (source[:, :, None] - indices).abs()).clamp(min=0)
+    within_crop = (indices + 0.5) * length / side - 0.5
+    source = start + within_crop.clamp(min=0).minimum(length - 1)
+    distance = (source[:, :, None] - indices).abs()
+    return (1 - distance).clamp(min=0)
 
 
-def _blurring(side: int, sigma: Tensor) -> Tensor:
-    indices, sigma = _indices(side, sigma), sigma.clamp(min=1e-3)[:, None, None]
+def _blur_matrix(side: int, sigma: Tensor) -> Tensor:
+    """Return matrices (batch, side, side) that blur one axis with a Gaussian, which is cut off at 4 sigma."""
+    indices = _indices(side, sigma)
+    sigma = sigma.clamp(min=1e-3)[:, None, None]
     distance = (indices[:, None] - indices).abs()
-    weights = torch.exp(-0.5 * (distance / sigma).clamp(max=8).square()) * (distance <= 4 * sigma + 0.5)
+    gaussian = torch.exp(-0.5 * (distance / sigma).clamp(max=8).square())
+    weights = gaussian * (distance <= 4 * sigma + 0.5)
     return weights / weights.sum(2, keepdim=True)
 
 
-def _apply(volumes: Tensor, matrices: Sequence[Tensor]) -> Tensor:
-    """Multiply each sample along each axis by its matrix. Each product moves its axis to the end, with no copy."""
+def _apply_matrices(volumes: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """Multiply each sample along each axis by its matrix. Each product moves its axis to the end, without a copy."""
     batch, channels = volumes.shape[:2]
-    if volumes.is_cpu and batch == 1 and not any(each.requires_grad for each in (volumes, *matrices)):
+    needs_grad = volumes.requires_grad or any(matrix.requires_grad for matrix in matrices)
+    if volumes.is_cpu and batch == 1 and not needs_grad:
         return _apply_in_bands(volumes, [matrix[0].to(volumes.dtype) for matrix in matrices])
     result = volumes.flatten(0, 1)
     for matrix in matrices:
-        matrix = matrix[:, None].expand(batch, channels, -1, -1).flatten(0, 1)
-        result = torch.bmm(result.reshape(batch * channels, matrix.shape[1], -1).mT, matrix.mT)
+        per_channel = matrix[:, None].expand(batch, channels, -1, -1).flatten(0, 1)
+        result = result.reshape(batch * channels, matrix.shape[1], -1)
+        result = torch.bmm(result.mT, per_channel.mT)
     return result.view(volumes.shape).to(volumes.dtype)
 
 
 def _apply_in_bands(volume: Tensor, matrices: Sequence[Tensor]) -> Tensor:
-    """The same for one sample, without the zeros: a few neighbouring rows of a matrix use only a few columns."""
+    """Do `_apply_matrices` for one sample, but skip the zeros: a band of neighboring rows uses only a few columns."""
     result = volume
     for matrix in reversed(matrices):
         lines = result.reshape(-1, len(matrix))
-        result = lines.new_empty(lines.shape[::-1])
-        for rows, target in zip(matrix.split(_BAND), result.split(_BAND), strict=True):
-            first, last = rows.float().numpy().any(0).nonzero()[0][[0, -1]]
-            torch.mm(rows[:, first : last + 1], lines[:, first : last + 1].T, out=target)
-    return result.view(*volume.shape[2:], -1).movedim(-1, 0)[None]
+        result = lines.new_empty(len(matrix), len(lines))
+        for band, result_band in zip(matrix.split(_BAND_ROWS), result.split(_BAND_ROWS), strict=True):
+            nonzero_columns = np.flatnonzero(band.float().numpy().any(0))
+            used = slice(nonzero_columns[0], nonzero_columns[-1] + 1)
+            torch.mm(band[:, used], lines[:, used].T, out=result_band)
+    channels_last = result.view(*volume.shape[2:], -1)
+    return channels_last.movedim(-1, 0)[None]
 
 
-def _box(side: int, position: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+def _interval(side: int, position: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the start and the length, each (batch, 1), of `share` of a side at a `position` in [0, 1)."""
     length = (share * side).round()[:, None]
-    return (position[:, None] * (side - length + 1)).floor(), length
+    start = (position[:, None] * (side - length + 1)).floor()
+    return start, length
 
 
 def _sigma(uniform: Tensor) -> Tensor:
-    return SIGMAS[0] + (SIGMAS[1] - SIGMAS[0]) * uniform[:, 0]
+    low, high = SIGMA_RANGE
+    return low + (high - low) * uniform[:, 0]
 
 
-def _for_each(value: Tensor | float, volumes: Tensor) -> Tensor:
-    return value.to(volumes.dtype) if isinstance(value, Tensor) else volumes.new_full((len(volumes),), value)
+def _per_sample(value: Tensor | float, volumes: Tensor) -> Tensor:
+    """Return a tensor (batch,) in the volumes' dtype. A number is repeated for every sample."""
+    if isinstance(value, Tensor):
+        return value.to(volumes.dtype)
+    return volumes.new_full((len(volumes),), value)
 
 
 def _indices(count: int, like: Tensor) -> Tensor:

@@ -1,8 +1,7 @@
-"""Volumes, the subjects they belong to, and what a table says of those."""
+"""Volumes, the subjects that they belong to, and the targets that a table lists for those subjects."""
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,33 +11,36 @@ import torch
 from torch import Tensor
 
 from . import demo
-from .errors import DataError, listing, tally
+from .errors import DataError, format_counts, listing
 from .files.bad_files import BadFiles
 from .files.cache import Arrays
-from .files.folders import entries, part_folders
+from .files.folders import entries, split_folders
 from .files.sources import locate
 from .formats.scans import BIDS_SUBJECT, SUFFIX, TRAILER, Scan, Shape, decode_scan, find_scans, fit
 from .formats.tables import SUFFIXES, Table, Target
-from .parts import Parts, Samples, digest, split
+from .parts import Parts, Samples, digest, train_val_test_split
 
-MOST_NAMED = 5
+MAX_NAMES_IN_REMARK = 5
 
 
 class Volumes(Samples):
-    """Pairs of a standardised volume (1, x, y, z) and its targets, which are NaN where unknown."""
+    """Pairs of a standardized volume (1, x, y, z) and its targets, which are NaN where unknown."""
 
     def __init__(self, voxels: Arrays, size: Shape, values: np.ndarray, names: Sequence[str]) -> None:
         super().__init__(names, digest(voxels.contents, values))
-        self.voxels, self.size, self.values = voxels, size, values
+        self.voxels = voxels
+        self.size = size
+        self.values = values
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         row = self.rows[index]
-        return torch.tensor(self.voxels[row][: np.prod(self.size)]).view(1, *self.size), torch.tensor(self.values[row])
+        voxels = self.voxels[row][: np.prod(self.size)]  # This drops the `TRAILER` that follows the voxels.
+        return torch.tensor(voxels).view(1, *self.size), torch.tensor(self.values[row])
 
 
 @dataclass(frozen=True)
 class VolumeParts(Parts):
-    """`remarks` tell of what was mended or is missing."""
+    """`remarks` are warnings about data that was repaired or is missing."""
 
     targets: Sequence[Target] = ()
     remarks: Sequence[str] = ()
@@ -60,142 +62,238 @@ def load_volumes(
     seed: int = 0,
     skip_bad: bool = False,
 ) -> VolumeParts:
-    """Read a folder or a stacked `.npy`, or without `data` the demo set. No subject ends up in two parts.
+    """Read a folder or a stacked `.npy`, or without `data` the demo set. No subject ends up in two splits.
 
-    `targets` and `group` are columns of `table`, which is looked for beside the data. `pattern` chooses files.
+    `targets` and `group` are columns of `table`, which defaults to the table beside the data. `pattern` selects files.
     """
     if data is None:
-        return _demo(size, targets, val_fraction, seed)
+        return _from_demo(size, targets, val_fraction, seed)
     root = locate(data, {}, lone={".npy"})
-    folders = part_folders(root) if root.is_dir() else {"train": root}
-    by_part = {part: find_scans(folder, pattern) for part, folder in folders.items()}
-    listed = [scan for found in by_part.values() for scan in found]
-    sheet = _find_table(root, table, needed=bool(targets or group))
-    columns = [sheet.target(name) for name in targets] if sheet else []
+    folders = split_folders(root) if root.is_dir() else {"train": root}
+    all_scans, split_of_scan = _find_all_scans(folders, pattern)
+    subject_table = _find_table(root, table, needed=bool(targets or group))
+    columns = [subject_table.target(name) for name in targets] if subject_table else []
 
-    voxels, kept = (bad_files := BadFiles(skip_bad)).decode(listed, decode_scan, size=size)
-    parts = np.repeat(list(by_part), [len(found) for found in by_part.values()])[kept]
-    bad_files.settle(*(int(sum(parts == part)) for part in by_part))
-    joined, remarks = _join(listed, root, sheet, [*targets, *filter(None, [group])])
-    scans, rows = [listed[index] for index in kept], [joined[index] for index in kept]
-    subjects = _subjects(scans, root, sheet, rows, group)
-    _require_apart(subjects, parts)
+    # Decode the scans, and keep those that are readable.
+    bad_files = BadFiles(skip_bad)
+    voxels, readable = bad_files.decode(all_scans, decode_scan, size=size)
+    scans = [all_scans[index] for index in readable]
+    split_of_scan = split_of_scan[readable]
+    split_sizes = [int(np.sum(split_of_scan == split)) for split in folders]
+    bad_files.settle(*split_sizes)
 
-    values = np.array([[np.nan if row is None else each[row] for _, each in columns] for row in rows], np.float32)
-    for (target, _), unknown in zip(columns, np.isnan(values).sum(0), strict=True):
-        remarks += [f"{unknown} scan(s) have no {target.name}, and are left out of its probe."] * bool(unknown)
-    everything = Volumes(voxels, size, values, [str(scan) for scan in scans])
-    found = {part: everything.select(np.flatnonzero(parts == part)) for part in by_part}
-    chosen = split(found, val_fraction, seed, groups=subjects[parts == "train"])
+    # Look up each scan's subject and targets.
+    used_columns = [*targets, group] if group else list(targets)
+    all_rows, remarks = _match_rows(all_scans, root, subject_table, used_columns)
+    rows = [all_rows[index] for index in readable]
+    subjects = _subjects(scans, root, subject_table, rows, group)
+    _require_disjoint_splits(subjects, split_of_scan)
+    values, target_remarks = _target_values(columns, rows)
+
+    volumes = Volumes(voxels, size, values, [str(scan) for scan in scans])
+    datasets = {split: volumes.select(np.flatnonzero(split_of_scan == split)) for split in folders}
+    train, val, test = train_val_test_split(datasets, val_fraction, seed, groups=subjects[split_of_scan == "train"])
 
     trailers = voxels.stacked()[:, -len(TRAILER) :]
-    notes = {
-        "sizes": tally("x".join(f"{side:.0f}" for side in row[:3]) for row in trailers),
-        "values": f"{trailers[:, 3].min():g} to {trailers[:, 4].max():g}",
-    }
-    description = f"{data}: {len(scans)} volumes of {len(set(subjects))} subjects, at {'x'.join(map(str, size))}"
-    asked, remarks = [target for target, _ in columns], remarks + _mended(scans, trailers)
-    return VolumeParts(*chosen, (1, *size), (), description, notes, bad_files.causes, asked, remarks)
+    return VolumeParts(
+        train,
+        val,
+        test,
+        shape=(1, *size),
+        classes=(),
+        description=f"{data}: {len(scans)} volumes of {len(set(subjects))} subjects, at {_format_size(size)}",
+        notes=_describe_scans(trailers),
+        skipped=bad_files.causes,
+        targets=[target for target, _ in columns],
+        remarks=remarks + target_remarks + _repair_remarks(scans, trailers),
+    )
 
 
 def name_subjects(scans: list[Scan], root: Path, group: str | None, named: str | None = None) -> list[str]:
-    """Each scan's subject as in training, by the `named` table or the one beside the scans, if either fits."""
-    for choice in dict.fromkeys([named, None]):
-        with suppress(DataError):
-            table = _find_table(root, choice, needed=True)
-            return _subjects(scans, root, table, _join(scans, root, table, [])[0], group).tolist()
-    return _subjects(scans, root, None, [None] * len(scans), None).tolist()
+    """Return each scan's subject as in training, by the `named` table or the one beside the scans, if either fits."""
+    candidates = [None] if named is None else [named, None]
+    for table_file in candidates:
+        try:
+            table = _find_table(root, table_file, needed=True)
+            rows, _ = _match_rows(scans, root, table, columns=[])
+            return _subjects(scans, root, table, rows, group).tolist()
+        except DataError:
+            continue
+    return _subjects(scans, root, table=None, rows=[None] * len(scans), group=None).tolist()
 
 
-def _demo(size: Shape, names: Sequence[str], val_fraction: float, seed: int) -> VolumeParts:
+def _from_demo(size: Shape, target_names: Sequence[str], val_fraction: float, seed: int) -> VolumeParts:
     volumes, columns = demo.brains()
-    if unknown := set(names) - set(columns):
+    unknown = set(target_names) - set(columns)
+    if unknown:
         raise DataError(f"The demo set has no column {min(unknown)!r}. It has {', '.join(columns)}.")
-    values = np.array([columns[name] for name in names], np.float32).reshape(len(names), len(volumes)).T
+    values = np.array([columns[name] for name in target_names], np.float32)
+    values = values.reshape(len(target_names), len(volumes)).T  # The reshape is for the case of no targets.
     voxels = Arrays.of([fit(volume, size).ravel() for volume in volumes])
-    found = {"train": Volumes(voxels, size, values, [f"demo[{row}]" for row in range(len(volumes))])}
-    targets = [Target(name, ("F", "M") if name == "sex" else ()) for name in names]
-    description = f"demo set of generated brain phantoms, at {'x'.join(map(str, size))}"
-    return VolumeParts(*split(found, val_fraction, seed), (1, *size), (), description, targets=targets)
+    names = [f"demo[{row}]" for row in range(len(volumes))]
+    train, val, test = train_val_test_split({"train": Volumes(voxels, size, values, names)}, val_fraction, seed)
+
+    classes_of_column = {"age": (), "sex": ("F", "M")}
+    targets = [Target(name, classes_of_column[name]) for name in target_names]
+    description = f"demo set of generated brain phantoms, at {_format_size(size)}"
+    return VolumeParts(train, val, test, shape=(1, *size), classes=(), description=description, targets=targets)
 
 
-def _find_table(root: Path, named: str | Path | None, needed: bool) -> Table | None:
-    if named:
-        return Table(Path(named).expanduser())
+def _find_all_scans(folders: dict[str, Path], pattern: str | None) -> tuple[list[Scan], np.ndarray]:
+    """Return the scans of all splits, and the name of each scan's split."""
+    scans = []
+    split_of_scan = []
+    for split, folder in folders.items():
+        for scan in find_scans(folder, pattern):
+            scans.append(scan)
+            split_of_scan.append(split)
+    return scans, np.array(split_of_scan)
+
+
+def _find_table(root: Path, table_file: str | Path | None, needed: bool) -> Table | None:
+    """Return the table in `table_file` or, if one is `needed`, the table beside the data."""
+    if table_file:
+        return Table(Path(table_file).expanduser())
     if not needed:
         return None
-    folder = root if root.is_dir() else root.parent
+    folder = _folder_of(root)
     files = [file for file in entries(folder) if file.suffix.lower() in SUFFIXES]
-    files = [file for file in files if file.stem.lower() in ("participants", root.stem.lower())] or files
+    preferred = [file for file in files if file.stem.lower() in ("participants", root.stem.lower())]
+    files = preferred or files
     if len(files) != 1:
         raise DataError(f"Found {len(files)} tables of subjects (.csv or .tsv) in {folder}. Name one with --table.")
     return Table(files[0])
 
 
-def _join(scans: list[Scan], root: Path, table: Table | None, columns: list[str]) -> tuple[list[int | None], list[str]]:
-    """Each scan's row in the table, and remarks on what has no partner. Only a stack is joined by its order."""
+def _match_rows(
+    scans: list[Scan], root: Path, table: Table | None, columns: list[str]
+) -> tuple[list[int | None], list[str]]:
+    """Return each scan's row in the table, and remarks on the scans and rows that have no match.
+
+    The volumes of a stacked array are matched by their order, and all other scans by their names.
+    """
     if not table:
         return [None] * len(scans), []
     if any(scan.row is not None for scan in scans):
         if len(scans) != len(table.rows):
             raise DataError(f"{root} stacks {len(scans)} volumes, but {table.file} has {len(table.rows)} rows.")
         return list(range(len(scans))), []
-    index = table.index(columns)
-    rows = [next((index[name] for name in _names_of(scan, root) if name in index), None) for scan in scans]
+
+    row_of_id = table.index(columns)
+    rows = [_find_row(scan, root, row_of_id) for scan in scans]
     if all(row is None for row in rows):
         raise DataError(
             f"No scan's name or folder starts with an id from {table.file}: compare {scans[0].file.name!r} with "
             f"{table.ids[0]!r}. The ids belong in a column called participant_id or subject, or in the first."
         )
-    strays = [scan.file.name for scan, row in zip(scans, rows, strict=True) if row is None]
-    absent = [table.ids[row] for row in sorted(set(index.values()) - set(rows))]
-    return rows, [*_remark(strays, f"scan(s) have no row in {table.file}"), *_remark(absent, "row(s) have no scan")]
+    scans_without_row = [scan.file.name for scan, row in zip(scans, rows, strict=True) if row is None]
+    unused_rows = set(row_of_id.values()) - set(rows)
+    ids_without_scan = [table.ids[row] for row in sorted(unused_rows)]
+    remarks = _remark(scans_without_row, f"scan(s) have no row in {table.file}")
+    remarks += _remark(ids_without_scan, "row(s) have no scan")
+    return rows, remarks
 
 
-def _names_of(scan: Scan, root: Path) -> Iterator[str]:
-    """What a table might call a scan, the most specific first."""
-    path = scan.file.relative_to(root if root.is_dir() else root.parent)
-    yield from (path.as_posix(), path.name)
+def _find_row(scan: Scan, root: Path, row_of_id: dict[str, int]) -> int | None:
+    for name in _possible_ids(scan, root):
+        if name in row_of_id:
+            return row_of_id[name]
+    return None
+
+
+def _possible_ids(scan: Scan, root: Path) -> Iterator[str]:
+    """Yield the ids that a table might use for a scan, the most specific first."""
+    path = scan.file.relative_to(_folder_of(root))
+    yield path.as_posix()
+    yield path.name
     for name in (scan.stem, *reversed(path.parts[:-1])):
-        for cut in reversed(list(re.finditer(r"[-_. ]|$", name))):
-            yield from (name[: cut.start()], name[: cut.start()].removeprefix("sub-"))
+        word_ends = [match.start() for match in re.finditer(r"[-_. ]|$", name)]
+        for end in reversed(word_ends):
+            yield name[:end]
+            yield name[:end].removeprefix("sub-")
 
 
 def _subjects(
     scans: list[Scan], root: Path, table: Table | None, rows: list[int | None], group: str | None
 ) -> np.ndarray:
-    """The `group` column, else BIDS's sub-NAME, else the table's id. Without any, a scan is its own subject."""
+    """Return each scan's subject: its `group` column, else BIDS's sub-NAME, else its id in the table, else its path."""
     groups = table.column(group) if table and group else None
     subjects = []
     for scan, row in zip(scans, rows, strict=True):
-        path = str(scan).removeprefix(str(root if root.is_dir() else root.parent))
-        bids = BIDS_SUBJECT.search(path) if scan.row is None else None
-        alone = SUFFIX.sub("", path).lstrip("/\\")
-        listed = table.ids[row] if table and row is not None else None
-        subjects.append((groups[row] if groups and row is not None else None) or (bids and bids[0]) or listed or alone)
+        path = str(scan).removeprefix(str(_folder_of(root)))
+        bids_match = BIDS_SUBJECT.search(path)
+        if groups and row is not None and groups[row]:
+            subjects.append(groups[row])
+        elif bids_match and scan.row is None:
+            subjects.append(bids_match[0])
+        elif table and row is not None and table.ids[row]:
+            subjects.append(table.ids[row])
+        else:
+            subjects.append(SUFFIX.sub("", path).lstrip("/\\"))
     return np.array(subjects)
 
 
-def _require_apart(subjects: np.ndarray, parts: np.ndarray) -> None:
-    homes: dict[str, str] = {}
-    leaks = {
-        f"{subject}: {homes[subject]} and {part}"
-        for subject, part in zip(subjects, parts, strict=True)
-        if homes.setdefault(subject, part) != part
-    }
+def _require_disjoint_splits(subjects: np.ndarray, split_of_scan: np.ndarray) -> None:
+    first_split_of: dict[str, str] = {}
+    leaks = set()
+    for subject, split in zip(subjects, split_of_scan, strict=True):
+        first_split = first_split_of.setdefault(subject, split)
+        if split != first_split:
+            leaks.add(f"{subject}: {first_split} and {split}")
     if leaks:
         raise DataError(f"Some subjects are in two parts, which would flatter the scores:{listing(sorted(leaks))}")
 
 
-def _mended(scans: list[Scan], trailers: np.ndarray) -> list[str]:
-    holed = [f"{scan} ({row[5]:.0f})" for scan, row in zip(scans, trailers, strict=True) if row[5]]
-    constant = [str(scan) for scan, row in zip(scans, trailers, strict=True) if row[3] == row[4]]
-    return [
-        *_remark(holed, "scan(s) have NaN or infinite voxels, which were set to the scan's lowest value"),
-        *_remark(constant, "scan(s) are constant, and were set to zero"),
-    ]
+def _target_values(columns: list[tuple[Target, np.ndarray]], rows: list[int | None]) -> tuple[np.ndarray, list[str]]:
+    """Return the targets (scans, columns), which are NaN where unknown, and remarks on those that are unknown."""
+    values = np.full((len(rows), len(columns)), np.nan, np.float32)
+    for index, row in enumerate(rows):
+        if row is not None:
+            values[index] = [column[row] for _, column in columns]
+
+    remarks = []
+    for (target, _), num_unknown in zip(columns, np.isnan(values).sum(0), strict=True):
+        if num_unknown:
+            remarks.append(f"{num_unknown} scan(s) have no {target.name}, and are left out of its probe.")
+    return values, remarks
+
+
+def _describe_scans(trailers: np.ndarray) -> dict[str, str]:
+    """Return notes on the scans' original sizes and values, from each scan's `TRAILER`."""
+    sizes = [f"{x:.0f}x{y:.0f}x{z:.0f}" for x, y, z, *_ in trailers]
+    lowest = trailers[:, TRAILER.index("lowest")].min()
+    highest = trailers[:, TRAILER.index("highest")].max()
+    return {"sizes": format_counts(sizes), "values": f"{lowest:g} to {highest:g}"}
+
+
+def _repair_remarks(scans: list[Scan], trailers: np.ndarray) -> list[str]:
+    """Return remarks on the scans that `decode_scan` had to repair."""
+    not_finite = []
+    constant = []
+    for scan, trailer in zip(scans, trailers, strict=True):
+        *_, lowest, highest, num_not_finite = trailer
+        if num_not_finite:
+            not_finite.append(f"{scan} ({num_not_finite:.0f})")
+        if lowest == highest:
+            constant.append(str(scan))
+    remarks = _remark(not_finite, "scan(s) have NaN or infinite voxels, which were set to the scan's lowest value")
+    remarks += _remark(constant, "scan(s) are constant, and were set to zero")
+    return remarks
 
 
 def _remark(names: list[str], what: str) -> list[str]:
-    more = f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
-    return [f"{len(names)} {what}: {', '.join(names[:MOST_NAMED])}{more}."] if names else []
+    """Return a list with one remark on `names`, or an empty list if there are no names."""
+    if not names:
+        return []
+    shown = ", ".join(names[:MAX_NAMES_IN_REMARK])
+    if len(names) > MAX_NAMES_IN_REMARK:
+        shown += f" and {len(names) - MAX_NAMES_IN_REMARK} more"
+    return [f"{len(names)} {what}: {shown}."]
+
+
+def _folder_of(root: Path) -> Path:
+    return root if root.is_dir() else root.parent
+
+
+def _format_size(size: Shape) -> str:
+    return "x".join(str(side) for side in size)

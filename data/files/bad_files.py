@@ -1,4 +1,4 @@
-"""Files that cannot be used. A reader goes through all that it finds, so that one message can name them all."""
+"""Files that cannot be used. A reader checks every file before it fails, so that one message can name them all."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +10,8 @@ from .cache import Arrays, decode_readable
 
 
 class BadFiles:
+    """Collects the unusable files, each with the first cause that was found."""
+
     def __init__(self, skip: bool) -> None:
         self.skip = skip
         self.causes: dict[str, str] = {}
@@ -18,22 +20,26 @@ class BadFiles:
         self.causes.setdefault(str(file), cause)
 
     def decode(
-        self, files: Sequence[Any], decode: Callable[..., np.ndarray], **settings: Any
+        self, files: Sequence[Any], decode: Callable[..., np.ndarray], **kwargs: Any
     ) -> tuple[Arrays, list[int]]:
-        """What the readable files hold, and their places among `files`."""
-        arrays, faults = decode_readable(files, decode, **settings)
-        for index, cause in faults.items():
+        """Return the contents of the readable files and their indices in `files`. The others are recorded as bad."""
+        arrays, failures = decode_readable(files, decode, **kwargs)
+        for index, cause in failures.items():
             self.add(files[index], cause)
-        return arrays, [index for index in range(len(files)) if index not in faults]
+        readable = [index for index in range(len(files)) if index not in failures]
+        return arrays, readable
 
     def survey(self, files: Sequence[Any], measure: Callable[..., np.ndarray]) -> dict[Any, list[Any]]:
-        """A few numbers for each readable file."""
-        arrays, kept = self.decode(files, measure)
-        return {files[index]: arrays[row].tolist() for row, index in enumerate(kept)}
+        """Return `measure(file)`, a short list of numbers, for each readable file."""
+        arrays, readable = self.decode(files, measure)
+        return {files[index]: arrays[row].tolist() for row, index in enumerate(readable)}
 
     def settle(self, *left: int) -> None:
-        """Raise, unless skipping was asked for and `left`, each part's number of samples, has no zero."""
-        if self.causes and not (self.skip and all(left)):
-            cure = "Skipping them would leave nothing" if self.skip else "Mend or remove them, or pass --skip-bad"
-            faults = listing([f"{file}: {cause}" for file, cause in self.causes.items()])
-            raise DataError(f"Cannot use {len(self.causes)} file(s). {cure}:{faults}")
+        """Raise if there are bad files, unless they may be skipped and every split has some samples `left`."""
+        if not self.causes:
+            return
+        if self.skip and all(count > 0 for count in left):
+            return
+        fix = "Skipping them would leave nothing" if self.skip else "Mend or remove them, or pass --skip-bad"
+        lines = [f"{file}: {cause}" for file, cause in self.causes.items()]
+        raise DataError(f"Cannot use {len(self.causes)} file(s). {fix}:{listing(lines)}")

@@ -1,4 +1,4 @@
-"""Files are decoded once, into the user's cache. Every rank and worker maps the same pages from there."""
+"""Files are decoded once, into the user's cache. Every rank and worker then memory-maps the same data from there."""
 
 import hashlib
 import os
@@ -14,31 +14,45 @@ import platformdirs
 from filelock import FileLock
 from tqdm import tqdm
 
-from ..errors import DataError, listing
+from ..errors import DataError, listing, reason_for
 from ..parts import digest
 
-VERSION = 3  # raise it whenever a decoder's output changes
+VERSION = 3  # Increase this whenever a decoder's output changes.
 
 
 class Arrays:
-    """Arrays of one dtype that differ at most in length, stored end to end."""
+    """A list of arrays that differ at most in their first axis, stored as one concatenated array of `values`.
+
+    Array i ends at `ends[i]`. `contents` is a hash of all of them. `folder` is their cache entry, if they have one.
+    """
 
     def __init__(self, values: np.ndarray, ends: np.ndarray, contents: str, folder: Path | None = None) -> None:
-        self.values, self.ends, self.contents, self.folder = values, ends, contents, folder
+        self.values = values
+        self.ends = ends
+        self.contents = contents
+        self.folder = folder
 
     @classmethod
     def of(cls, arrays: Sequence[np.ndarray]) -> "Arrays":
-        values, ends = np.concatenate(arrays), np.cumsum([len(array) for array in arrays])
+        """Concatenate `arrays` in memory."""
+        values = np.concatenate(arrays)
+        ends = np.cumsum([len(array) for array in arrays])
         return cls(values, ends, digest(values, ends))
 
     @classmethod
     def open(cls, folder: Path) -> "Arrays":
+        """Memory-map the cache entry that `_store` wrote to `folder`."""
         with np.load(folder / "index.npz") as index:
-            ends, row, contents = index["ends"], index["row"], str(index["contents"])
-        values = np.memmap(folder / "values", row.dtype, "r", shape=(ends[-1], *row.shape[1:])) if len(ends) else row
+            ends = index["ends"]
+            template = index["row"]
+            contents = str(index["contents"])
+        if len(ends) == 0:  # An empty file cannot be mapped.
+            return cls(template, ends, contents, folder)
+        values = np.memmap(folder / "values", template.dtype, "r", shape=(ends[-1], *template.shape[1:]))
         return cls(np.asarray(values), ends, contents, folder)
 
-    def __reduce__(self) -> tuple[Any, ...]:  # a spawned worker maps the file again instead of copying it
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the folder if there is one, so that a spawned worker maps the file instead of copying it."""
         if self.folder:
             return Arrays.open, (self.folder,)
         return Arrays, (self.values, self.ends, self.contents)
@@ -47,16 +61,17 @@ class Arrays:
         return len(self.ends)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        return self.values[self.ends[index - 1] if index else 0 : self.ends[index]]
+        start = self.ends[index - 1] if index else 0
+        return self.values[start : self.ends[index]]
 
     def stacked(self) -> np.ndarray:
-        """Arrays of equal length as one, with the index as its first axis."""
+        """Return arrays of equal length as one array, with the index as its first axis."""
         return self.values.reshape(len(self), -1, *self.values.shape[1:])
 
 
 @contextmanager
 def cache_entry(*names: str) -> Iterator[Path]:
-    """A path in the cache, held against all other processes: the first fills it while the rest wait."""
+    """Yield a path in the cache under a file lock, so that the first process fills it while the others wait."""
     root = Path(os.environ.get("ANYRANK_CACHE") or platformdirs.user_cache_dir("anyrank")).expanduser()
     entry = root.absolute().joinpath(*names)
     try:
@@ -65,15 +80,16 @@ def cache_entry(*names: str) -> Iterator[Path]:
             yield entry
     except OSError as error:
         raise DataError(
-            f"Cannot use the cache in {root}: {error.strerror or error}. "
+            f"Cannot use the cache in {root}: {reason_for(error)}. "
             "Free some space, or set ANYRANK_CACHE to a writable folder."
         ) from error
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[Path]:
-    """A folder that takes the place of `folder` once it is whole."""
-    shutil.rmtree(partial := folder.with_suffix(".partial"), ignore_errors=True)
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder to fill. It replaces `folder` only if the block ends without an error."""
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir()
         yield partial
@@ -83,79 +99,100 @@ def filling(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def decode_once(files: Sequence[Any], decode: Callable[..., np.ndarray], **settings: Any) -> Arrays:
-    """`decode(file, **settings)` for every file, from the cache unless a file or a setting has changed.
+def decode_once(files: Sequence[Any], decode: Callable[..., np.ndarray], **kwargs: Any) -> Arrays:
+    """Return `decode(file, **kwargs)` for every file, from the cache unless a file or an argument has changed.
 
-    In place of a path may stand something that has a `file` or several `files`, and names itself.
+    Each of `files` is a path, or an object with a `file` or `files` attribute whose `str` identifies it.
     """
-    arrays, faults = decode_readable(files, decode, **settings)
-    if faults:
-        lines = [f"{files[index]}: {cause}" for index, cause in faults.items()]
-        raise DataError(f"Cannot read {len(faults)} file(s). Mend or remove them:{listing(lines)}")
+    arrays, failures = decode_readable(files, decode, **kwargs)
+    if failures:
+        lines = [f"{files[index]}: {cause}" for index, cause in failures.items()]
+        raise DataError(f"Cannot read {len(failures)} file(s). Mend or remove them:{listing(lines)}")
     return arrays
 
 
 def decode_readable(
-    files: Sequence[Any], decode: Callable[..., np.ndarray], **settings: Any
+    files: Sequence[Any], decode: Callable[..., np.ndarray], **kwargs: Any
 ) -> tuple[Arrays, dict[int, str]]:
-    """The same for the files that can be read, and why each of the others cannot, by its index."""
+    """Like `decode_once`, but leave out unreadable files. Also return why each of those failed, by its index."""
 
-    def attempt(file: Any) -> np.ndarray | str:
+    def try_decode(file: Any) -> np.ndarray | str:
+        """Return the file's contents, or the reason why it cannot be read."""
         try:
-            if any(not path.stat().st_size for path in _paths(file)):
+            if any(path.stat().st_size == 0 for path in _paths(file)):
                 return "it is empty"
-            return decode(file, **settings)
-        except Exception as error:  # decoders raise all sorts on a damaged file
-            return str(getattr(error, "strerror", None) or error) or type(error).__name__
+            return decode(file, **kwargs)
+        except Exception as error:  # Decoders raise all kinds of errors on a damaged file.
+            return reason_for(error) or type(error).__name__
 
-    key = digest(VERSION, decode.__qualname__, settings, [stamp(file) for file in files])
+    key = digest(VERSION, decode.__qualname__, kwargs, [stamp(file) for file in files])
     with cache_entry("decoded", key) as folder:
         if folder.exists():
-            with np.load(folder / "index.npz") as index:
-                retried = {number: attempt(files[number]) for number in index["failed"].tolist()}
-            faults = {number: result for number, result in retried.items() if isinstance(result, str)}
-            if len(faults) == len(retried):  # or else a missing decoder has been installed since
-                return Arrays.open(folder), faults
-        with filling(folder) as partial:
-            faults = _store(_in_threads(attempt, files), partial)
-        return Arrays.open(folder), faults
+            # The files that failed are tried again, since a missing decoder may have been installed by now.
+            with np.load(folder / "index.npz") as saved:
+                failed_before = saved["failed"].tolist()
+            failures = {}
+            for index in failed_before:
+                result = try_decode(files[index])
+                if isinstance(result, str):
+                    failures[index] = result
+            if len(failures) == len(failed_before):
+                return Arrays.open(folder), failures
+        with atomic_folder(folder) as partial:
+            failures = _store(_map_in_threads(try_decode, files), partial)
+        return Arrays.open(folder), failures
 
 
 def stamp(source: Any) -> tuple[object, ...]:
+    """Return the path, size and times of a source's files, which change whenever one of the files does."""
     try:
-        statuses = [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(Path.stat, _paths(source))]
+        stats = [path.stat() for path in _paths(source)]
     except OSError:
-        statuses = []
-    return str(Path(str(source)).absolute()), *statuses
+        stats = []
+    name = str(Path(str(source)).absolute())
+    versions = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    return name, *versions
 
 
 def _paths(source: Any) -> Sequence[Path]:
-    return getattr(source, "files", None) or [getattr(source, "file", source)]
+    if hasattr(source, "files"):
+        return source.files
+    if hasattr(source, "file"):
+        return [source.file]
+    return [source]
 
 
-def _in_threads(work: Callable[[Any], np.ndarray | str], files: Sequence[Any]) -> Iterator[np.ndarray | str]:
-    """A few at a time, so that results cannot pile up."""
-    bar = tqdm(None, "Decoding", len(files), leave=False, delay=2, disable=None, unit="file")
-    with bar, ThreadPoolExecutor(threads := min(16, os.cpu_count() or 1)) as pool:
-        for start in range(0, len(files), 16 * threads):
-            for result in pool.map(work, files[start : start + 16 * threads]):
-                bar.update()
+def _map_in_threads(function: Callable[[Any], np.ndarray | str], files: Sequence[Any]) -> Iterator[np.ndarray | str]:
+    """Yield `function(file)` for each file in order. Files are submitted in chunks, so results cannot pile up."""
+    num_threads = min(16, os.cpu_count() or 1)
+    chunk_size = 16 * num_threads
+    progress = tqdm(desc="Decoding", total=len(files), leave=False, delay=2, disable=None, unit="file")
+    with progress, ThreadPoolExecutor(num_threads) as pool:
+        for start in range(0, len(files), chunk_size):
+            for result in pool.map(function, files[start : start + chunk_size]):
+                progress.update()
                 yield result
 
 
 def _store(results: Iterator[np.ndarray | str], folder: Path) -> dict[int, str]:
-    lengths, hashed, faults, row = [], hashlib.blake2b(), {}, np.zeros(0)
-    with (folder / "values").open("wb") as values:
-        for number, result in enumerate(results):
+    """Write the arrays among `results` to `folder`. Return the other results, which are failures, by their index."""
+    lengths = []
+    failures = {}
+    hasher = hashlib.blake2b()
+    template = np.zeros(0)  # An array without rows, which records the dtype and the shape of a row.
+    with (folder / "values").open("wb") as stream:
+        for index, result in enumerate(results):
             if isinstance(result, str):
-                faults[number] = result
+                failures[index] = result
                 continue
+            raw = result.tobytes()
+            stream.write(raw)
+            hasher.update(raw)
             lengths.append(len(result))
-            hashed.update(raw := result.tobytes())
-            values.write(raw)
-            row = result[:0].copy()
-        values.flush()
-        os.fsync(values.fileno())
-    ends, failed = np.cumsum(lengths, dtype=np.int64), np.array(list(faults), np.int64)
-    np.savez(folder / "index.npz", ends=ends, row=row, contents=digest(hashed.digest(), ends), failed=failed)
-    return faults
+            template = result[:0].copy()
+        stream.flush()
+        os.fsync(stream.fileno())
+    ends = np.cumsum(lengths, dtype=np.int64)
+    failed = np.array(list(failures), np.int64)
+    np.savez(folder / "index.npz", ends=ends, row=template, contents=digest(hasher.digest(), ends), failed=failed)
+    return failures

@@ -1,29 +1,32 @@
-"""Finding parts, classes and files in a folder."""
+"""Finding splits, classes and files in a folder."""
 
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import DataError
 
-PART_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
+SPLIT_OF_NAME = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
 }
-PART_OF = {name: part for part, names in PART_NAMES.items() for name in names}
-LITTER = {"__macosx", "thumbs.db", "desktop.ini"}
+IGNORED_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}  # File managers leave these behind.
 
 
 def entries(folder: Path) -> list[Path]:
-    """What a folder holds, in a fixed order, without hidden files and what file managers leave behind."""
+    """Return a folder's files and subfolders in sorted order, without hidden ones and `IGNORED_NAMES`."""
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
         raise DataError(f"Cannot read the folder {folder}: {error.strerror}.") from error
-    return [path for path in paths if not path.name.startswith(".") and path.name.lower() not in LITTER]
+    return [path for path in paths if not path.name.startswith(".") and path.name.lower() not in IGNORED_NAMES]
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -31,6 +34,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def files_under(folder: Path, wanted: Callable[[Path], object]) -> Iterator[Path]:
+    """Yield the `wanted` files at any depth below `folder`."""
     for path in entries(folder):
         if path.is_dir():
             yield from files_under(path, wanted)
@@ -40,56 +44,98 @@ def files_under(folder: Path, wanted: Callable[[Path], object]) -> Iterator[Path
 
 def unwrap(folder: Path) -> Path:
     """Step into folders that hold nothing but one other folder, as unpacked archives often do."""
-    while len(inside := entries(folder)) == 1 and inside[0].is_dir():
+    inside = entries(folder)
+    while len(inside) == 1 and inside[0].is_dir():
         folder = inside[0]
+        inside = entries(folder)
     return folder
 
 
-def part_folders(root: Path) -> dict[str, Path]:
-    """The folder of each part. A root without any is itself the training part."""
-    found: dict[str, Path] = {}
+def split_named_in(names: Iterable[str], default: str) -> str:
+    """Return the first split that one of `names` stands for, or else `default`."""
+    for name in names:
+        if name.lower() in SPLIT_OF_NAME:
+            return SPLIT_OF_NAME[name.lower()]
+    return default
+
+
+def split_folders(root: Path) -> dict[str, Path]:
+    """Return the folder of each split. If `root` has no such folders, it is itself the training split."""
+    folders: dict[str, Path] = {}
     for folder in subfolders(root):
-        if (part := PART_OF.get(folder.name.lower())) and found.setdefault(part, folder) != folder:
-            raise DataError(f"Both {found[part]} and {folder} could be the {part} part. Rename one.")
-    if found and "train" not in found:
+        split = SPLIT_OF_NAME.get(folder.name.lower())
+        if split is None:
+            continue
+        if split in folders:
+            raise DataError(f"Both {folders[split]} and {folder} could be the {split} part. Rename one.")
+        folders[split] = folder
+    if folders and "train" not in folders:
         raise DataError(
-            f"{root} has a {' and a '.join(found)} folder but no train folder. "
+            f"{root} has a {' and a '.join(folders)} folder but no train folder. "
             "Add one or, only to score a part, name that part's folder."
         )
-    return found or {"train": root}
+    return folders or {"train": root}
 
 
 def class_folders(
-    root: Path, wanted: Callable[[Path], bool], suffixes: Collection[str], known: Sequence[str] | None
+    root: Path, wanted: Callable[[Path], bool], suffixes: Collection[str], known_classes: Sequence[str] | None
 ) -> dict[str, dict[Path, str]]:
-    """Each part's files in `[PART/]CLASS/FILE`, with their classes. `root` may be the folder of a `known` class."""
-    if nfc(root.name) in (known or ()) and not subfolders(root) and (files := list(files_under(root, wanted))):
-        return {"train": dict.fromkeys(files, nfc(root.name))}
-    found = {}
-    for part, folder in part_folders(root).items():
-        found[part] = {file: nfc(each.name) for each in subfolders(folder) for file in files_under(each, wanted)}
-        if not found[part]:
+    """Return each split's files in `[SPLIT/]CLASS/FILE`, with their class names.
+
+    `root` may also be the folder of a single one of the `known_classes`.
+    """
+    root_name = normalize_name(root.name)
+    if known_classes and root_name in known_classes and not subfolders(root):
+        files = list(files_under(root, wanted))
+        if files:
+            return {"train": dict.fromkeys(files, root_name)}
+
+    files_by_split = {}
+    for split, folder in split_folders(root).items():
+        class_of_file = {}
+        for class_folder in subfolders(folder):
+            for file in files_under(class_folder, wanted):
+                class_of_file[file] = normalize_name(class_folder.name)
+        if not class_of_file:
             raise DataError(
                 f"Found no samples in {folder}. Expected a folder for each class, "
                 f"holding files that end in {', '.join(sorted(suffixes))}."
             )
-    return found
+        files_by_split[split] = class_of_file
+    return files_by_split
 
 
 def number_classes(
-    parts: Mapping[str, Collection[str]], known: Sequence[str] | None, source: object
+    class_names: Mapping[str, Collection[str]], known_classes: Sequence[str] | None, source: object
 ) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Each part's labels, given its samples' class names, by one list of classes: the `known` one, or all of theirs."""
-    names = {name for part in parts.values() for name in part}
-    if known and (strangers := names - set(known)):
-        raise DataError(f"{source} has the class {min(strangers)!r}, but the model knows only {', '.join(known)}.")
-    if not known and len(names) < 2:
-        raise DataError(f"{source} has one class, {names.pop()!r}. Expected two or more.")
-    classes = list(known or sorted(names, key=lambda name: (int(name) if name.isdecimal() else -1, name)))
-    label = {name: index for index, name in enumerate(classes)}
-    return {part: np.array([label[name] for name in own], np.int64) for part, own in parts.items()}, classes
+    """Turn each split's class names, one per sample, into labels. Return those and the list of classes.
+
+    All splits share that list: the `known_classes`, or else every name that occurs. Errors name the `source`.
+    """
+    all_names = {name for names in class_names.values() for name in names}
+    if known_classes:
+        classes = list(known_classes)
+        unknown = all_names - set(classes)
+        if unknown:
+            raise DataError(f"{source} has the class {min(unknown)!r}, but the model knows only {', '.join(classes)}.")
+    else:
+        if len(all_names) < 2:
+            raise DataError(f"{source} has one class, {all_names.pop()!r}. Expected two or more.")
+        classes = sorted(all_names, key=_class_order)
+
+    label_of = {name: label for label, name in enumerate(classes)}
+    labels = {}
+    for split, names in class_names.items():
+        labels[split] = np.array([label_of[name] for name in names], np.int64)
+    return labels, classes
 
 
-def nfc(name: str) -> str:
-    """macOS spells an accent as a character of its own."""
+def _class_order(name: str) -> tuple[int, str]:
+    """Return a key that sorts words alphabetically, and after them numbers by their value."""
+    number = int(name) if name.isdecimal() else -1
+    return number, name
+
+
+def normalize_name(name: str) -> str:
+    """Return a file name in one Unicode form, because macOS stores an accent as a separate character."""
     return unicodedata.normalize("NFC", name)

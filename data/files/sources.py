@@ -1,4 +1,4 @@
-"""Turning `--data` into a folder: the user's own, an unpacked archive, or a named set that is downloaded once."""
+"""Turning `--data` into a folder: the user's own, an unpacked archive, or a named dataset that is downloaded once."""
 
 import contextlib
 import sys
@@ -16,7 +16,7 @@ Download = Callable[[Path], object]
 
 
 def locate(data: str | Path, downloads: Mapping[str, Download], lone: Collection[str] = ()) -> Path:
-    """A folder, or a file with one of the suffixes `lone`."""
+    """Return the folder that `data` stands for. A single file is returned as it is if its suffix is in `lone`."""
     path = Path(data).expanduser()
     if path.is_dir():
         return unwrap(path)
@@ -52,16 +52,17 @@ def _download_once(name: str, download: Download) -> Path:
 def _download_idx(name: str, folder: Path) -> None:
     from torchvision import datasets
 
-    getattr(datasets, name)(folder, download=True)
+    dataset_class = getattr(datasets, name)
+    dataset_class(folder, download=True)
 
 
 def _download_cifar10(folder: Path) -> None:
     from torchvision import datasets
 
-    for part in ("train", "test"):
-        source = datasets.CIFAR10(folder / ".source", train=part == "train", download=True)
-        write_idx(folder / f"{part}-images-idx4-ubyte", source.data)
-        write_idx(folder / f"{part}-labels-idx1-ubyte", source.targets)
+    for split in ("train", "test"):
+        source = datasets.CIFAR10(folder / ".source", train=(split == "train"), download=True)
+        write_idx(folder / f"{split}-images-idx4-ubyte", source.data)
+        write_idx(folder / f"{split}-labels-idx1-ubyte", source.targets)
 
 
 def _download_nmnist(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""NumPy's files, which are never unpickled, and whole sets of labelled images that are kept as arrays."""
+"""NumPy files, which are never unpickled, and whole datasets of labelled images that are stored as arrays."""
 
 import math
 import re
@@ -10,13 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import DataError
-from ..files.folders import PART_OF, entries
+from ..files.folders import entries, split_named_in
 from .idx import read_idx
 from .limits import require_within
 
 SUFFIXES = {".npy", ".npz"}
 IDX = re.compile(r"[-._]idx\d[-._]ubyte(\.gz)?$", re.IGNORECASE)
-KINDS = {"images": {"images", "image", "imgs", "x", "data"}, "labels": {"labels", "label", "y", "targets"}}
+# These words in an array's name tell what it holds.
+IMAGE_WORDS = {"images", "image", "imgs", "x", "data"}
+LABEL_WORDS = {"labels", "label", "y", "targets"}
 
 
 class Stored(NamedTuple):
@@ -30,15 +32,17 @@ class Stored(NamedTuple):
 
 
 def read_arrays(file: Path) -> dict[str, np.ndarray]:
-    """A .npz file's arrays by name, or a .npy file's under ""."""
+    """Return a .npz file's arrays by name, or a .npy file's only array under an empty name."""
     return {key or "": read_array(Stored(file, key)) for key in _keys(file)}
 
 
 def read_array(stored: Stored) -> np.ndarray:
     if IDX.search(stored.file.name):
         return read_idx(stored.file)
-    if stored.key is None and len(keys := _keys(stored.file)) != 1:
-        raise ValueError(f"it holds {len(keys)} arrays, not one")
+    if stored.key is None:
+        num_arrays = len(_keys(stored.file))
+        if num_arrays != 1:
+            raise ValueError(f"it holds {num_arrays} arrays, not one")
     try:
         loaded = np.load(stored.file, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
@@ -52,94 +56,150 @@ def read_array(stored: Stored) -> np.ndarray:
 
 
 def find_labelled(root: Path) -> dict[str, tuple[Stored, Stored]]:
-    """Each part's images and labels, by names such as train-images-idx3-ubyte, x_test or labels.npy."""
-    places = [root, root / "raw", root / "MNIST" / "raw", root / "FashionMNIST" / "raw"]  # as torchvision keeps them
-    for files in [[root]] if root.is_file() else (entries(place) for place in places if place.is_dir()):
-        found: dict[str, dict[str, Stored]] = {}
-        for stored, part, kind in _named(files):
-            other = found.setdefault(part, {}).setdefault(kind, stored)
-            if other != stored and other.file.name != stored.file.name.removesuffix(".gz"):
-                raise DataError(f"Both {other} and {stored} could be the {part} {kind}. Move one away.")
-        if found:
-            if missing := [
-                f"{p}-{kind}" for p in sorted({"train", *found}) for kind in KINDS if kind not in found.get(p, {})
-            ]:
-                raise DataError(f"{root} has arrays of samples, but lacks {' and '.join(missing)}.")
-            return {part: (both["images"], both["labels"]) for part, both in found.items()}
+    """Return each split's images and labels, found by names such as train-images-idx3-ubyte, x_test or labels.npy.
+
+    The result is empty for a folder without such arrays.
+    """
     if root.is_file():
-        raise DataError(f"{root} has no arrays with names such as images and labels, or x_train and y_train.")
+        found = _find_labelled_among([root], root)
+        if not found:
+            raise DataError(f"{root} has no arrays with names such as images and labels, or x_train and y_train.")
+        return found
+    # torchvision keeps its downloads in these subfolders.
+    for folder in (root, root / "raw", root / "MNIST" / "raw", root / "FashionMNIST" / "raw"):
+        if folder.is_dir():
+            found = _find_labelled_among(entries(folder), root)
+            if found:
+                return found
     return {}
 
 
+def _find_labelled_among(files: list[Path], root: Path) -> dict[str, tuple[Stored, Stored]]:
+    found: dict[str, dict[str, Stored]] = {}
+    for stored, split, kind in _recognized_arrays(files):
+        array_of_kind = found.setdefault(split, {})
+        first = array_of_kind.setdefault(kind, stored)
+        is_same_file = first.file.name == stored.file.name.removesuffix(".gz")  # It may also be a compressed copy.
+        if first != stored and not is_same_file:
+            raise DataError(f"Both {first} and {stored} could be the {split} {kind}. Move one away.")
+    if not found:
+        return {}
+
+    missing = []
+    for split in sorted({"train", *found}):
+        for kind in ("images", "labels"):
+            if kind not in found.get(split, {}):
+                missing.append(f"{split}-{kind}")
+    if missing:
+        raise DataError(f"{root} has arrays of samples, but lacks {' and '.join(missing)}.")
+    return {split: (arrays["images"], arrays["labels"]) for split, arrays in found.items()}
+
+
 def is_stack(file: Path, shape: tuple[int, int, int]) -> bool:
-    """Whether a file holds many images, and not one that may have this (channels, height, width)."""
+    """Return whether a file holds many images, and not one image for a model with this (channels, height, width)."""
     if file.suffix.lower() != ".npy":
         return bool(IDX.search(file.name))
     try:
-        held = read_array(Stored(file)).shape
-    except (OSError, ValueError, EOFError):  # as reading it for an image will say
-        return False
-    is_one_image = len(held) == 3 and held[channel_axis(held)] in (1, 3, shape[0])
-    return len(held) > 2 and not is_one_image
+        stored_shape = read_array(Stored(file)).shape
+    except (OSError, ValueError, EOFError):
+        return False  # The error is reported when the file is read as an image.
+    if len(stored_shape) != 3:
+        return len(stored_shape) > 3
+    channels = stored_shape[channel_axis(stored_shape)]
+    return channels not in (1, 3, shape[0])
 
 
 def decode_stack(stored: Stored) -> np.ndarray:
-    """As 8-bit (count, channels, height, width). Values in [0, 1] or whole ones in [0, 255] keep their brightness."""
+    """Return uint8 images (count, channels, height, width). Values in [0, 1] or [0, 255] keep their brightness."""
     images = read_array(stored)
-    if images.ndim == 2 and (side := math.isqrt(images.shape[1])) ** 2 == images.shape[1]:
-        images = images.reshape(-1, side, side)
+    if images.ndim == 2:  # Each row may be a flattened square image.
+        side = math.isqrt(images.shape[1])
+        if side**2 == images.shape[1]:
+            images = images.reshape(-1, side, side)
     if images.ndim not in (3, 4) or not images.size:
         raise ValueError(f"its shape is {images.shape}, not (count, height, width) with or without channels")
-    images = images[:, None] if images.ndim == 3 else np.moveaxis(images, 1 + channel_axis(images.shape[1:]), 1)
-    if images.dtype == np.uint8 or images.min() < 0 or not images.max() <= 255:
-        return images if images.dtype == np.uint8 else np.stack([to_bytes(image) for image in images])
-    return np.round(images * (255 if images.max() <= 1 else 1)).astype(np.uint8)
+    if images.ndim == 3:
+        images = images[:, None]
+    else:
+        axis = 1 + channel_axis(images.shape[1:])
+        images = np.moveaxis(images, axis, 1)
+
+    if images.dtype == np.uint8:
+        return images
+    fits_a_byte = images.min() >= 0 and images.max() <= 255  # This is false if there is a NaN.
+    if not fits_a_byte:
+        return np.stack([to_bytes(image) for image in images])
+    scale = 255 if images.max() <= 1 else 1
+    return np.round(images * scale).astype(np.uint8)
 
 
 def decode_labels(stored: Stored) -> np.ndarray:
-    """As text. A column, or one-hot rows, will do."""
+    """Return each sample's label as a string. The array may also be a single column, or have one-hot rows."""
     labels = read_array(stored)
-    if labels.ndim == 2 and (labels.shape[1] == 1 or (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())):
-        labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
-    if labels.ndim != 1 or not len(labels) or (labels.dtype.kind == "f" and (labels != np.round(labels)).any()):
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and _is_one_hot(labels):
+        labels = labels.argmax(1)
+    has_fractions = labels.dtype.kind == "f" and (labels != np.round(labels)).any()
+    if labels.ndim != 1 or len(labels) == 0 or has_fractions:
         raise ValueError(f"expected a whole number or a name for each sample, not {labels.dtype} {labels.shape}")
-    return (labels if labels.dtype.kind in "SU" else labels.astype(np.int64)).astype(str)
+    is_text = labels.dtype.kind in "SU"
+    if not is_text:
+        labels = labels.astype(np.int64)
+    return labels.astype(str)
 
 
 def channel_axis(shape: tuple[int, ...]) -> int:
-    """Of one image: the last, unless only the first looks like grey or colour."""
-    return 0 if shape[0] in (1, 3) and shape[2] not in (1, 3) else 2
+    """Return the channel axis of one image: the last axis, unless only the first has 1 or 3 entries."""
+    if shape[0] in (1, 3) and shape[2] not in (1, 3):
+        return 0
+    return 2
 
 
 def to_bytes(pixels: np.ndarray) -> np.ndarray:
-    """Deeper than 8 bits, an image is scaled from its lowest value to its highest."""
+    """Return an image as uint8. Any other dtype is scaled so that its lowest value is 0 and its highest is 255."""
     if pixels.dtype == np.uint8:
         return pixels
-    if not np.isfinite(pixels := pixels.astype(np.float64)).all():
+    pixels = pixels.astype(np.float64)
+    if not np.isfinite(pixels).all():
         raise ValueError("it holds NaN or infinite values")
-    return np.round((pixels - pixels.min()) * 255 / (np.ptp(pixels) or 1)).astype(np.uint8)
+    value_range = np.ptp(pixels) or 1
+    return np.round((pixels - pixels.min()) * 255 / value_range).astype(np.uint8)
+
+
+def _is_one_hot(rows: np.ndarray) -> bool:
+    return bool(np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all())
 
 
 def _keys(file: Path) -> list[str | None]:
+    """Return the names of the arrays in a .npz file. Any other file has one array, whose key is None."""
     if file.suffix.lower() != ".npz":
         return [None]
-    with zipfile.ZipFile(file) as packed:
-        require_within(sum(member.file_size for member in packed.infolist()), "bytes of arrays")
-        return [name.removesuffix(".npy") for name in packed.namelist()]
+    with zipfile.ZipFile(file) as archive:
+        require_within(sum(member.file_size for member in archive.infolist()), "bytes of arrays")
+        return [name.removesuffix(".npy") for name in archive.namelist()]
 
 
-def _named(files: list[Path]) -> Iterator[tuple[Stored, str, str]]:
-    """Arrays whose names tell their kind, with their part and that kind."""
+def _recognized_arrays(files: list[Path]) -> Iterator[tuple[Stored, str, str]]:
+    """Yield each array whose name tells what it holds, with its split and its kind, "images" or "labels"."""
     for file in files:
+        has_array_suffix = IDX.search(file.name) or file.suffix.lower() in SUFFIXES
         try:
-            keys = _keys(file) if file.is_file() and (IDX.search(file.name) or file.suffix.lower() in SUFFIXES) else []
+            keys = _keys(file) if file.is_file() and has_array_suffix else []
         except (OSError, ValueError, zipfile.BadZipFile) as error:
             raise DataError(f"Cannot read {file}: {error}.") from error
         for key in keys:
-            own, of_file = (
-                re.split(r"[-_. ]", name.lower().replace("t10k", "test")) for name in (key or "", file.name)
-            )
-            part = next((PART_OF[word] for word in (*own, *of_file) if word in PART_OF), "train")
-            words = own if key and not key.startswith("arr_") else of_file
-            if kind := next((kind for kind in ("labels", "images") if KINDS[kind].intersection(words)), None):
-                yield Stored(file, key), part, kind
+            key_words = _words(key or "")
+            file_words = _words(file.name)
+            split = split_named_in(key_words + file_words, default="train")
+            key_is_meaningful = key and not key.startswith("arr_")  # np.savez calls unnamed arrays arr_0, arr_1, ...
+            words = key_words if key_is_meaningful else file_words
+            if LABEL_WORDS.intersection(words):
+                yield Stored(file, key), split, "labels"
+            elif IMAGE_WORDS.intersection(words):
+                yield Stored(file, key), split, "images"
+
+
+def _words(name: str) -> list[str]:
+    name = name.lower().replace("t10k", "test")  # MNIST calls its test split t10k.
+    return re.split(r"[-_. ]", name)

@@ -10,7 +10,7 @@ SUFFIXES = {".dcm", ".dicom"}
 
 
 def is_dicom(file: Path) -> bool:
-    """By its suffix or, since scanners name files by number, by its preamble."""
+    """Recognize DICOM by the suffix or, since scanners often name files by a number, by the file's preamble."""
     if file.suffix[1:].isalpha() or file.name.upper() == "DICOMDIR":
         return file.suffix.lower() in SUFFIXES
     try:
@@ -21,27 +21,32 @@ def is_dicom(file: Path) -> bool:
 
 
 def read_dicom(file: Path) -> np.ndarray:
-    """Pixels (height, width) or (height, width, 3), after the modality's and the window's transforms."""
+    """Return pixels (height, width) or (height, width, 3), after the modality and windowing transforms."""
     import pydicom
     from pydicom import pixels as transforms
 
     scan = pydicom.dcmread(file, defer_size="1 MB")
     if "Rows" not in scan or "PixelData" not in scan:
         raise ValueError("it holds no image")
-    if (frames := int(scan.get("NumberOfFrames") or 1)) > 1:
+    frames = int(scan.get("NumberOfFrames") or 1)
+    if frames > 1:
         raise ValueError(f"it holds {frames} frames. Save the one that you want")
     require_within(scan.Rows * scan.Columns, "pixels")
     try:
         pixels = scan.pixel_array
     except (RuntimeError, NotImplementedError) as error:
         codec = scan.file_meta.TransferSyntaxUID.name
-        raise ValueError(f"cannot decode {codec}. {' '.join(str(error).split())}") from None
+        reason_on_one_line = " ".join(str(error).split())
+        raise ValueError(f"cannot decode {codec}. {reason_on_one_line}") from None
 
     if scan.PhotometricInterpretation == "PALETTE COLOR":
         return transforms.apply_color_lut(pixels, scan)
     if pixels.ndim == 2:
-        pixels = transforms.apply_voi_lut(transforms.apply_modality_lut(pixels, scan), scan)
-        # The two tags say the same thing, and often come together.
+        pixels = transforms.apply_modality_lut(pixels, scan)
+        pixels = transforms.apply_voi_lut(pixels, scan)
+        # Either tag means that low values are bright. They often come together, and then invert only once.
         if scan.PhotometricInterpretation == "MONOCHROME1" or scan.get("PresentationLUTShape") == "INVERSE":
-            return 255 - pixels if pixels.dtype == np.uint8 else -pixels.astype(np.float64)
+            if pixels.dtype == np.uint8:
+                return 255 - pixels
+            return -pixels.astype(np.float64)
     return pixels

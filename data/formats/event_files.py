@@ -16,8 +16,19 @@ from .limits import require_within
 
 Events = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
-OVERFLOW_ROW, OVERFLOW_MICROSECONDS = 240, 1 << 13  # in N-MNIST, an "event" in this row only moves the clock on
-FIELDS = {"x": ("x",), "y": ("y",), "t": ("t", "ts", "time", "timestamp"), "p": ("p", "pol", "polarity", "on")}
+# In N-MNIST, an entry with this y is not an event. It only advances the clock by this many microseconds.
+OVERFLOW_ROW = 240
+OVERFLOW_MICROSECONDS = 1 << 13
+
+COLUMN_NAMES = {
+    "x": ("x", "xs"),
+    "y": ("y", "ys"),
+    "time": ("t", "ts", "time", "timestamp"),
+    "polarity": ("p", "pol", "polarity", "on", "ps"),
+}
+PROPHESEE_EVENT_BYTES = {"dat": 8, "evt2": 4, "evt3": 2}
+AEDAT3_HEADER_BYTES = 28
+AEDAT3_POLARITY_PACKET = 1
 
 
 def is_recording(file: Path) -> bool:
@@ -25,82 +36,103 @@ def is_recording(file: Path) -> bool:
 
 
 def read_events(file: Path) -> Events:
-    """With a polarity of 0 or 1, and time counted from the first event."""
-    x, y, time, polarity = READERS[file.suffix.lower()](file)
-    if not len(x):
+    """Return x, y, time and polarity. Time is counted from the first event, and the polarity is 0 or 1."""
+    reader = READERS[file.suffix.lower()]
+    x, y, time, polarity = reader(file)
+    if len(x) == 0:
         raise ValueError("it holds no events")
     require_within(len(x), "events")
     if not _is_polarity(polarity):
         raise ValueError("its polarities are neither 0 and 1 nor -1 and 1")
-    if not np.isfinite(time).all() or any((axis < 0).any() or (axis != np.round(axis)).any() for axis in (x, y)):
+    if not (np.isfinite(time).all() and _is_pixel_index(x) and _is_pixel_index(y)):
         raise ValueError("its times must be finite, and its x and y whole and not negative")
-    require_within(int(max(x.max(), y.max())) + 1, "pixels along a sensor's side")
+    longest_side = int(max(x.max(), y.max())) + 1
+    require_within(longest_side, "pixels along a sensor's side")
     return x.astype(np.int64), y.astype(np.int64), time - time.min(), (polarity > 0).astype(np.int64)
 
 
 def read_nmnist(file: Path) -> Events:
-    """Five bytes an event: x, y, a polarity bit and 23 bits of microseconds."""
-    _require_whole(file.stat().st_size, 5)
-    x, y, high, middle, low = np.fromfile(file, np.uint8).reshape(-1, 5).T.astype(np.int64)
-    real = y != OVERFLOW_ROW
-    time = ((high & 127) << 16 | middle << 8 | low) + np.cumsum(~real) * OVERFLOW_MICROSECONDS
-    return x[real], y[real], time[real], high[real] >> 7
+    """Read five bytes per event: x, y, a polarity bit and 23 bits of microseconds."""
+    _require_whole_events(file.stat().st_size, 5)
+    records = np.fromfile(file, np.uint8).reshape(-1, 5)
+    x, y, high, middle, low = records.T.astype(np.int64)
+    polarity = high >> 7
+    time = ((high & 0x7F) << 16) | (middle << 8) | low
+    is_event = y != OVERFLOW_ROW
+    time += np.cumsum(~is_event) * OVERFLOW_MICROSECONDS
+    return x[is_event], y[is_event], time[is_event], polarity[is_event]
 
 
 def _read_arrays(file: Path) -> Events:
-    held = arrays.read_arrays(file)
-    if len(held) == 1:
-        (table,) = held.values()
-        held = {name: table[name] for name in table.dtype.names} if table.dtype.names else _name_columns(table)
-    return _by_name(held)
+    """Read a NumPy file with one array per column, one structured array, or one array with four unnamed columns."""
+    columns = arrays.read_arrays(file)
+    if len(columns) == 1:
+        (table,) = columns.values()
+        field_names = table.dtype.names
+        columns = {name: table[name] for name in field_names} if field_names else _guess_columns(table)
+    return _select_columns(columns)
 
 
-def _name_columns(table: np.ndarray) -> dict[str, np.ndarray]:
-    """Time never falls, polarity has two values, and x comes before y."""
+def _guess_columns(table: np.ndarray) -> dict[str, np.ndarray]:
+    """Name four columns by their values: time never decreases, polarity has two values, and x comes before y."""
     if table.ndim != 2 or 4 not in table.shape:
         raise ValueError(f"its shape is {table.shape}, not a row of x, y, t and p for each event")
     require_within(table.size // 4, "events")
     columns = list(table.T if table.shape[1] == 4 else table)
-    readings = [
-        (t, p)
-        for t in range(4)
-        for p in range(4)
-        if t != p and (columns[t][1:] >= columns[t][:-1]).all() and _is_polarity(columns[p])
-    ]
-    if len(readings) != 1:
+    candidates = []
+    for time_index in range(4):
+        for polarity_index in range(4):
+            if time_index == polarity_index:
+                continue
+            if _is_sorted(columns[time_index]) and _is_polarity(columns[polarity_index]):
+                candidates.append((time_index, polarity_index))
+    if len(candidates) != 1:
         raise ValueError("cannot tell its columns apart. Save them by name: np.savez(file, x=x, y=y, t=t, p=p)")
-    ((t, p),) = readings
-    x, y = (column for index, column in enumerate(columns) if index not in (t, p))
-    return {"x": x, "y": y, "t": columns[t], "p": columns[p]}
+    time_index, polarity_index = candidates[0]
+    x, y = [column for index, column in enumerate(columns) if index not in (time_index, polarity_index)]
+    return {"x": x, "y": y, "t": columns[time_index], "p": columns[polarity_index]}
 
 
-def _by_name(held: Mapping[str, np.ndarray]) -> Events:
-    named = {name.lower(): np.ravel(column) for name, column in held.items()}
-    found = [
-        next((named[name] for name in (*names, f"{names[0]}s") if name in named), None) for names in FIELDS.values()
-    ]
-    x, y, time, polarity = found
-    if x is None or y is None or time is None or polarity is None or not len(x) == len(y) == len(time) == len(polarity):
-        raise ValueError(f"expected x, y, t and p of one length, but it has {', '.join(held)}")
+def _select_columns(columns: Mapping[str, np.ndarray]) -> Events:
+    """Return x, y, time and polarity, each under the first of its `COLUMN_NAMES` that `columns` has."""
+    by_lowercase_name = {name.lower(): np.ravel(column) for name, column in columns.items()}
+    selected = []
+    for names in COLUMN_NAMES.values():
+        for name in names:
+            if name in by_lowercase_name:
+                selected.append(by_lowercase_name[name])
+                break
+    lengths = {len(column) for column in selected}
+    if len(selected) != 4 or len(lengths) != 1:
+        raise ValueError(f"expected x, y, t and p of one length, but it has {', '.join(columns)}")
+    x, y, time, polarity = selected
     return x, y, time, polarity
 
 
 def _read_prophesee(file: Path) -> Events:
+    suffix = file.suffix.lower()
     with file.open("rb") as stream:
         header = re.match(rb"(?:% .*\n)*", stream.read(2**16))[0]  # type: ignore[index]
-    encoding = "dat"
-    if file.suffix.lower() == ".raw":
-        if not (named := re.search(rb"evt ?([23])(?:\.0)?(?![.\d])", header, re.IGNORECASE)):
+    num_bytes = file.stat().st_size - len(header)
+    if suffix == ".raw":
+        version = re.search(rb"evt ?([23])(?:\.0)?(?![.\d])", header, re.IGNORECASE)
+        if not version:
             raise ValueError("its header names neither EVT 2.0 nor EVT 3.0")
-        encoding = f"evt{named[1].decode()}"
-    size = file.stat().st_size - len(header) - 2 * (encoding == "dat")
-    if size <= 0:
+        encoding = f"evt{version[1].decode()}"
+    else:
+        encoding = "dat"
+        num_bytes -= 2  # Two bytes after the header give the type and the size of an event.
+    if num_bytes <= 0:
         raise ValueError("it holds no events")
-    _require_whole(size, {"dat": 8, "evt2": 4, "evt3": 2}[encoding])
+    _require_whole_events(num_bytes, PROPHESEE_EVENT_BYTES[encoding])
+
     with tempfile.TemporaryDirectory() as folder:
-        if not file.resolve().name.endswith(suffix := file.suffix.lower()):  # expelliarmus insists
-            file = Path(shutil.copyfile(file, Path(folder, f"copy{suffix}")))
-        events = _library("expelliarmus").Wizard(encoding).read(file)
+        # expelliarmus follows links, and then accepts only a file with the right suffix in lowercase.
+        if not file.resolve().name.endswith(suffix):
+            copy = Path(folder, f"copy{suffix}")
+            shutil.copyfile(file, copy)
+            file = copy
+        events = _import_optional("expelliarmus").Wizard(encoding).read(file)
     if events is None:
         raise ValueError("it holds no events")
     return events["x"], events["y"], events["t"], events["p"]
@@ -114,43 +146,75 @@ def _read_aedat(file: Path) -> Events:
     if version[1] == b"4":
         return _read_aedat4(file)
     require_within(file.stat().st_size // 8, "events")
-    io = _library("tonic").io
-    number, start, _ = io.read_aedat_header_from_file(str(file))
     if version[1] == b"3":
-        address, time = _polarity_packets(file.read_bytes()[start:])
-        return address >> 17 & 0x7FFF, address >> 2 & 0x7FFF, time, address >> 1 & 1
-    _require_whole(file.stat().st_size - start, 8)
-    words = io.get_aer_events_from_file(str(file), number, start)
-    if (words["address"] < 2**16).all():  # a DVS128, whose top bit marks a trigger
-        address, time = (words[name][words["address"] < 2**15] for name in ("address", "timeStamp"))
-        return address >> 1 & 127, address >> 8 & 127, time, address & 1
-    address, time = (words[name][words["address"] & 0x80000400 == 0] for name in ("address", "timeStamp"))
-    return address >> 12 & 0x3FF, address >> 22 & 0x1FF, time, address >> 11 & 1  # a DAVIS, less frames and triggers
+        return _read_aedat3(file)
+    return _read_aedat2(file)
+
+
+def _read_aedat2(file: Path) -> Events:
+    tonic_io = _import_optional("tonic").io
+    version, data_start, _ = tonic_io.read_aedat_header_from_file(str(file))
+    _require_whole_events(file.stat().st_size - data_start, 8)
+    records = tonic_io.get_aer_events_from_file(str(file), version, data_start)
+    address = records["address"]
+    if (address < 2**16).all():
+        # The camera is a DVS128. The top bit of its 16-bit address marks a trigger.
+        is_event = address < 2**15
+        address = address[is_event]
+        x = (address >> 1) & 0x7F
+        y = (address >> 8) & 0x7F
+        polarity = address & 1
+    else:
+        # The camera is a DAVIS. These two bits mark frames and triggers.
+        is_event = (address & 0x80000400) == 0
+        address = address[is_event]
+        x = (address >> 12) & 0x3FF
+        y = (address >> 22) & 0x1FF
+        polarity = (address >> 11) & 1
+    return x, y, records["timeStamp"][is_event], polarity
+
+
+def _read_aedat3(file: Path) -> Events:
+    _, data_start, _ = _import_optional("tonic").io.read_aedat_header_from_file(str(file))
+    address, time = _polarity_packets(file.read_bytes()[data_start:])
+    x = (address >> 17) & 0x7FFF
+    y = (address >> 2) & 0x7FFF
+    polarity = (address >> 1) & 1
+    return x, y, time, polarity
 
 
 def _polarity_packets(raw: bytes) -> np.ndarray:
-    """AEDAT 3's valid addresses and times. tonic would take packets of frames and of motion for events too."""
-    packets, start = [np.zeros((0, 2), np.int64)], 0
+    """Return the addresses and times of AEDAT 3's valid events. tonic would mistake frames and motion for events."""
+    packets = [np.zeros((0, 2), np.int64)]
+    start = 0
     while start < len(raw):
-        kind, _, size, _, overflow, capacity, *_ = struct.unpack("<2h6I", raw[start : start + 28].ljust(28, b"\0"))
-        if (end := start + 28 + size * capacity) > len(raw):
+        body_start = start + AEDAT3_HEADER_BYTES
+        header = raw[start:body_start].ljust(AEDAT3_HEADER_BYTES, b"\0")
+        kind, _, event_bytes, _, time_overflows, num_events, *_ = struct.unpack("<2h6I", header)
+        end = body_start + event_bytes * num_events
+        if end > len(raw):
             raise ValueError("its last packet is cut short")
-        if kind == 1:
-            words = np.frombuffer(raw, "<u4", 2 * capacity, start + 28).reshape(-1, 2) + np.array([0, overflow << 31])
-            packets.append(words[words[:, 0] & 1 == 1])
+        if kind == AEDAT3_POLARITY_PACKET:
+            records = np.frombuffer(raw, "<u4", count=2 * num_events, offset=body_start).reshape(-1, 2)
+            records = records + np.array([0, time_overflows << 31])
+            is_valid = (records[:, 0] & 1) == 1
+            packets.append(records[is_valid])
         start = end
     return np.concatenate(packets).T
 
 
 def _read_aedat4(file: Path) -> Events:
-    decoder, packets, count = _library("aedat").Decoder(str(file)), [], 0
-    first = min(
-        (number for number, stream in decoder.id_to_stream().items() if stream["type"] == "events"), default=None
-    )
+    """Read the first stream of events. A file may also hold frames, motion data and a second camera."""
+    decoder = _import_optional("aedat").Decoder(str(file))
+    event_streams = [stream_id for stream_id, stream in decoder.id_to_stream().items() if stream["type"] == "events"]
+    first_stream = min(event_streams, default=None)
+    packets = []
+    num_events = 0
     for packet in decoder:
-        if packet["stream_id"] == first:
+        if packet["stream_id"] == first_stream:
             packets.append(packet["events"])
-            require_within(count := count + len(packets[-1]), "events")
+            num_events += len(packet["events"])
+            require_within(num_events, "events")
     if not packets:
         raise ValueError("it holds no events")
     events = np.concatenate(packets)
@@ -158,16 +222,26 @@ def _read_aedat4(file: Path) -> Events:
 
 
 def _is_polarity(column: np.ndarray) -> bool:
-    return bool(((column == 1) | (column == (-1 if (column < 0).any() else 0))).all())
+    """Return whether a column holds only 0 and 1, or only -1 and 1."""
+    off = -1 if (column < 0).any() else 0
+    return bool(((column == 1) | (column == off)).all())
 
 
-def _require_whole(size: int, width: int) -> None:
-    if size % width:
-        raise ValueError(f"its {size} bytes are not a whole number of {width}-byte events")
-    require_within(size // width, "events")
+def _is_pixel_index(column: np.ndarray) -> bool:
+    return not (column < 0).any() and bool((column == np.round(column)).all())
 
 
-def _library(name: str) -> Any:
+def _is_sorted(column: np.ndarray) -> bool:
+    return bool((column[1:] >= column[:-1]).all())
+
+
+def _require_whole_events(num_bytes: int, event_bytes: int) -> None:
+    if num_bytes % event_bytes:
+        raise ValueError(f"its {num_bytes} bytes are not a whole number of {event_bytes}-byte events")
+    require_within(num_bytes // event_bytes, "events")
+
+
+def _import_optional(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError:
@@ -176,5 +250,12 @@ def _library(name: str) -> Any:
         ) from None
 
 
-READERS = {".bin": read_nmnist, ".dat": _read_prophesee, ".raw": _read_prophesee}
-READERS |= dict.fromkeys((".aedat", ".aedat4"), _read_aedat) | dict.fromkeys(arrays.SUFFIXES, _read_arrays)
+READERS = {
+    ".bin": read_nmnist,
+    ".dat": _read_prophesee,
+    ".raw": _read_prophesee,
+    ".aedat": _read_aedat,
+    ".aedat4": _read_aedat,
+    ".npy": _read_arrays,
+    ".npz": _read_arrays,
+}

@@ -1,4 +1,4 @@
-"""MNIST's file format."""
+"""MNIST's file format: four magic bytes, the last of which is the number of axes, then the shape, then the values."""
 
 import gzip
 import math
@@ -10,19 +10,27 @@ from numpy.typing import ArrayLike
 from .limits import require_within
 
 UNSIGNED_BYTES = b"\0\0\x08"
+GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read_idx(file: Path) -> np.ndarray:
     with file.open("rb") as plain:
-        stream = gzip.open(plain) if plain.peek(2).startswith(b"\x1f\x8b") else plain  # noqa: SIM115
+        is_compressed = plain.peek(2).startswith(GZIP_MAGIC)
+        stream = gzip.open(plain) if is_compressed else plain  # noqa: SIM115
         magic = stream.read(4)
-        if len(magic) < 4 or magic[:3] != UNSIGNED_BYTES or len(sides := stream.read(4 * magic[3])) < 4 * magic[3]:
+        if len(magic) < 4 or magic[:3] != UNSIGNED_BYTES:
             raise ValueError("not an IDX file of unsigned bytes")
-        shape = np.frombuffer(sides, ">u4").tolist()
-        require_within(size := math.prod(shape), "bytes of arrays")
-        raw = stream.read(size + 1)
+        num_axes = magic[3]
+        shape_bytes = stream.read(4 * num_axes)
+        if len(shape_bytes) < 4 * num_axes:
+            raise ValueError("not an IDX file of unsigned bytes")
+        shape = np.frombuffer(shape_bytes, ">u4").tolist()
+        size = math.prod(shape)
+        require_within(size, "bytes of arrays")
+        raw = stream.read(size + 1)  # The extra byte shows whether the file is too long.
     if len(raw) != size:
-        raise ValueError(f"its header promises {size} values, but it holds {len(raw) if len(raw) < size else 'more'}")
+        actual = len(raw) if len(raw) < size else "more"
+        raise ValueError(f"its header promises {size} values, but it holds {actual}")
     if not shape or 0 in shape:
         raise ValueError("it holds no samples")
     return np.frombuffer(raw, np.uint8).reshape(shape)
@@ -30,4 +38,6 @@ def read_idx(file: Path) -> np.ndarray:
 
 def write_idx(file: Path, values: ArrayLike) -> None:
     array = np.asarray(values, np.uint8)
-    file.write_bytes(UNSIGNED_BYTES + bytes([array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes())
+    magic = UNSIGNED_BYTES + bytes([array.ndim])
+    shape_bytes = np.array(array.shape, ">u4").tobytes()
+    file.write_bytes(magic + shape_bytes + array.tobytes())

@@ -1,4 +1,4 @@
-"""Image files as 8-bit arrays (channels, height, width)."""
+"""Image files as uint8 arrays (channels, height, width). A "plane" is one channel of an image."""
 
 import re
 import sys
@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ..errors import tally
+from ..errors import format_counts
 from . import arrays, dicom
 from .limits import LIMITS, require_within
 
-PICTURES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-SUFFIXES = PICTURES | arrays.SUFFIXES | dicom.SUFFIXES
+PILLOW_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SUFFIXES = PILLOW_SUFFIXES | arrays.SUFFIXES | dicom.SUFFIXES
 Size = tuple[int, int]
 
 
@@ -24,25 +24,29 @@ def is_image(file: Path) -> bool:
 
 
 def stem_of(file: Path) -> str:
+    """Return a file's name without its image suffix. A DICOM name such as 1.2.840.7 stays whole."""
     return file.stem if file.suffix.lower() in SUFFIXES else file.name
 
 
 def open_image(file: Path) -> Image.Image | np.ndarray:
-    """Upright. An array has its channels, if any, last."""
+    """Return an image, turned upright by its EXIF orientation. An array has its channels, if any, last."""
     if dicom.is_dicom(file):
         return dicom.read_dicom(file)
     if file.suffix.lower() in arrays.SUFFIXES:
         pixels = arrays.read_array(arrays.Stored(file))
         if pixels.ndim not in (2, 3) or not pixels.size:
             raise ValueError(f"expected (height, width) or (height, width, channels), not {pixels.shape}")
-        pixels = np.moveaxis(pixels, arrays.channel_axis(pixels.shape), 2) if pixels.ndim == 3 else pixels
+        if pixels.ndim == 3:
+            pixels = np.moveaxis(pixels, arrays.channel_axis(pixels.shape), 2)
         require_within(pixels.shape[0] * pixels.shape[1], "pixels")
         return pixels
     try:
         with Image.open(file) as image:
             require_within(image.width * image.height, "pixels")
-            if image.format != "MPO" and (pages := getattr(image, "n_frames", 1)) > 1:  # a camera's JPEG, with previews
-                raise ValueError(f"it holds {pages} pages or frames. Save the one that you want")
+            if image.format != "MPO":  # An MPO is a camera's JPEG, whose other frames are only previews.
+                pages = getattr(image, "n_frames", 1)
+                if pages > 1:
+                    raise ValueError(f"it holds {pages} pages or frames. Save the one that you want")
             return ImageOps.exif_transpose(image)
     except Image.DecompressionBombError:
         raise ValueError(f"it has too many pixels: the limit is {LIMITS['pixels']:,}") from None
@@ -51,42 +55,58 @@ def open_image(file: Path) -> Image.Image | np.ndarray:
 
 
 def read_planes(file: Path) -> np.ndarray:
-    """An image at its own size."""
-    return np.atleast_3d(arrays.to_bytes(_pixels(file))).transpose(2, 0, 1)
+    """Return an image as uint8 (channels, height, width), at its original size."""
+    pixels = arrays.to_bytes(_read_pixels(file))
+    return np.atleast_3d(pixels).transpose(2, 0, 1)
 
 
 def place(native: Size, size: Size, margin: int | None) -> tuple[slice, slice]:
-    """The rows and columns of `size` that an image fills: all or, with a `margin`, as many as keep its proportions."""
+    """Return the rows and columns of `size` that an image of the `native` size fills.
+
+    Without a `margin` it fills all of them. With one, it keeps its aspect ratio and is centered.
+    """
     if margin is None:
         return slice(0, size[0]), slice(0, size[1])
-    scale = min((side - 2 * margin) / own for side, own in zip(size, native, strict=True))
-    height, width = (max(1, round(scale * own)) for own in native)
-    top, left = (size[0] - height) // 2, (size[1] - width) // 2
+    scale = min((size[0] - 2 * margin) / native[0], (size[1] - 2 * margin) / native[1])
+    height = max(1, round(scale * native[0]))
+    width = max(1, round(scale * native[1]))
+    top = (size[0] - height) // 2
+    left = (size[1] - width) // 2
     return slice(top, top + height), slice(left, left + width)
 
 
-def resized(
-    plane: np.ndarray, size: Size, margin: int | None, how: Image.Resampling, equalize: bool = False
+def resize_plane(
+    plane: np.ndarray, size: Size, margin: int | None, resample: Image.Resampling, equalize: bool = False
 ) -> np.ndarray:
+    """Return an array of `size` with the resized plane where `place` puts it, and zeros around it."""
     result = np.zeros(size, plane.dtype)
-    filled = result[place(plane.shape, size, margin)]
-    image = Image.fromarray(plane).resize(filled.shape[::-1], how)
-    filled[...] = ImageOps.equalize(image) if equalize else image
+    rows, columns = place(plane.shape, size, margin)
+    height, width = result[rows, columns].shape
+    image = Image.fromarray(plane).resize((width, height), resample)
+    if equalize:
+        image = ImageOps.equalize(image)
+    result[rows, columns] = image
     return result
 
 
 def fit(planes: np.ndarray, size: Size, channels: int, equalize: bool = False, margin: int | None = None) -> np.ndarray:
-    """Resize an image, turn grey to colour or back as need be, and optionally equalise each channel."""
-    if (len(planes), channels) == (3, 1):
-        planes = np.asarray(Image.fromarray(planes.transpose(1, 2, 0)).convert("L"))[None]
-    if fault := misfit(len(planes), channels):
-        raise ValueError(fault)
-    fitted = np.stack([resized(plane, size, margin, Image.Resampling.BILINEAR, equalize) for plane in planes])
-    return fitted.repeat(channels // len(fitted), axis=0)
+    """Resize an image, convert between grayscale and color if necessary, and optionally equalize each channel."""
+    if len(planes) == 3 and channels == 1:
+        gray = Image.fromarray(planes.transpose(1, 2, 0)).convert("L")
+        planes = np.asarray(gray)[None]
+    problem = misfit(len(planes), channels)
+    if problem:
+        raise ValueError(problem)
+    resized = np.stack([resize_plane(plane, size, margin, Image.Resampling.BILINEAR, equalize) for plane in planes])
+    return resized.repeat(channels // len(resized), axis=0)
 
 
-def misfit(own: int, channels: int) -> str | None:
-    return None if own in (1, channels) or (own, channels) == (3, 1) else f"it has {own} channels, not {channels}"
+def misfit(image_channels: int, channels: int) -> str | None:
+    """Return why `fit` cannot bring an image to this number of `channels`, or None if it can."""
+    is_color_to_gray = image_channels == 3 and channels == 1
+    if image_channels in (1, channels) or is_color_to_gray:
+        return None
+    return f"it has {image_channels} channels, not {channels}"
 
 
 def decode_image(
@@ -96,41 +116,68 @@ def decode_image(
 
 
 def measure_image(file: Path) -> np.ndarray:
-    """Channels, height, width, and the lowest and highest value. Grey that is stored as colour is one channel."""
-    pixels = np.atleast_3d(_pixels(file))
-    if not np.isfinite(extremes := [pixels.min(), pixels.max()]).all():
+    """Return channels, height, width, and the lowest and highest value. Gray stored as RGB counts as one channel."""
+    pixels = np.atleast_3d(_read_pixels(file))
+    lowest = pixels.min()
+    highest = pixels.max()
+    if not np.isfinite([lowest, highest]).all():
         raise ValueError("it holds NaN or infinite values")
-    grey = pixels.shape[2] == 3 and (pixels == pixels[..., :1]).all()
-    return np.array([1 if grey else pixels.shape[2], *pixels.shape[:2], *extremes], np.float64)
+    height, width, channels = pixels.shape
+    if channels == 3 and (pixels == pixels[..., :1]).all():
+        channels = 1
+    return np.array([channels, height, width, lowest, highest], np.float64)
 
 
-def commonest_size(measures: Collection[list[float]]) -> Size:
-    return Counter((int(row[1]), int(row[2])) for row in measures).most_common(1)[0][0]
+def most_channels(measures: Collection[list[float]]) -> int:
+    """Return the largest number of channels among the results of `measure_image`."""
+    return max((int(channels) for channels, *_ in measures), default=1)
+
+
+def most_common_size(measures: Collection[list[float]]) -> Size:
+    """Return the most common (height, width) among the results of `measure_image`."""
+    counts = Counter((int(height), int(width)) for _, height, width, *_ in measures)
+    size, _ = counts.most_common(1)[0]
+    return size
 
 
 def describe_images(measures: Collection[list[float]]) -> dict[str, str]:
-    return {
-        "sizes": tally(f"{channels:.0f}x{height:.0f}x{width:.0f}" for channels, height, width, *_ in measures),
-        "values": f"{min(row[3] for row in measures):g} to {max(row[4] for row in measures):g}",
-    }
+    """Return notes on the sizes and the values among the results of `measure_image`."""
+    sizes = [f"{channels:.0f}x{height:.0f}x{width:.0f}" for channels, height, width, *_ in measures]
+    lowest = min(low for *_, low, _ in measures)
+    highest = max(high for *_, high in measures)
+    return {"sizes": format_counts(sizes), "values": f"{lowest:g} to {highest:g}"}
 
 
-def _pixels(file: Path) -> np.ndarray:
+def _read_pixels(file: Path) -> np.ndarray:
+    """Return (height, width) or (height, width, channels), at the file's full bit depth."""
     image = open_image(file)
-    if isinstance(image, np.ndarray) or image.mode.startswith(("I", "F")):
+    if isinstance(image, np.ndarray) or image.mode.startswith(("I", "F")):  # These modes are deeper than 8 bits.
         return np.asarray(image)
-    pixels = np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
-    low = _low_bytes(file) if image.mode in ("RGB", "RGBA") else None
-    return pixels if low is None else pixels.astype(np.uint16) << 8 | low
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    pixels = np.asarray(image.convert(mode))
+    if image.mode in ("RGB", "RGBA"):
+        low_bytes = _read_low_bytes(file)
+        if low_bytes is not None:
+            return (pixels.astype(np.uint16) << 8) | low_bytes
+    return pixels
 
 
-def _low_bytes(file: Path) -> np.ndarray | None:
-    """Pillow keeps only the high byte of 16-bit colour. Told the wrong byte order, it gives the low one."""
+def _read_low_bytes(file: Path) -> np.ndarray | None:
+    """Return the low byte of each value of a 16-bit color image, or None for any other image.
+
+    Pillow keeps only the high byte of 16-bit color. When it is told the wrong byte order, it keeps the low one.
+    """
     with Image.open(file) as image:
         tiles: list[Any] = [tile for tile in image.tile if tile.args]
-        layouts = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in tiles]
-        if not layouts or not (deep := re.fullmatch("(RGBA?;16)([BLN])", str(layouts[0][0]))):
+        if not tiles:
             return None
-        wrong = deep[1] + {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}[deep[2]]
-        image.tile = [tile._replace(args=(wrong, *own[1:])) for tile, own in zip(tiles, layouts, strict=True)]
+        # A decoder's first argument is the raw mode, which ends in the byte order: Big, Little or Native.
+        tile_args = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in tiles]
+        match = re.fullmatch("(RGBA?;16)([BLN])", str(tile_args[0][0]))
+        if not match:
+            return None
+        layout, byte_order = match.groups()
+        is_little_endian = byte_order == "L" or (byte_order == "N" and sys.byteorder == "little")
+        wrong_mode = layout + ("B" if is_little_endian else "L")
+        image.tile = [tile._replace(args=(wrong_mode, *args[1:])) for tile, args in zip(tiles, tile_args, strict=True)]
         return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))

@@ -18,15 +18,16 @@ from .limits import require_within
 Shape = tuple[int, int, int]
 
 SUFFIX = re.compile(r"\.(nii|nii\.gz|mgz|mgh|hdr|hdr\.gz|npy)$", re.IGNORECASE)
-NOT_SCANS = re.compile(r"derivatives|sourcedata|(labels?|masks?|segs?|segmentations?)(tr|ts)?", re.IGNORECASE)
-NOT_A_SCAN = re.compile(r"[_-](mask|brainmask|seg|dseg|label)$", re.IGNORECASE)
+IGNORED_FOLDER = re.compile(r"derivatives|sourcedata|(labels?|masks?|segs?|segmentations?)(tr|ts)?", re.IGNORECASE)
+MASK_SUFFIX = re.compile(r"[_-](mask|brainmask|seg|dseg|label)$", re.IGNORECASE)
 BIDS_SUBJECT = re.compile(r"(?<![A-Za-z0-9])sub-[A-Za-z0-9]+")
+# `decode_scan` appends these facts about the original scan to its voxels, so that they are cached together.
 TRAILER = ("x", "y", "z", "lowest", "highest", "not finite")
 
 
 class Scan(NamedTuple):
     file: Path
-    row: int | None = None  # in a stack
+    row: int | None = None  # The volume's index, if the file is a stack of volumes.
 
     def __str__(self) -> str:
         return str(self.file) if self.row is None else f"{self.file}[{self.row}]"
@@ -37,70 +38,89 @@ class Scan(NamedTuple):
 
 
 def find_scans(root: Path, pattern: str | None) -> list[Scan]:
-    """Without a `pattern`, masks are passed over, and a BIDS tree gives its T1w scans, or else all in `anat`."""
-    files = [root] if root.is_file() else list(_volumes_under(root, everywhere=pattern is not None))
+    """Return the scans in `root`, which is a folder or a single file.
+
+    Without a `pattern`, masks are left out, and a BIDS tree gives its T1w scans, or else all scans in `anat`.
+    """
+    files = [root]
+    if not root.is_file():
+        files = list(_volumes_under(root, everywhere=pattern is not None))
     if pattern is not None:
         files = [file for file in files if file.match(pattern)]
     elif root.is_dir():
-        files = [file for file in files if not NOT_A_SCAN.search(Scan(file).stem)]
+        files = [file for file in files if not MASK_SUFFIX.search(Scan(file).stem)]
         if any(BIDS_SUBJECT.fullmatch(folder.name) for folder in subfolders(root)):
-            anatomical = [file for file in files if file.parent.name == "anat"] or files
-            files = [file for file in anatomical if Scan(file).stem.endswith("_T1w")] or anatomical
+            anatomical = [file for file in files if file.parent.name == "anat"]
+            files = anatomical or files
+            t1_weighted = [file for file in files if Scan(file).stem.endswith("_T1w")]
+            files = t1_weighted or files
     if not files:
         matching = f" that match {pattern!r}" if pattern else ""
         raise DataError(f"Found no volumes{matching} in {root}. Expected .nii, .nii.gz, .mgz, .hdr or .npy files.")
-    return [Scan(file, row) for file in files for row in _rows(file)]
+    return [Scan(file, row) for file in files for row in _stack_rows(file)]
 
 
 def decode_scan(scan: Scan, *, size: Shape) -> np.ndarray:
-    """The voxels, stretched to `size`, standardised and flattened, and after them the numbers of `TRAILER`."""
-    voxels = _read(scan)
+    """Return the voxels, resized to `size`, standardized and flattened, followed by the numbers of `TRAILER`."""
+    voxels = _read_voxels(scan)
     while voxels.ndim > 3 and voxels.shape[-1] == 1:
         voxels = voxels[..., 0]
     if voxels.ndim != 3 or not voxels.size:
         raise ValueError(f"has the shape {voxels.shape}, not three axes. Save one volume of it, or their mean")
-    bad = ~np.isfinite(voxels)
-    voxels = np.where(bad, voxels[~bad].min() if not bad.all() else 0, voxels)
-    return np.append(fit(voxels, size), np.array([*voxels.shape, voxels.min(), voxels.max(), bad.sum()], np.float32))
+    not_finite = ~np.isfinite(voxels)
+    lowest = 0 if not_finite.all() else voxels[~not_finite].min()
+    voxels = np.where(not_finite, lowest, voxels)
+    trailer = np.array([*voxels.shape, voxels.min(), voxels.max(), not_finite.sum()], np.float32)
+    return np.append(fit(voxels, size), trailer)
 
 
 def fit(voxels: np.ndarray, size: Shape) -> np.ndarray:
-    """Resize with antialiasing, and standardise. A constant volume becomes zeros."""
+    """Resize with antialiasing, and standardize to mean 0 and variance 1. A constant volume becomes zeros."""
     if voxels.min() == voxels.max():
         return np.zeros(size, np.float32)
     volume = torch.from_numpy(np.ascontiguousarray(voxels, np.float64))
-    for side in size:  # each pass resizes the first axis and moves it to the end, since torch antialiases only in 2D
+    # torch antialiases only in 2D, so each pass moves the first axis to the end and resizes only that axis.
+    for side in size:
         rows = volume.movedim(0, -1)
         volume = F.interpolate(rows[None], (rows.shape[1], side), mode="bilinear", antialias=True)[0]
-    return ((volume - volume.mean()) / volume.std(correction=0).clamp(min=1e-300)).float().numpy()
+    std = volume.std(correction=0).clamp(min=1e-300)
+    standardized = (volume - volume.mean()) / std
+    return standardized.float().numpy()
 
 
 def _volumes_under(folder: Path, everywhere: bool) -> Iterator[Path]:
+    """Yield the volume files at any depth. Folders of masks and derivatives are skipped unless `everywhere`."""
     for path in entries(folder):
-        if path.is_dir() and (everywhere or not NOT_SCANS.fullmatch(path.name)):
-            yield from _volumes_under(path, everywhere)
-        elif not path.is_dir() and SUFFIX.search(path.name):
+        if path.is_dir():
+            if everywhere or not IGNORED_FOLDER.fullmatch(path.name):
+                yield from _volumes_under(path, everywhere)
+        elif SUFFIX.search(path.name):
             yield path
 
 
-def _rows(file: Path) -> range | list[None]:
+def _stack_rows(file: Path) -> range | list[None]:
+    """Return the `Scan.row` of each volume in a file. It is None if the file holds a single volume."""
     if file.suffix.lower() != ".npy":
         return [None]
     try:
         shape = read_array(Stored(file)).shape
     except (OSError, ValueError, EOFError):
-        return [None]  # decoding will say why
+        return [None]  # The error is reported when the file is decoded.
     return range(shape[0]) if len(shape) > 3 else [None]
 
 
-def _read(scan: Scan) -> np.ndarray:
+def _read_voxels(scan: Scan) -> np.ndarray:
     if scan.file.suffix.lower() == ".npy":
-        stack = read_array(Stored(scan.file))
-        require_within((own := stack if scan.row is None else stack[scan.row]).size, "voxels")
-        voxels = np.asarray(own, np.float64)
-        return voxels[0] if voxels.ndim == 4 and len(voxels) == 1 else voxels
+        voxels = read_array(Stored(scan.file))
+        if scan.row is not None:
+            voxels = voxels[scan.row]
+        require_within(voxels.size, "voxels")
+        if voxels.ndim == 4 and len(voxels) == 1:  # The first axis is a single channel.
+            voxels = voxels[0]
+        return np.asarray(voxels, np.float64)
     import nibabel
 
     image: Any = nibabel.load(scan.file)
-    require_within(math.prod(map(int, image.shape)), "voxels")
-    return nibabel.as_closest_canonical(image).get_fdata()  # axes run to the right, the front and the top
+    require_within(math.prod(int(side) for side in image.shape), "voxels")
+    # In the canonical orientation, the axes run to the right, the front and the top.
+    return nibabel.as_closest_canonical(image).get_fdata()

@@ -5,25 +5,25 @@ import difflib
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from bs4.dammit import UnicodeDammit
 
-from ..errors import DataError, listing
+from ..errors import DataError, listing, reason_for
 
 SUFFIXES = (".csv", ".tsv")
-ENCODINGS = ("utf-8", "cp1252", "latin-1")  # of a file without a byte order mark
+DELIMITERS = ("\t", ";", ",")
+ENCODINGS = ("utf-8", "cp1252", "latin-1")  # These are tried in order on a file without a byte order mark.
 ID_COLUMNS = ("participant_id", "subject_id", "subject", "participant", "id", "file", "filename")
 MISSING = {"", "n/a", "na", "nan", "null", "none", "#n/a", "-", "?"}
-NUMBER = re.compile(r"([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?)\+?")  # ages are capped as 89+
+NUMBER = re.compile(r"([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?)\+?")  # A final + is for capped ages, as in 89+.
 
 
 class Target(NamedTuple):
-    """A column to predict: a quantity, or if it has `classes`, the index of one."""
+    """A column to predict. Its values are quantities or, if it has `classes`, class indices."""
 
     name: str
     classes: tuple[str, ...] = ()
@@ -31,78 +31,124 @@ class Target(NamedTuple):
 
 class Table:
     def __init__(self, file: Path) -> None:
-        self.file, (self.header, *self.rows) = file, _read(file)
+        self.file = file
+        self.header, *self.rows = _read_rows(file)
+        id_column = self._find_id_column()
+        self.ids = [row[id_column] for row in self.rows]
+
+    def _find_id_column(self) -> int:
+        """Return the index of a column with one of the names in `ID_COLUMNS`, or else of the first that has text."""
         names = [name.lower() for name in self.header]
-        first = next(index for index in range(len(names)) if any(row[index] for row in (names, *self.rows)))
-        self.ids = [row[next((names.index(name) for name in ID_COLUMNS if name in names), first)] for row in self.rows]
+        for name in ID_COLUMNS:
+            if name in names:
+                return names.index(name)
+        columns = zip(self.header, *self.rows, strict=True)
+        has_text = [any(cells) for cells in columns]
+        return has_text.index(True)
 
     def column(self, name: str) -> list[str | None]:
-        names = [each.lower() for each in self.header]
-        if name not in self.header and name.lower() not in names:
-            close = difflib.get_close_matches(name, self.header, 1)
-            cure = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(self.header)}."
-            raise DataError(f"{self.file} has no column {name!r}. {cure}")
-        index = self.header.index(name) if name in self.header else names.index(name.lower())
-        return [None if row[index].lower() in MISSING else row[index] for row in self.rows]
+        """Return a column's cells, with None for missing values. The case of `name` need not match."""
+        lowercase_header = [title.lower() for title in self.header]
+        if name in self.header:
+            index = self.header.index(name)
+        elif name.lower() in lowercase_header:
+            index = lowercase_header.index(name.lower())
+        else:
+            similar = difflib.get_close_matches(name, self.header, 1)
+            fix = f"Did you mean {similar[0]!r}?" if similar else f"It has {', '.join(self.header)}."
+            raise DataError(f"{self.file} has no column {name!r}. {fix}")
+        cells = [row[index] for row in self.rows]
+        return [None if cell.lower() in MISSING else cell for cell in cells]
 
     def target(self, name: str) -> tuple[Target, np.ndarray]:
-        """Each row's value, or NaN. Text, and numbers with only two values, are classes."""
+        """Return a column as a target, with each row's value or NaN. Text, or just two numbers, makes classes."""
         cells = self.column(name)
-        numbers = {cell: _number(cell) for cell in cells if cell is not None}
-        if len(numbers) < 2:
+        number_of = {cell: _parse_number(cell) for cell in cells if cell is not None}
+        if len(number_of) < 2:
             raise DataError(f"The column {name!r} of {self.file} has fewer than two values, so nothing to predict.")
-        texts = [cell for cell, number in numbers.items() if number is None]
-        if texts and 2 * len(texts) < len(numbers):
+        texts = [cell for cell, number in number_of.items() if number is None]
+        if texts and 2 * len(texts) < len(number_of):
             raise DataError(f"The column {name!r} of {self.file} holds numbers, but also:{listing(texts)}")
-        if not texts and len(set(numbers.values())) > 2:
-            return Target(name), np.array([np.nan if cell is None else numbers[cell] for cell in cells])
-        labels = [cell and (cell.upper() if texts else f"{numbers[cell]:g}") for cell in cells]
-        classes = tuple(sorted(set(filter(None, labels))))
-        return Target(name, classes), np.array([classes.index(label) if label else np.nan for label in labels])
+        if not texts and len(set(number_of.values())) > 2:
+            values = [np.nan if cell is None else number_of[cell] for cell in cells]
+            return Target(name), np.array(values)
+
+        # Different spellings, such as "f" and "F" or "1" and "1.0", are the same class.
+        if texts:
+            class_of = {cell: cell.upper() for cell in number_of}
+        else:
+            class_of = {cell: f"{number:g}" for cell, number in number_of.items()}
+        classes = tuple(sorted(set(class_of.values())))
+        labels = [np.nan if cell is None else classes.index(class_of[cell]) for cell in cells]
+        return Target(name, classes), np.array(labels)
 
     def index(self, columns: Iterable[str]) -> dict[str, int]:
-        """Each id's row. An id may repeat only if its rows agree in `columns`."""
-        cells = [self.column(name) for name in columns]
-        rows: dict[str, int] = {}
+        """Return each id's first row. An id may repeat only if its rows agree in `columns`."""
+        compared = [self.column(name) for name in columns]
+        row_of_id: dict[str, int] = {}
         for row, subject in enumerate(self.ids):
-            first = rows.setdefault(subject, row)
-            if any(column[first] != column[row] for column in cells):
+            first_row = row_of_id.setdefault(subject, row)
+            if any(cells[first_row] != cells[row] for cells in compared):
                 raise DataError(
                     f"{self.file} has rows for {subject!r} that disagree. Give each scan a row under its file's "
                     "name, and name the subjects' column with --group."
                 )
-        return rows
+        return row_of_id
 
 
-def _read(file: Path) -> list[list[str]]:
-    """The header and the rows, without blank rows and titles. The delimiter is the one that gives most cells."""
+def _read_rows(file: Path) -> list[list[str]]:
+    """Return the header and the rows, all of the same length, without blank rows and titles."""
     try:
         text = UnicodeDammit(file.read_bytes(), user_encodings=ENCODINGS).unicode_markup or ""
-        lines = re.sub(r"\Asep=.\r?\n", "", text)  # Excel's hint
-        readings = [_cells(lines, delimiter) for delimiter in "\t;,"]
+        text = re.sub(r"\Asep=.\r?\n", "", text)  # Excel may name the delimiter in a first line.
+        candidates = [_parse_csv(text, delimiter) for delimiter in DELIMITERS]
     except (OSError, csv.Error) as error:
-        raise DataError(f"Cannot read the table {file}: {getattr(error, 'strerror', None) or error}.") from error
-    rows = max(readings, key=lambda rows: sum(len(row) > 1 for row in rows))
-    named = (number for number, row in enumerate(rows) if set(ID_COLUMNS) & {cell.lower() for cell in row})
-    filled = (number for number, row in enumerate(rows) if sum(map(bool, row)) > 1)
-    rows = rows[next(chain(named, filled), 0) :]
+        raise DataError(f"Cannot read the table {file}: {reason_for(error)}.") from error
+    rows = max(candidates, key=_count_split_rows)  # The right delimiter is the one that splits the most rows.
+    rows = rows[_find_header(rows) :]
     if len(rows) < 2:
         raise DataError(f"{file} needs a row of column names, and below it a row for each subject.")
-    width = len(rows[0])
-    if ragged := [",".join(row) for row in rows if any(row[width:])]:
-        raise DataError(f"{file} has rows with more cells than it has columns. Quote their commas:{listing(ragged)}")
-    if twice := [name for name, count in Counter(filter(None, rows[0])).items() if count > 1]:
-        raise DataError(f"{file} has two columns called {twice[0]!r}. Rename one.")
-    return [[*row, *[""] * width][:width] for row in rows]
+
+    header = rows[0]
+    width = len(header)
+    too_long = [",".join(row) for row in rows if any(row[width:])]
+    if too_long:
+        raise DataError(f"{file} has rows with more cells than it has columns. Quote their commas:{listing(too_long)}")
+    for name, count in Counter(header).items():
+        if name and count > 1:
+            raise DataError(f"{file} has two columns called {name!r}. Rename one.")
+    padding = [""] * width
+    return [(row + padding)[:width] for row in rows]
 
 
-def _cells(text: str, delimiter: str) -> list[list[str]]:
-    rows: Iterable[Sequence[str]] = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
-    )
-    return [cells for row in rows if any(cells := [cell.strip() for cell in row])]
+def _parse_csv(text: str, delimiter: str) -> list[list[str]]:
+    """Return the rows that are not blank, with their cells stripped of spaces."""
+    rows = []
+    for row in csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True):
+        cells = [cell.strip() for cell in row]
+        if any(cells):
+            rows.append(cells)
+    return rows
 
 
-def _number(cell: str) -> float | None:
+def _count_split_rows(rows: list[list[str]]) -> int:
+    return sum(len(row) > 1 for row in rows)
+
+
+def _find_header(rows: list[list[str]]) -> int:
+    """Return the index of the first row that names an id column, or else of the first with several filled cells."""
+    for index, row in enumerate(rows):
+        if any(cell.lower() in ID_COLUMNS for cell in row):
+            return index
+    for index, row in enumerate(rows):
+        filled = [cell for cell in row if cell]
+        if len(filled) > 1:
+            return index
+    return 0
+
+
+def _parse_number(cell: str) -> float | None:
     match = NUMBER.fullmatch(cell)
-    return float(match[1].replace(",", ".")) if match else None
+    if not match:
+        return None
+    return float(match[1].replace(",", "."))
