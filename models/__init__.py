@@ -1,4 +1,4 @@
-"""Networks and losses. They know no rank and choose no device, and their noise arrives as an argument."""
+"""Networks and losses. They know nothing of ranks or devices, and they take their random noise as an argument."""
 
 from .barlow import TwinNet, barlow_terms, cross_correlation, spread, y_aware_loss
 from .errors import ModelError

@@ -1,4 +1,4 @@
-"""Networks whose features are learned without gradients, under a supervised readout."""
+"""Networks whose features are learned without gradients, followed by a supervised readout."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -11,7 +11,7 @@ from .errors import ModelError
 
 
 class HebbianNet(nn.Module):
-    """Krotov's: a layer `weight` that takes no gradient, then relu(W x) ** power, normalised, and a linear readout."""
+    """Krotov's network: a `weight` W that gets no gradient, a normalized relu(W x) ** power, and a linear readout."""
 
     def __init__(self, inputs: int = 784, hidden: int = 400, classes: int = 10, *, power: float = 4.5) -> None:
         super().__init__()
@@ -21,49 +21,56 @@ class HebbianNet(nn.Module):
         self.readout = nn.Linear(hidden, classes)
 
     def features(self, images: Tensor) -> Tensor:
-        currents = (images.flatten(1) @ self.weight.T).to(self.weight.dtype).relu()
-        # Against its sample's strongest, a unit's response no longer depends on how bright the image is.
-        return F.normalize(currents, torch.inf) ** self.power
+        currents = images.flatten(1) @ self.weight.T
+        responses = currents.to(self.weight.dtype).relu()  # The cast restores full precision under autocast.
+        # Dividing by the sample's strongest response makes the features independent of the image's brightness.
+        return F.normalize(responses, p=torch.inf) ** self.power
 
     def forward(self, images: Tensor) -> Tensor:
         return self.readout(self.norm(self.features(images)))
 
 
 class HebbianBlock(nn.Module):
-    """SoftHebb's (Journé et al. 2023): BatchNorm, `synapses`, the triangle activation, and pooling.
+    """SoftHebb's block (Journé et al. 2023): BatchNorm, `synapses`, the triangle activation, and pooling.
 
-    The triangle is relu(a response less its mean over the units) ** power. Linear synapses take a flattened map.
+    The triangle activation is relu(x - x.mean(1)) ** power. For linear synapses, the input is flattened first.
     """
 
     def __init__(
         self, synapses: nn.Linear | nn.Conv2d, *, power: float = 1.0, pool: Literal["max", "average", "none"] = "none"
     ) -> None:
         super().__init__()
-        kind = nn.BatchNorm1d if isinstance(synapses, nn.Linear) else nn.BatchNorm2d
-        self.norm, self.synapses, self.power, self.pool = (
-            kind(synapses.weight.shape[1], affine=False),
-            synapses,
-            power,
-            pool,
-        )
+        norm_class = nn.BatchNorm1d if isinstance(synapses, nn.Linear) else nn.BatchNorm2d
+        self.norm = norm_class(synapses.weight.shape[1], affine=False)
+        self.synapses = synapses
+        self.power = power
+        self.pool = pool
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.synapses(self.norm(x.flatten(1) if isinstance(self.synapses, nn.Linear) else x))
-        mean = x.mean(1, keepdim=True)
-        # A maximum and a rising function commute, so the costly power is taken of the smaller map.
-        x = (F.max_pool2d(x - mean, 4, 2, 1) if self.pool == "max" else x - mean).relu_()
-        x = x if self.power == 1 else x**self.power
-        return F.avg_pool2d(x, 2) if self.pool == "average" else x
+        if isinstance(self.synapses, nn.Linear):
+            x = x.flatten(1)
+        x = self.synapses(self.norm(x))
+        x = x - x.mean(1, keepdim=True)
+        # Max pooling commutes with an increasing function. It comes first, so the costly power runs on a smaller map.
+        if self.pool == "max":
+            x = F.max_pool2d(x, kernel_size=4, stride=2, padding=1)
+        x = x.relu_()
+        if self.power != 1:
+            x = x**self.power
+        if self.pool == "average":
+            x = F.avg_pool2d(x, 2)
+        return x
 
 
 class HebbianStack(nn.Module):
-    """Any `blocks` for images of `shape`, and a linear readout of their standardised output."""
+    """Any `blocks` for images of `shape`, and a linear readout of their standardized output."""
 
     def __init__(self, shape: Sequence[int], blocks: Sequence[nn.Module], classes: int = 10) -> None:
         super().__init__()
         self.blocks = nn.Sequential(*blocks)
-        self.norm = nn.BatchNorm1d(size := output_shape(self.blocks, shape).numel(), affine=False)
-        self.readout = nn.Linear(size, classes)
+        num_features = output_shape(self.blocks, shape).numel()
+        self.norm = nn.BatchNorm1d(num_features, affine=False)
+        self.readout = nn.Linear(num_features, classes)
         nn.init.zeros_(self.readout.weight)
         self.to(memory_format=torch.channels_last)
 
@@ -71,16 +78,20 @@ class HebbianStack(nn.Module):
         return self.blocks(images.to(memory_format=torch.channels_last))
 
     def forward(self, images: Tensor, kept: Tensor | None = None) -> Tensor:
-        """`kept` (batch, features) multiplies the readout's input: dropout, with its noise as an argument."""
+        """Return the logits. `kept` (batch, features) is a dropout mask that multiplies the readout's input."""
         features = self.norm(self.features(images).flatten(1))
-        return self.readout(features if kept is None else features * kept)
+        if kept is not None:
+            features = features * kept
+        return self.readout(features)
 
 
 def output_shape(blocks: nn.Sequential, shape: Sequence[int]) -> torch.Size:
-    """Of one sample."""
+    """Return the shape of the output for one image of `shape`, without the batch axis."""
+    blocks.eval()  # This keeps the blank image out of BatchNorm's running statistics.
     try:
         with torch.no_grad():
-            return blocks.eval()(torch.zeros(1, *shape)).shape[1:]
+            output = blocks(torch.zeros(1, *shape))
+        return output.shape[1:]
     except RuntimeError as error:
         raise ModelError(f"The layers do not fit images of {tuple(shape)}: {error}") from None
     finally:

@@ -10,78 +10,93 @@ import torch
 from snntorch import surrogate as surrogates
 from torch import Tensor
 
-# snnTorch's surrogates that are 1 / (1 + a |x| + b x^2), as (a, b). The kernels cover these.
-RATIONAL = {"atan": (0.0, math.pi**2), "fast_sigmoid": (50.0, 625.0)}
+# The kernels cover the surrogate gradients of the form 1 / (1 + a |x| + b x^2). These are their (a, b).
+SURROGATE_COEFFICIENTS = {"atan": (0.0, math.pi**2), "fast_sigmoid": (50.0, 625.0)}
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Surrogate:
-    """One of snnTorch's surrogate gradients, by name. Its own are closures, which do not pickle."""
+    """One of snnTorch's surrogate gradients, by name. snnTorch's own are closures, which cannot be pickled."""
 
     name: str
 
     def __call__(self, excess: Tensor) -> Tensor:
-        return getattr(surrogates, self.name)()(excess)
+        make_spike_function = getattr(surrogates, self.name)
+        spike_function = make_spike_function()
+        return spike_function(excess)
 
 
 def leaky(beta: float, threshold: float, surrogate: str, learn_beta: bool = False) -> snntorch.Leaky:
     layer = snntorch.Leaky(float(beta), float(threshold), spike_grad=Surrogate(surrogate), learn_beta=learn_beta)
-    snntorch.SpikingNeuron.instances.remove(layer)  # a global list that would keep it alive for ever
+    snntorch.SpikingNeuron.instances.remove(layer)  # This global list would keep the layer alive forever.
     return layer
 
 
 def is_covered(neurons: snntorch.Leaky) -> bool:
-    """Whether the kernels compute these neurons. Users may have put in their own, or changed ours."""
+    """Return whether the kernels can compute these neurons, which a user may have replaced or modified."""
     return (
         type(neurons) is snntorch.Leaky
         and isinstance(neurons.spike_grad, Surrogate)
-        and neurons.spike_grad.name in RATIONAL
+        and neurons.spike_grad.name in SURROGATE_COEFFICIENTS
         and neurons.threshold.dtype in (torch.float32, torch.float64)
-        and neurons.beta.dim() == neurons.threshold.dim() == 0
-        and (neurons.reset_mechanism, neurons.reset_delay) == ("subtract", True)
-        and not (neurons.threshold.requires_grad or neurons.inhibition or neurons.state_quant)
+        and neurons.beta.dim() == 0
+        and neurons.threshold.dim() == 0
+        and neurons.reset_mechanism == "subtract"
+        and neurons.reset_delay
+        and not neurons.threshold.requires_grad
+        and not neurons.inhibition
+        and not neurons.state_quant
     )
 
 
-@torch.compiler.disable  # unrolling time takes minutes to compile and gains little
+@torch.compiler.disable  # Unrolling the loop over time takes minutes to compile and gains little.
 def step_by_step(neurons: snntorch.Leaky, currents: Tensor, steps: int) -> Tensor:
-    """Run neurons from rest through `steps` consecutive batches of currents."""
-    dtype = neurons.threshold.dtype  # membranes keep full precision under autocast
+    """Return the spikes of neurons that start at rest. `currents` are `steps` batches, concatenated in time order."""
+    dtype = neurons.threshold.dtype  # Membranes keep full precision under autocast.
     inputs = currents.to(dtype).chunk(steps)
-    membrane, spikes = torch.zeros_like(inputs[0]), []
+    membrane = torch.zeros_like(inputs[0])
+    spikes = []
     for current in inputs:
         spike, membrane = neurons(current, membrane)
         spikes.append(spike)
-    neurons.mem = neurons.reset = membrane.new_zeros(0)  # snnTorch keeps both, and the graph with them
-    return torch.cat(spikes).to(dtype)  # its spikes are always float32
+    # snnTorch stores these two tensors, which would keep the autograd graph alive.
+    neurons.mem = membrane.new_zeros(0)
+    neurons.reset = membrane.new_zeros(0)
+    return torch.cat(spikes).to(dtype)  # snnTorch's spikes are always float32.
 
 
 @torch.compiler.disable
 def fused(neurons: snntorch.Leaky, currents: Tensor, steps: int) -> Tensor:
-    """The same in one Triton kernel."""
+    """Return the same spikes as `step_by_step`, from one Triton kernel."""
     from .kernels.scan import scan
 
-    rows = currents.to(neurons.threshold.dtype).movedim(1, -1)  # as channels_last lies in memory
-    spikes = scan(
-        rows.reshape(steps, -1), neurons.beta.clamp(0, 1), neurons.threshold, RATIONAL[neurons.spike_grad.name]
-    )
-    return spikes.view(rows.shape).movedim(-1, 1)
+    # This is the order in which channels_last tensors lie in memory, so the reshape needs no copy.
+    channels_last = currents.to(neurons.threshold.dtype).movedim(1, -1)
+    currents_per_step = channels_last.reshape(steps, -1)
+    surrogate = SURROGATE_COEFFICIENTS[neurons.spike_grad.name]
+    spikes = scan(currents_per_step, neurons.beta.clamp(0, 1), neurons.threshold, surrogate)
+    return spikes.view(channels_last.shape).movedim(-1, 1)
 
 
 @cache
 def fused_works(device: torch.device, dtype: torch.dtype) -> bool:
-    """Compares `fused` with snnTorch, once, and warns if it differs or fails."""
+    """Return whether `fused` gives snnTorch's spikes and gradients. This is checked once, and a failure is logged."""
+    steps = 8
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            neurons, results = leaky(0.9, 1.0, "atan", learn_beta=True).to(device, dtype), []
-            currents = torch.arange(8 * 300, device=device, dtype=dtype).square().sin().view(8, -1).requires_grad_()
+            neurons = leaky(0.9, 1.0, "atan", learn_beta=True).to(device, dtype)
+            # These currents look random, but leave the random number generator untouched.
+            currents = torch.arange(steps * 300, device=device, dtype=dtype).square().sin()
+            currents = currents.view(steps, -1).requires_grad_()
+            results = []
             for integrate in (step_by_step, fused):
-                spikes = integrate(neurons, currents, 8)
-                results.append((spikes, *torch.autograd.grad(spikes, (currents, neurons.beta), currents.detach())))
+                spikes = integrate(neurons, currents, steps)
+                grads = torch.autograd.grad(spikes, (currents, neurons.beta), grad_outputs=currents.detach())
+                results.append((spikes, *grads))
         torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-    except Exception as error:  # no Triton, no C compiler for its launcher, too old a GPU, or a wrong result
+    except Exception as error:  # Triton or its C compiler may be missing, the GPU too old, or the result wrong.
         log.warning("The Triton kernel failed its check, so snnTorch's slower neurons run instead: %s", error)
         return False
     return True

@@ -1,7 +1,9 @@
-"""Hebbian rules for a weight matrix (units, inputs). All change it by g^T X - (sum of g * I) W, and differ in g.
+"""Hebbian rules for a weight matrix W (units, inputs).
 
-An update is `direction` of the sum of `statistics`. They are apart because only the latter is linear in the samples:
-a batch may be cut anywhere before the direction is taken, and nowhere after.
+For inputs X and currents I = X W^T, each rule changes W by g^T X - (sum of g * I) W. They differ in the activity g.
+
+An update has two steps. `statistics` is a sum over samples, so it can be added up over micro-batches and ranks.
+`direction` is not linear, so it must be given the sum over the whole batch.
 """
 
 from abc import ABC, abstractmethod
@@ -15,43 +17,54 @@ from .errors import ModelError
 
 @dataclass(frozen=True)
 class HebbianRule(ABC):
-    """`rate` multiplies the phase's learning rate, so that each layer can have its own."""
+    """The base class of the rules. `rate` multiplies the phase's learning rate, so that each layer can have its own."""
 
     rate: float = field(default=1.0, kw_only=True)
 
     @abstractmethod
     def statistics(self, weight: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The raw change of `weight`, summed over `inputs`, and each input's distance from its winner.
+        """Return the raw change of `weight`, summed over `inputs`, and each input's distance from its winner.
 
-        The distance is 1 - cosine, or its counterpart in Krotov's p-norm.
+        The winner is the unit with the largest current. The distance is 1 - cosine, or its counterpart in a p-norm.
         """
 
     def direction(self, change: Tensor, weight: Tensor, samples: Tensor | int) -> Tensor:
-        """From the `change` of a whole batch of `samples`. Unless a rule differs, its largest entry becomes `rate`."""
-        if change.is_sparse:  # and so on a CPU, where NumPy takes a fraction of torch's time for so few rows
-            rows = (change := change.coalesce()).values().numpy()
-            return change * (self.rate / max(float(rows.max()), -float(rows.min()), 1e-30))
-        return change * (self.rate / change.abs().max().clamp_min(1e-30))
+        """Scale the `change` of a whole batch of `samples`. By default, its largest magnitude becomes `rate`."""
+        if change.is_sparse:
+            # A sparse change is always on a CPU, where NumPy is much faster than torch for so few rows.
+            change = change.coalesce()
+            rows = change.values().numpy()
+            largest = max(float(rows.max()), -float(rows.min()), 1e-30)
+            return change * (self.rate / largest)
+        largest_magnitude = change.abs().max().clamp_min(1e-30)
+        return change * (self.rate / largest_magnitude)
 
     def converged(self, weight: Tensor, tolerance: float = 0.01) -> Tensor:
-        """The share of rows that have reached the rule's fixed point, a norm of 1."""
-        return ((self._norms(weight) - 1).abs() < tolerance).double().mean()
+        """Return the fraction of rows that have reached the rule's fixed point, which is a norm of 1."""
+        is_converged = (self._norms(weight) - 1).abs() < tolerance
+        return is_converged.double().mean()
 
     def _norms(self, rows: Tensor) -> Tensor:
         return torch.linalg.vector_norm(rows, dim=1)
 
 
 class _DenseRule(HebbianRule):
+    """A rule in which every unit learns from every sample."""
+
     def statistics(self, weight: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
         currents = inputs @ weight.T
         strongest, winners = currents.max(1)
-        g = self.activity(currents, winners)
-        change = (g.T @ inputs).addcmul_(weight, torch.linalg.vecdot(g, currents, dim=0)[:, None], value=-1)
-        return change, 1 - strongest / (self._norms(weight)[winners] * self._norms(inputs)).clamp_min(1e-30)
+        activity = self.activity(currents, winners)
+        change = activity.T @ inputs
+        decay = torch.linalg.vecdot(activity, currents, dim=0)
+        change.addcmul_(weight, decay[:, None], value=-1)  # This is change -= weight * decay, without a temporary.
+        norms = self._norms(weight)[winners] * self._norms(inputs)
+        distances = 1 - strongest / norms.clamp_min(1e-30)
+        return change, distances
 
     @abstractmethod
     def activity(self, currents: Tensor, winners: Tensor) -> Tensor:
-        """g, for the currents I = X W^T."""
+        """Return the activity g for the currents I = X W^T."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +85,15 @@ class SoftHebbRule(_DenseRule):
     inverse_temperature: float = 1.0
 
     def activity(self, currents: Tensor, winners: Tensor) -> Tensor:
-        shares = (currents * self.inverse_temperature).softmax(1)
-        return shares.neg().scatter_(1, winners[:, None], shares.gather(1, winners[:, None]))
+        probabilities = (currents * self.inverse_temperature).softmax(1)
+        winner_probabilities = probabilities.gather(1, winners[:, None])
+        activity = -probabilities
+        return activity.scatter_(1, winners[:, None], winner_probabilities)
 
     def direction(self, change: Tensor, weight: Tensor, samples: Tensor | int) -> Tensor:
-        return super().direction(change, weight, samples) * (self._norms(weight) - 1).abs().sqrt()[:, None]
+        direction = super().direction(change, weight, samples)
+        unit_rates = (self._norms(weight) - 1).abs().sqrt()
+        return direction * unit_rates[:, None]
 
 
 @dataclass(frozen=True)
@@ -88,10 +105,14 @@ class KrotovRule(HebbianRule):
     delta: float = 0.4
 
     def statistics(self, weight: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """On a CPU the change is a sparse tensor of the rows that learn. To count those, a GPU would have to wait."""
+        """On a CPU the change is a sparse tensor. On a GPU it is dense, since counting its rows would synchronize."""
         if not 2 <= self.k <= len(weight):
             raise ModelError(f"k must be between 2 and the number of units, {len(weight)}, not {self.k}.")
-        currents = inputs @ (weight if self.p == 2 else weight.abs().pow_(self.p - 1).copysign_(weight)).T
+        signed_power = weight  # This is sign(W) |W|^(p - 1), which is W itself for p = 2.
+        if self.p != 2:
+            signed_power = weight.abs().pow_(self.p - 1).copysign_(weight)
+        currents = inputs @ signed_power.T
+        del signed_power  # It is as large as the weight, so its memory is freed before the change is allocated.
         if weight.is_cpu and currents.dtype in (torch.float32, torch.float64):
             from .kernels.krotov import sparse_change
 
@@ -99,14 +120,21 @@ class KrotovRule(HebbianRule):
         return self._dense_change(weight, inputs, currents.to(weight.dtype))
 
     def _dense_change(self, weight: Tensor, inputs: Tensor, currents: Tensor) -> tuple[Tensor, Tensor]:
-        """Two units per sample learn, so adding rows takes the place of a second matrix product."""
-        values, units = currents.topk(self.k)
-        winners, rivals = units[:, 0], units[:, -1]
-        decay = weight.new_zeros(len(weight)).index_add_(0, winners, values[:, 0], alpha=-1)
-        change = weight * decay.index_add_(0, rivals, values[:, -1], alpha=self.delta)[:, None]
-        change.index_add_(0, winners, inputs).index_add_(0, rivals, inputs, alpha=-self.delta)
-        largest = self._norms(weight)[winners] ** (self.p - 1) * self._norms(inputs)
-        return change, 1 - values[:, 0] / largest.clamp_min(1e-30)
+        """Only two units learn from each sample, so `index_add_` can replace a second matrix product."""
+        top_currents, top_units = currents.topk(self.k)
+        winners = top_units[:, 0]
+        rivals = top_units[:, -1]
+
+        decay = weight.new_zeros(len(weight))
+        decay.index_add_(0, winners, top_currents[:, 0], alpha=-1)
+        decay.index_add_(0, rivals, top_currents[:, -1], alpha=self.delta)
+        change = weight * decay[:, None]
+        change.index_add_(0, winners, inputs)
+        change.index_add_(0, rivals, inputs, alpha=-self.delta)
+
+        largest_possible = self._norms(weight)[winners] ** (self.p - 1) * self._norms(inputs)
+        distances = 1 - top_currents[:, 0] / largest_possible.clamp_min(1e-30)
+        return change, distances
 
     def _norms(self, rows: Tensor) -> Tensor:
         return torch.linalg.vector_norm(rows, self.p, dim=1)
