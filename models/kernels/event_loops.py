@@ -1,8 +1,11 @@
 """One layer of convolution, pooling and leaky neurons on one recording, as Numba loops.
 
-Only events cost a convolution: each adds its weights to the sums that it reaches. Channels are the innermost axis,
-padded to a multiple of LANES. A list of events has rows (channel, y, x, count), and frame t's are those from
-`starts[t]` to `starts[t + 1]`. `events.py` lays out the other arrays.
+The convolution does work only for events: each adds its weights to the `sums` that it reaches. Channels are the
+innermost axis, padded to a multiple of LANES. A list of events has rows (channel, y, x, count), and those of frame t
+run from `starts[t]` to `starts[t + 1]`. `events.py` allocates the other arrays.
+
+Comparing vectors gives an integer with one bit per lane. Loops visit its set bits with `trailing_zeros(bits)`, which
+finds the lowest one, and `bits &= bits - 1`, which clears it.
 """
 
 import numba
@@ -11,8 +14,9 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from .simd import load, multiply_add, store, where, zeros
 
-LANES, WIDE = 16, 64
-ALL = 2**LANES - 1
+LANES = 16  # The length of a vector of channels.
+WIDE_LANES = 64  # The length of the vectors in `backpropagate_to_inputs`.
+ALL_LANES = 2**LANES - 1  # A bit mask with every lane set.
 
 Array = np.ndarray
 kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
@@ -21,18 +25,29 @@ inlined = numba.njit(inline="always")
 
 @kernel
 def sort_by_frame(columns: Array, height: int, width: int, polarities: int, events: Array, starts: Array) -> None:
-    """List the columns (frame, polarity, y, x, count) that lie within the recording."""
+    """Fill `events` and `starts` from the columns (frame, polarity, y, x, count) that lie within the recording.
+
+    This is a counting sort. The first pass counts each frame's events, and the second writes them. In between,
+    `starts[t + 1]` is where frame t begins, and writing moves it on to where frame t + 1 begins.
+    """
     steps = len(starts) - 2
     starts[:] = 0
     for counting in (True, False):
         for n in range(columns.shape[1]):
-            frame, polarity, y, x, count = columns[0, n], columns[1, n], columns[2, n], columns[3, n], columns[4, n]
+            frame = columns[0, n]
+            polarity = columns[1, n]
+            y = columns[2, n]
+            x = columns[3, n]
+            count = columns[4, n]
             if count and 0 <= frame < steps and 0 <= polarity < polarities and 0 <= y < height and 0 <= x < width:
-                if not counting:
-                    _write(events, starts[frame + 1], polarity, y, x, count)
-                starts[frame + 1 + counting] += 1
-        for frame in range(steps if counting else 0):
-            starts[frame + 2] += starts[frame + 1]
+                if counting:
+                    starts[frame + 2] += 1
+                else:
+                    _write_event(events, starts[frame + 1], polarity, y, x, count)
+                    starts[frame + 1] += 1
+        if counting:
+            for frame in range(steps):
+                starts[frame + 2] += starts[frame + 1]
 
 
 @kernel
@@ -51,27 +66,28 @@ def fire(
 ) -> None:
     """Run the layer from rest. Fills `membranes` and `winners`, and lists the `spikes` as the next layer's events."""
     _, height, width, channels = membranes.shape
-    pooled, fired = len(sums) > height, 0
+    pooled = len(sums) > height
+    num_spikes = 0
     sums[:] = 0
     for t in range(len(winners)):
         for n in range(starts[t], starts[t + 1]):
-            _exchange(events, n, weight, sums, False)
+            _convolve_event(events, n, weight, sums, False)
         for y in range(height):
             for x in range(width):
                 for c in range(0, channels, LANES):
                     current = _pool(sums, winners, t, y, x, c) if pooled else _take(sums, y, x, c)
-                    u = load(membranes, (t, y, x, c), LANES)
-                    u = (
-                        beta * u
-                        + (current + load(bias, (c,), LANES))
-                        - where(u > threshold, threshold, zeros(sums, LANES))
-                    )
-                    store(membranes, (t + 1, y, x, c), u)
-                    firing = u > threshold
+                    previous = load(membranes, (t, y, x, c), LANES)
+                    charged = beta * previous + (current + load(bias, (c,), LANES))
+                    reset = where(previous > threshold, threshold, zeros(sums, LANES))
+                    membrane = charged - reset
+                    store(membranes, (t + 1, y, x, c), membrane)
+                    firing = membrane > threshold
                     while firing:
-                        _write(spikes, fired, c + trailing_zeros(firing), y, x, 1)
-                        fired, firing = fired + 1, firing & (firing - 1)
-        spike_starts[t + 1] = fired
+                        channel = c + trailing_zeros(firing)
+                        _write_event(spikes, num_spikes, channel, y, x, 1)
+                        num_spikes += 1
+                        firing &= firing - 1
+        spike_starts[t + 1] = num_spikes
 
 
 @kernel
@@ -90,89 +106,118 @@ def backpropagate(
     grad_bias: Array,
     grad_beta: Array,
 ) -> None:
-    """Go back through time. Fills `grad_currents`, and adds to the last three."""
+    """Backpropagate through time. Fills `grad_currents`, and adds to `grad_weight`, `grad_bias` and `grad_beta`."""
     _, height, width, channels = membranes.shape
-    pool, (linear, square) = len(grad_sums) // height, surrogate
+    pool = len(grad_sums) // height
+    linear, quadratic = surrogate
     for t in range(len(winners) - 1, -1, -1):
         for c in range(0, channels, LANES):
-            of_bias, of_beta = load(grad_bias, (c,), LANES), load(grad_beta, (c,), LANES)
+            bias_total = load(grad_bias, (c,), LANES)
+            beta_total = load(grad_beta, (c,), LANES)
             for y in range(height):
                 for x in range(width):
                     excess = load(membranes, (t + 1, y, x, c), LANES) - threshold
                     distance = where(excess > 0, excess, 0 - excess)
-                    grad = load(grad_spikes, (t, y, x, c), LANES) / (1 + distance * (linear + square * distance))
+                    grad = load(grad_spikes, (t, y, x, c), LANES) / (1 + distance * (linear + quadratic * distance))
                     grad = multiply_add(beta, load(grad_currents, (t + 1, y, x, c), LANES), grad)
                     store(grad_currents, (t, y, x, c), grad)
-                    of_bias, of_beta = of_bias + grad, multiply_add(grad, load(membranes, (t, y, x, c), LANES), of_beta)
+                    bias_total = bias_total + grad
+                    beta_total = multiply_add(grad, load(membranes, (t, y, x, c), LANES), beta_total)
+                    # Max pooling passes each channel's gradient only to the position that won.
                     for row in range(pool * y, pool * y + pool):
                         for column in range(pool * x, pool * x + pool):
-                            store(grad_sums, (row, column, c), where(winners[t, row, column, c // LANES], grad, 0))
-            store(grad_bias, (c,), of_bias)
-            store(grad_beta, (c,), of_beta)
+                            won = winners[t, row, column, c // LANES]
+                            store(grad_sums, (row, column, c), where(won, grad, 0))
+            store(grad_bias, (c,), bias_total)
+            store(grad_beta, (c,), beta_total)
         for n in range(starts[t], starts[t + 1]):
-            _exchange(events, n, grad_weight, grad_sums, True)
+            _convolve_event(events, n, grad_weight, grad_sums, True)
 
 
 @kernel
-def pass_down(grad_currents: Array, winners: Array, rows: Array, grad_inputs: Array) -> None:
-    """The gradient of the layer's input. Only where a channel won its pool does it send its kernel's `rows` down."""
+def backpropagate_to_inputs(grad_currents: Array, winners: Array, kernel_rows: Array, grad_inputs: Array) -> None:
+    """Fill `grad_inputs`. A channel contributes its `kernel_rows` only at the positions where it won the pooling."""
     steps, height, width, blocks = winners.shape
-    shift = height // grad_currents.shape[1] - 1
+    shift = height // grad_currents.shape[1] - 1  # This is 1 with pooling and 0 without, so `y >> shift` is y // pool.
     for t in range(steps):
         grad_inputs[t] = 0
-        for dy in range(len(rows)):
-            for start in range(0, rows.shape[2], WIDE):
+        for dy in range(len(kernel_rows)):
+            for start in range(0, kernel_rows.shape[2], WIDE_LANES):
                 for y in range(height):
                     for x in range(width):
-                        total = zeros(rows, WIDE)
+                        total = zeros(kernel_rows, WIDE_LANES)
                         for block in range(blocks):
                             won = np.int64(winners[t, y, x, block])
                             while won:
-                                c, won = np.uint64(block * LANES + trailing_zeros(won)), won & (won - 1)
+                                # With an unsigned index, Numba leaves out its check for negative ones.
+                                c = np.uint64(block * LANES + trailing_zeros(won))
+                                won &= won - 1
                                 grad = grad_currents[t, y >> shift, x >> shift, c]
-                                total = multiply_add(grad, load(rows, (dy, c, start), WIDE), total)
-                        place = t, y + dy, x, start
-                        store(grad_inputs, place, load(grad_inputs, place, WIDE) + total)
+                                total = multiply_add(grad, load(kernel_rows, (dy, c, start), WIDE_LANES), total)
+                        index = (t, y + dy, x, start)
+                        store(grad_inputs, index, load(grad_inputs, index, WIDE_LANES) + total)
 
 
 @inlined
-def _exchange(events: Array, n: int, weight: Array, sums: Array, backward: bool) -> None:
-    """Add an event's weights to the sums in its reach or, `backward`, those sums to its weights."""
-    channel, y, x, count = events[n, 0], events[n, 1], events[n, 2], events[n, 3]
-    top, left = y - weight.shape[1] + 1, x - weight.shape[2] + 1
-    first = max(left, 0)
-    length = (min(x + 1, sums.shape[1]) - first) * sums.shape[2]
+def _convolve_event(events: Array, n: int, weight: Array, sums: Array, backward: bool) -> None:
+    """Add event n's weights to the sums that it reaches. If `backward`, add those sums to its weights instead."""
+    channel = events[n, 0]
+    y = events[n, 1]
+    x = events[n, 2]
+    count = events[n, 3]
+    # The event reaches the sums from (top, left) to (y, x), as far as those exist.
+    top = y - weight.shape[1] + 1
+    left = x - weight.shape[2] + 1
+    first_column = max(left, 0)
+    end_column = min(x + 1, sums.shape[1])
+    row_length = (end_column - first_column) * sums.shape[2]
     for row in range(max(top, 0), min(y + 1, len(sums))):
-        for offset in range(0, length, LANES):
-            tap, place = (channel, row - top, first - left, offset), (row, first, offset)
+        for offset in range(0, row_length, LANES):
+            weight_index = (channel, row - top, first_column - left, offset)
+            sum_index = (row, first_column, offset)
+            weight_vector = load(weight, weight_index, LANES)
+            sum_vector = load(sums, sum_index, LANES)
             if backward:
-                store(weight, tap, multiply_add(count, load(sums, place, LANES), load(weight, tap, LANES)))
+                store(weight, weight_index, multiply_add(count, sum_vector, weight_vector))
             else:
-                store(sums, place, multiply_add(count, load(weight, tap, LANES), load(sums, place, LANES)))
+                store(sums, sum_index, multiply_add(count, weight_vector, sum_vector))
 
 
 @inlined
 def _pool(sums: Array, winners: Array, t: int, y: int, x: int, c: int) -> object:
-    """The largest of 2x2 sums. As in torch, the first wins a tie."""
-    y, x, block = 2 * y, 2 * x, c // LANES
-    first, second = _take(sums, y, x, c), _take(sums, y, x + 1, c)
-    third, fourth = _take(sums, y + 1, x, c), _take(sums, y + 1, x + 1, c)
-    upper_right, lower_right = second > first, fourth > third
-    upper, lower = where(upper_right, second, first), where(lower_right, fourth, third)
-    below = lower > upper
-    winners[t, y, x, block], winners[t, y, x + 1, block] = ~below & ~upper_right, ~below & upper_right
-    winners[t, y + 1, x, block], winners[t, y + 1, x + 1, block] = below & ~lower_right, below & lower_right
-    return where(below, lower, upper)
+    """Return the largest of 2x2 sums, and record its position in `winners`. As in torch, the first wins a tie."""
+    top = 2 * y
+    left = 2 * x
+    block = c // LANES
+    upper_left = _take(sums, top, left, c)
+    upper_right = _take(sums, top, left + 1, c)
+    lower_left = _take(sums, top + 1, left, c)
+    lower_right = _take(sums, top + 1, left + 1, c)
+
+    upper_right_wins = upper_right > upper_left
+    lower_right_wins = lower_right > lower_left
+    upper = where(upper_right_wins, upper_right, upper_left)
+    lower = where(lower_right_wins, lower_right, lower_left)
+    lower_wins = lower > upper
+
+    winners[t, top, left, block] = ~lower_wins & ~upper_right_wins
+    winners[t, top, left + 1, block] = ~lower_wins & upper_right_wins
+    winners[t, top + 1, left, block] = lower_wins & ~lower_right_wins
+    winners[t, top + 1, left + 1, block] = lower_wins & lower_right_wins
+    return where(lower_wins, lower, upper)
 
 
 @inlined
 def _take(sums: Array, y: int, x: int, c: int) -> object:
-    """Leaves zeros for the next frame."""
+    """Return a vector of sums, and reset them to zero for the next frame."""
     taken = load(sums, (y, x, c), LANES)
     store(sums, (y, x, c), zeros(sums, LANES))
     return taken
 
 
 @inlined
-def _write(events: Array, n: int, channel: int, y: int, x: int, count: int) -> None:
-    events[n, 0], events[n, 1], events[n, 2], events[n, 3] = channel, y, x, count
+def _write_event(events: Array, n: int, channel: int, y: int, x: int, count: int) -> None:
+    events[n, 0] = channel
+    events[n, 1] = y
+    events[n, 2] = x
+    events[n, 3] = count

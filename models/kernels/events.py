@@ -1,8 +1,8 @@
 """A whole spiking CNN on the CPU, driven by its events.
 
-Each recording runs through all layers by itself, while its membranes fit the cache. Backward runs it again instead
-of keeping anything, so memory does not grow with the batch. Recordings' gradients are added in a fixed order, so the
-result does not depend on the threads.
+Each recording runs through all layers by itself, so that its membranes stay in the CPU's cache. As in activation
+checkpointing, the backward pass runs it again instead of storing activations, so those do not grow with the batch.
+The recordings' gradients are added in a fixed order, so the result does not depend on the number of threads.
 """
 
 import math
@@ -16,9 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .event_loops import ALL, LANES, WIDE, backpropagate, fire, pass_down, sort_by_frame
+from .event_loops import ALL_LANES, LANES, WIDE_LANES, backpropagate, backpropagate_to_inputs, fire, sort_by_frame
 
 Shape = tuple[int, int, int]
+
+CACHE_LINE_BYTES = 64
 
 
 class Layer(NamedTuple):
@@ -36,139 +38,221 @@ class Layer(NamedTuple):
 
 
 def run_layers(events: Tensor, shape: Shape, padded: Sequence[int], layers: Sequence[Layer]) -> Tensor:
-    """The last layer's spikes (time, batch, channels, height, width), for recordings of `shape` (time, height, width).
+    """Return the last layer's spikes (time, batch, channels, height, width).
 
-    `events` is int16 (batch, 5, n), with the rows frame, polarity, y, x and count. The first layer sees frames that are
-    `padded` to this height and width.
+    `events` is int16 (batch, 5, n), with the rows frame, polarity, y, x and count. Each recording has the `shape`
+    (time, height, width). The first layer sees frames that are `padded` to this height and width.
     """
-    return _Network.apply(events, shape, padded, layers, *(tensor for layer in layers for tensor in layer[:3]))
+    # Autograd tracks only the tensors that are direct arguments, so the parameters are passed a second time.
+    parameters = []
+    for layer in layers:
+        parameters += [layer.weight, layer.bias, layer.beta]
+    return _Network.apply(events, shape, padded, layers, *parameters)
 
 
 class _Network(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, events: Tensor, shape: Shape, sides: Sequence[int], layers: Sequence[Layer], *_: Tensor
+        ctx: Any, events: Tensor, shape: Shape, sides: Sequence[int], layers: Sequence[Layer], *_parameters: Tensor
     ) -> Tensor:
-        plans = []
+        packed_layers = []
         for layer in layers:
-            plans.append(_Plan(layer, sides))
-            sides = plans[-1].sides
+            packed_layers.append(_PackedLayer(layer, sides))
+            sides = packed_layers[-1].output_sides
         ctx.save_for_backward(events)
-        ctx.shape, ctx.plans = shape, plans
-        recordings, last = events.contiguous().numpy(), plans[-1]
-        spikes = np.empty((shape[0], len(events), *sides, last.channels), last.weight.dtype)
+        ctx.shape = shape
+        ctx.packed_layers = packed_layers
 
-        def work(samples: range) -> None:
-            bench = _Workbench(plans, shape, recordings.shape[2])
+        recordings = events.contiguous().numpy()
+        steps = shape[0]
+        last = packed_layers[-1]
+        spikes = np.empty((steps, len(recordings), *last.output_sides, last.channels), last.weight.dtype)
+
+        def run_samples(samples: range) -> None:
+            workspace = _Workspace(packed_layers, shape, max_events=recordings.shape[2])
             for sample in samples:
-                spikes[:, sample] = bench.forward(recordings[sample])[..., : last.channels] > last.threshold
+                membranes = workspace.forward(recordings[sample])
+                spikes[:, sample] = membranes[..., : last.channels] > last.threshold
 
-        _share_out(work, len(events))
+        _run_in_threads(run_samples, len(recordings))
         return torch.from_numpy(spikes).movedim(-1, 2)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        recordings, plans = ctx.saved_tensors[0].contiguous().numpy(), ctx.plans
-        upstream = _padded(grad.permute(1, 0, 3, 4, 2), LANES)
-        grads = [
-            [
-                _aligned((len(recordings), *like.shape), like.dtype, zeroed=True)
-                for like in (plan.weight, plan.bias, plan.bias)
-            ]
-            for plan in plans
-        ]
+        (events,) = ctx.saved_tensors
+        recordings = events.contiguous().numpy()
+        grad_spikes = _pad_and_align(grad.permute(1, 0, 3, 4, 2), LANES)  # The batch is first, and channels are last.
+        all_grads = [_PerSampleGrads(layer, len(recordings)) for layer in ctx.packed_layers]
 
-        def work(samples: range) -> None:
-            bench = _Workbench(plans, ctx.shape, recordings.shape[2])
+        def run_samples(samples: range) -> None:
+            workspace = _Workspace(ctx.packed_layers, ctx.shape, max_events=recordings.shape[2])
             for sample in samples:
-                bench.forward(recordings[sample])
-                bench.backward(upstream[sample], [[each[sample] for each in own] for own in grads])
+                workspace.forward(recordings[sample])
+                workspace.backward(grad_spikes[sample], all_grads, sample)
 
-        _share_out(work, len(recordings))
-        results = []
-        for plan, own in zip(plans, grads, strict=True):
-            weight, bias, beta = (torch.from_numpy(each.sum(0))[..., : plan.channels] for each in own)
-            results += [weight.permute(3, 0, 1, 2).flip(2, 3), bias, beta.sum()]
-        return None, None, None, None, *results
-
-
-class _Plan:
-    """A layer's sizes, and its weights as the loops want them."""
-
-    def __init__(self, layer: Layer, inputs: Sequence[int]) -> None:
-        weight, self.pool = layer.weight.detach(), 1 + layer.pooled
-        self.channels, self.surrogate = len(weight), layer.surrogate
-        self.sides = tuple((side - taps + 1) // self.pool for side, taps in zip(inputs, weight.shape[2:], strict=True))
-        # Flipped, an event's weights lie in the order of the sums that they reach.
-        self.weight = _padded(weight.flip(2, 3).permute(1, 2, 3, 0), LANES)
-        self.rows = _padded(weight.permute(2, 0, 3, 1).flatten(2), WIDE, len(self.weight[0, 0, 0]) - self.channels)
-        self.bias = _padded(layer.bias.detach(), LANES)
-        self.beta, self.threshold = map(self.weight.dtype.type, (float(layer.beta.detach()), layer.threshold))
+        _run_in_threads(run_samples, len(recordings))
+        grad_parameters: list[Tensor] = []
+        for grads in all_grads:
+            grad_parameters.extend(grads.totals())
+        return None, None, None, None, *grad_parameters
 
 
-class _Tape:
-    """What one layer needs for one recording."""
+class _PackedLayer:
+    """A layer's sizes, and its parameters in the memory layout that the loops need."""
 
-    def __init__(self, plan: _Plan, steps: int) -> None:
-        (height, width), lanes, dtype = plan.sides, len(plan.bias), plan.bias.dtype
-        self.sums = _aligned((plan.pool * height, plan.pool * width, lanes), dtype)
-        self.membranes, self.grad_currents = (_aligned((steps + 1, height, width, lanes), dtype) for _ in range(2))
-        self.membranes[0] = self.grad_currents[-1] = 0
-        self.winners = np.full((steps, *self.sums.shape[:2], lanes // LANES), ALL, np.uint16)  # a bit for each channel
-        self.spikes = np.empty((self.membranes.size, 4), np.int16), np.zeros(steps + 1, np.int64)
-        # Unpadded, so that a row of the next kernel covers consecutive values. Vectors reach past the end.
-        self.grad_spikes = _aligned((steps, height, width, plan.channels), dtype, spare=WIDE)
+    def __init__(self, layer: Layer, input_sides: Sequence[int]) -> None:
+        weight = layer.weight.detach()
+        self.channels, _, kernel_height, kernel_width = weight.shape
+        self.pool = 2 if layer.pooled else 1
+        height, width = input_sides
+        self.output_sides = ((height - kernel_height + 1) // self.pool, (width - kernel_width + 1) // self.pool)
+
+        # The axes are (input channel, y, x, output channel). The kernel is flipped, so that an event's weights
+        # lie in the same order as the sums that they reach.
+        self.weight = _pad_and_align(weight.flip(2, 3).permute(1, 2, 3, 0), LANES)
+        self.bias = _pad_and_align(layer.bias.detach(), LANES)
+        # For the gradient of the input, the axes are (y, output channel, x and input channel).
+        kernel_rows = weight.permute(2, 0, 3, 1).flatten(2)
+        self.kernel_rows = _pad_and_align(kernel_rows, WIDE_LANES, extra_rows=len(self.bias) - self.channels)
+
+        scalar_type = self.weight.dtype.type
+        self.beta = scalar_type(float(layer.beta.detach()))
+        self.threshold = scalar_type(layer.threshold)
+        self.surrogate = layer.surrogate
 
 
-class _Workbench:
-    """One thread's arrays, used again for each of its recordings."""
+class _PerSampleGrads:
+    """One layer's gradients, kept apart for each recording so that no two threads add to the same array."""
 
-    def __init__(self, plans: Sequence[_Plan], shape: Shape, most_events: int) -> None:
-        steps, *self.sensor = shape
-        self.plans, self.tapes = plans, [_Tape(plan, steps) for plan in plans]
-        self.events = np.empty((most_events, 4), np.int16), np.empty(steps + 2, np.int64)
-        self.inputs = [self.events, *(tape.spikes for tape in self.tapes[:-1])]
+    def __init__(self, layer: _PackedLayer, batch: int) -> None:
+        self.channels = layer.channels
+        self.weight = _aligned_array((batch, *layer.weight.shape), layer.weight.dtype, zeroed=True)
+        self.bias = _aligned_array((batch, *layer.bias.shape), layer.bias.dtype, zeroed=True)
+        self.beta = _aligned_array((batch, *layer.bias.shape), layer.bias.dtype, zeroed=True)  # One term per channel.
+
+    def totals(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the whole batch's gradients of weight, bias and beta, in the layout of torch's parameters."""
+        weight = torch.from_numpy(self.weight.sum(0))[..., : self.channels]
+        bias = torch.from_numpy(self.bias.sum(0))[: self.channels]
+        beta = torch.from_numpy(self.beta.sum(0))[: self.channels]
+        return weight.permute(3, 0, 1, 2).flip(2, 3), bias, beta.sum()
+
+
+class _EventList(NamedTuple):
+    """Rows (channel, y, x, count). Those of frame t run from `starts[t]` to `starts[t + 1]`."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+
+
+class _LayerBuffers:
+    """The arrays that one layer needs for one recording."""
+
+    def __init__(self, layer: _PackedLayer, steps: int) -> None:
+        height, width = layer.output_sides
+        padded_channels = len(layer.bias)
+        dtype = layer.bias.dtype
+        unpooled_sides = (layer.pool * height, layer.pool * width)
+        self.sums = _aligned_array((*unpooled_sides, padded_channels), dtype)
+        # These two have an extra step of zeros: the membranes start at rest, and no gradient comes from after the end.
+        self.membranes = _aligned_array((steps + 1, height, width, padded_channels), dtype)
+        self.membranes[0] = 0
+        self.grad_currents = _aligned_array((steps + 1, height, width, padded_channels), dtype)
+        self.grad_currents[-1] = 0
+        # Each channel has one bit, which is set where it won the pooling.
+        self.winners = np.full((steps, *unpooled_sides, padded_channels // LANES), ALL_LANES, np.uint16)
+        self.spikes = _EventList(np.empty((self.membranes.size, 4), np.int16), np.zeros(steps + 1, np.int64))
+        # These channels are not padded, so that a row of the next layer's kernel covers consecutive values.
+        # The last vector then reaches past the end, into the spare values.
+        self.grad_spikes = _aligned_array((steps, height, width, layer.channels), dtype, spare=WIDE_LANES)
+
+
+class _Workspace:
+    """One thread's arrays, which are reused for each of its recordings."""
+
+    def __init__(self, layers: Sequence[_PackedLayer], shape: Shape, max_events: int) -> None:
+        steps, self.height, self.width = shape
+        self.layers = layers
+        self.buffers = [_LayerBuffers(layer, steps) for layer in layers]
+        self.events = _EventList(np.empty((max_events, 4), np.int16), np.empty(steps + 2, np.int64))
+        # The first layer's input is the recording. Every other layer's is the spikes of the layer before it.
+        self.inputs = [self.events] + [buffers.spikes for buffers in self.buffers[:-1]]
 
     def forward(self, recording: np.ndarray) -> np.ndarray:
-        """Returns the last layer's membranes."""
-        sort_by_frame(recording, *self.sensor, len(self.plans[0].weight), *self.events)
-        for plan, tape, events in zip(self.plans, self.tapes, self.inputs, strict=True):
-            neurons = plan.beta, plan.threshold
-            fire(*events, plan.weight, plan.bias, *neurons, tape.sums, tape.membranes, tape.winners, *tape.spikes)
-        return tape.membranes[1:]
+        """Return the last layer's membranes."""
+        polarities = len(self.layers[0].weight)
+        sort_by_frame(recording, self.height, self.width, polarities, self.events.rows, self.events.starts)
+        for layer, buffers, inputs in zip(self.layers, self.buffers, self.inputs, strict=True):
+            fire(
+                inputs.rows,
+                inputs.starts,
+                layer.weight,
+                layer.bias,
+                layer.beta,
+                layer.threshold,
+                buffers.sums,
+                buffers.membranes,
+                buffers.winners,
+                buffers.spikes.rows,
+                buffers.spikes.starts,
+            )
+        return self.buffers[-1].membranes[1:]
 
-    def backward(self, grad_spikes: np.ndarray, grads: Sequence[Sequence[np.ndarray]]) -> None:
-        """Adds to each layer's `grads` of weight, bias and beta."""
-        for depth in reversed(range(len(self.plans))):
-            plan, tape = self.plans[depth], self.tapes[depth]
-            seen, neurons = (*self.inputs[depth], tape.membranes, tape.winners), (plan.beta, plan.threshold)
-            backpropagate(*seen, *neurons, plan.surrogate, grad_spikes, tape.sums, tape.grad_currents, *grads[depth])
-            if depth:
-                grad_spikes = self.tapes[depth - 1].grad_spikes
-                pass_down(tape.grad_currents, tape.winners, plan.rows, grad_spikes)
+    def backward(self, grad_spikes: np.ndarray, all_grads: Sequence[_PerSampleGrads], sample: int) -> None:
+        """Backpropagate through the recording that `forward` ran last, and add to this `sample`'s gradients."""
+        for depth in reversed(range(len(self.layers))):
+            layer = self.layers[depth]
+            buffers = self.buffers[depth]
+            inputs = self.inputs[depth]
+            grads = all_grads[depth]
+            backpropagate(
+                inputs.rows,
+                inputs.starts,
+                buffers.membranes,
+                buffers.winners,
+                layer.beta,
+                layer.threshold,
+                layer.surrogate,
+                grad_spikes,
+                buffers.sums,  # The sums are no longer needed, so their array now holds their gradient.
+                buffers.grad_currents,
+                grads.weight[sample],
+                grads.bias[sample],
+                grads.beta[sample],
+            )
+            if depth > 0:
+                grad_spikes = self.buffers[depth - 1].grad_spikes
+                backpropagate_to_inputs(buffers.grad_currents, buffers.winners, layer.kernel_rows, grad_spikes)
 
 
-def _share_out(work: Callable[[range], None], samples: int) -> None:
-    """Over as many threads as torch uses. Numba's own would not survive a fork."""
-    threads = max(1, min(torch.get_num_threads(), samples))
-    with ThreadPoolExecutor(threads) as pool:
-        others = [pool.submit(work, range(first, samples, threads)) for first in range(1, threads)]
-        work(range(0, samples, threads))
-        for other in others:
-            other.result()
+def _run_in_threads(run_samples: Callable[[range], None], num_samples: int) -> None:
+    """Divide the samples among as many threads as torch uses. Numba's own threads would not survive a fork."""
+    num_threads = max(1, min(torch.get_num_threads(), num_samples))
+    shards = [range(first, num_samples, num_threads) for first in range(num_threads)]
+    with ThreadPoolExecutor(num_threads) as pool:
+        futures = [pool.submit(run_samples, shard) for shard in shards[1:]]
+        run_samples(shards[0])  # The calling thread takes a shard too.
+        for future in futures:
+            future.result()
 
 
-def _padded(values: Tensor, multiple: int, more_rows: int = 0) -> np.ndarray:
-    padded = F.pad(values[None], (0, -values.shape[-1] % multiple, 0, more_rows))[0].numpy()
-    (result := _aligned(padded.shape, padded.dtype))[...] = padded
+def _pad_and_align(values: Tensor, multiple: int, extra_rows: int = 0) -> np.ndarray:
+    """Return an aligned copy. Zeros pad its last axis to a `multiple`, and the axis before that by `extra_rows`."""
+    extra_columns = -values.shape[-1] % multiple
+    # The added axis lets the same call pad a vector.
+    padded = F.pad(values[None], (0, extra_columns, 0, extra_rows))[0].numpy()
+    result = _aligned_array(padded.shape, padded.dtype)
+    result[...] = padded
     return result
 
 
-def _aligned(shape: Sequence[int], dtype: np.dtype, *, zeroed: bool = False, spare: int = 0) -> np.ndarray:
-    """An array that starts on a cache line, and is followed by `spare` zeros."""
+def _aligned_array(shape: Sequence[int], dtype: np.dtype, *, zeroed: bool = False, spare: int = 0) -> np.ndarray:
+    """Return an array that starts on a cache line, and is followed by `spare` zeros."""
     size = math.prod(shape)
-    memory = (np.zeros if zeroed else np.empty)(size + spare + LANES, dtype)
-    start = -memory.ctypes.data % 64 // memory.itemsize
+    allocate = np.zeros if zeroed else np.empty
+    memory = allocate(size + spare + LANES, dtype)
+    bytes_to_skip = -memory.ctypes.data % CACHE_LINE_BYTES
+    start = bytes_to_skip // memory.itemsize
     memory[start + size :] = 0
     return memory[start : start + size].reshape(shape)

@@ -9,23 +9,26 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 BLOCK = 256
-EXACT = {"enable_fp_fusion": False}  # round as torch does, or a membrane at the threshold could tip
+# The kernels must round as torch does. Otherwise a membrane right at the threshold could spike in only one of them.
+EXACT = {"enable_fp_fusion": False}
 
 
 def scan(currents: Tensor, beta: Tensor, threshold: Tensor, surrogate: tuple[float, float]) -> Tensor:
-    """The spikes of neurons that start at rest, given their `currents` (time, neurons).
+    """Return the spikes of neurons that start at rest, given their `currents` (time, neurons).
 
     A spike's gradient is 1 / (1 + a |x| + b x^2) at a distance x from the threshold, with `surrogate` = (a, b).
     """
-    # In a tensor, since Triton would round plain numbers to float32.
-    constants = torch.stack([beta, threshold, *(beta.new_full((), each) for each in surrogate)])
+    # The constants are passed in a tensor, since Triton would round plain numbers to float32.
+    linear, quadratic = surrogate
+    constants = torch.stack([beta, threshold, beta.new_full((), linear), beta.new_full((), quadratic)])
     return _Scan.apply(currents.contiguous(), constants)
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, currents: Tensor, constants: Tensor) -> Tensor:
-        membranes, spikes = torch.empty_like(currents), torch.empty_like(currents)
+        membranes = torch.empty_like(currents)
+        spikes = torch.empty_like(currents)
         _launch(forward_kernel, currents, constants, membranes, spikes)
         ctx.save_for_backward(membranes, constants)
         return spikes
@@ -34,42 +37,55 @@ class _Scan(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         membranes, constants = ctx.saved_tensors
-        grad_currents, grad_betas = torch.empty_like(membranes), torch.empty_like(membranes[0])
+        grad_currents = torch.empty_like(membranes)
+        grad_betas = torch.empty_like(membranes[0])  # Each neuron writes its own term of beta's gradient.
         _launch(backward_kernel, membranes, constants, grad.contiguous(), grad_currents, grad_betas)
-        return grad_currents, torch.cat([grad_betas.sum()[None], constants.new_zeros(3)])
+        grad_constants = torch.cat([grad_betas.sum()[None], constants.new_zeros(3)])
+        return grad_currents, grad_constants
 
 
 def _launch(kernel: Any, first: Tensor, *others: Tensor) -> None:
+    """Run a kernel with one program for each BLOCK of neurons. Its `first` tensor is (time, neurons)."""
     steps, neurons = first.shape
+    grid = (triton.cdiv(neurons, BLOCK),)
     with torch.cuda.device_of(first):
-        kernel[(triton.cdiv(neurons, BLOCK),)](first, *others, steps, neurons, BLOCK, **EXACT)
+        kernel[grid](first, *others, steps, neurons, BLOCK, **EXACT)
 
 
 @triton.jit(do_not_specialize=["steps"])
 def forward_kernel(currents, constants, membranes, spikes, steps, neurons, block: tl.constexpr):  # type: ignore[no-untyped-def]
-    place = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
-    real = place < neurons
-    beta, threshold = tl.load(constants), tl.load(constants + 1)
-    u = tl.zeros([block], beta.dtype)
+    offsets = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
+    mask = offsets < neurons
+    beta = tl.load(constants)
+    threshold = tl.load(constants + 1)
+    membrane = tl.zeros([block], beta.dtype)
     for _ in range(steps):
-        u = beta * u + tl.load(currents + place, real, 0) - (u > threshold).to(u.dtype) * threshold
-        tl.store(membranes + place, u, real)
-        tl.store(spikes + place, (u > threshold).to(u.dtype), real)
-        place += neurons
+        charged = beta * membrane + tl.load(currents + offsets, mask, 0)
+        reset = (membrane > threshold).to(membrane.dtype) * threshold  # A spike resets the neuron one step later.
+        membrane = charged - reset
+        tl.store(membranes + offsets, membrane, mask)
+        tl.store(spikes + offsets, (membrane > threshold).to(membrane.dtype), mask)
+        offsets += neurons
 
 
 @triton.jit(do_not_specialize=["steps"])
 def backward_kernel(membranes, constants, grad_spikes, grad_currents, grad_betas, steps, neurons, block: tl.constexpr):  # type: ignore[no-untyped-def]
     neuron = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
-    real, place = neuron < neurons, neuron + steps.to(tl.int64) * neurons
-    beta, threshold = tl.load(constants), tl.load(constants + 1)
-    linear, square = tl.load(constants + 2), tl.load(constants + 3)
-    grad, grad_beta = tl.zeros([block], beta.dtype), tl.zeros([block], beta.dtype)
+    mask = neuron < neurons
+    offsets = neuron + steps.to(tl.int64) * neurons  # The loop starts behind the last step and goes back in time.
+    beta = tl.load(constants)
+    threshold = tl.load(constants + 1)
+    linear = tl.load(constants + 2)
+    quadratic = tl.load(constants + 3)
+    grad = tl.zeros([block], beta.dtype)
+    grad_beta = tl.zeros([block], beta.dtype)
     for _ in range(steps):
-        place -= neurons
-        u = tl.load(membranes + place, real, 0)
-        grad_beta += grad * u
-        distance = tl.abs(u - threshold)
-        grad = beta * grad + tl.load(grad_spikes + place, real, 0) / (1 + distance * (linear + square * distance))
-        tl.store(grad_currents + place, grad, real)
-    tl.store(grad_betas + neuron, grad_beta, real)
+        offsets -= neurons
+        membrane = tl.load(membranes + offsets, mask, 0)
+        grad_beta += grad * membrane
+        distance = tl.abs(membrane - threshold)
+        from_next_step = beta * grad
+        from_spike = tl.load(grad_spikes + offsets, mask, 0) / (1 + distance * (linear + quadratic * distance))
+        grad = from_next_step + from_spike
+        tl.store(grad_currents + offsets, grad, mask)
+    tl.store(grad_betas + neuron, grad_beta, mask)
