@@ -1,46 +1,47 @@
-"""From options to a recipe, the zoo's or a user's."""
+"""From options to a recipe, which is either a zoo model's or a user's own."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from .own.options import OwnOptions, is_own
+from .custom.options import CustomOptions, is_custom
 from .trainers import Options, UsageError
 from .zoo import ZOO
 
 if TYPE_CHECKING:
     from .trainers import Recipe
 
-Source = Callable[..., "Recipe"] | Any  # a user's recipe as Python holds it: a function that makes one, or itself
+MODEL_CHOICES = "|".join([*ZOO, "FILE.py:FUNCTION"])
+
+# A user's recipe as Python holds it: a function that returns a recipe, or the recipe itself.
+RecipeSource = Callable[..., "Recipe"] | Any
 
 
 def options_class(model: str) -> type[Options]:
-    if model not in ZOO and not is_own(model):
-        raise UsageError(f"There is no model {model!r}. Choose from {', '.join(ZOO)}, or give FILE.py:FUNCTION.")
-    return ZOO.get(model, OwnOptions)
+    if model in ZOO:
+        return ZOO[model].options_class
+    if is_custom(model):
+        return CustomOptions
+    raise UsageError(f"There is no model {model!r}. Choose from {', '.join(ZOO)}, or give FILE.py:FUNCTION.")
 
 
-def zoo_module(model: str) -> ModuleType:
-    return import_module(f".zoo.{model}", __package__)
+def build_recipe(options: Options, source: RecipeSource = None, facts: dict[str, Any] | None = None) -> "Recipe":
+    """`facts` describe the data that the model was trained on, such as its classes. Other data must then fit them."""
+    # These load torch, which --help does without.
+    from .custom.adapter import adapt_recipe
+    from .custom.loading import call_source, find_source
 
-
-def build_recipe(options: Options, source: Source = None, known: dict[str, Any] | None = None) -> "Recipe":
-    """`known` are the facts of the data that trained the model, which other data must then fit."""
-    from .own.adapting import adapt
-    from .own.loading import call_source, find_source
-
-    with explained():
+    with bad_input_as_usage_error():
         if options.model in ZOO:
-            module = zoo_module(options.model)
-            return module.recipe(options, module.load(options, known or {}))
-        return adapt(call_source(source or find_source(options.model), options), options)
+            model = ZOO[options.model].load()
+            return model.recipe(options, model.load_data(options, facts or {}))
+        recipe = call_source(source or find_source(options.model), options)
+        return adapt_recipe(recipe, options)
 
 
 @contextmanager
-def explained() -> Iterator[None]:
-    """What readers and networks find wrong is bad input, and needs no traceback."""
+def bad_input_as_usage_error() -> Iterator[None]:
+    """What the readers and the networks refuse is bad input, and needs no traceback."""
     try:
         yield
     except ValueError as error:

@@ -1,6 +1,6 @@
 """The memory that one training step of the two-view model needs, with and without --accumulate and --recompute.
 
-It is the peak of all live tensors during the step, less those that were there before it: weights, the optimiser's
+It is the peak of all live tensors during the step, less those that were there before it: weights, the optimizer's
 state and the batch. So it counts activations, views and gradients, and is the same whatever the allocator.
 """
 
@@ -22,9 +22,9 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 def peak_of_a_step(settings: dict[str, Any]) -> float:
     """In MiB, for the second step of a real run."""
-    from anyrank.trainers.loop import Trainer
+    from anyrank.trainers.trainer import Trainer
 
-    step, peaks = Trainer._step, list[int]()
+    step, peaks = Trainer._train_batch, list[int]()
 
     def measured(trainer: Any, batch: Any) -> None:
         with torch.profiler.profile(profile_memory=True) as profiler:
@@ -33,7 +33,7 @@ def peak_of_a_step(settings: dict[str, Any]) -> float:
         own = [each for each in events if each.name() == "[memory]" and each.device_type().name == DEVICE.type.upper()]
         peaks.append(max(accumulate(each.nbytes() for each in sorted(own, key=lambda each: each.start_ns()))))
 
-    with patch.object(Trainer, "_step", measured):
+    with patch.object(Trainer, "_train_batch", measured):
         train_quietly("barlow", size=48, batch_size=32, max_steps=2, target=[], **settings)
     return peaks[1] / 2**20
 

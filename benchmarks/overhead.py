@@ -15,19 +15,19 @@ from timing import DEVICE, Row, Setup, compare, now, train_quietly
 from torch.utils.data import default_collate
 
 from anyrank import CoupledLoss
-from anyrank.trainers import Keyed
+from anyrank.trainers.recipe import RecipeFunction
 
 
 def bare_epoch(trainer: Any) -> Callable[[], None]:
     recipe, phase, options = trainer.recipe, trainer.phase, trainer.options
     tensors = [each.to(DEVICE) for each in default_collate([recipe.train[row] for row in range(len(recipe.train))])]
     model = copy.deepcopy(trainer.model).train()
-    parameters, lr = dict(model.named_parameters()), trainer.update.optimizer.param_groups[0]["lr"]
-    augment = Keyed(recipe.augment or (lambda batch: batch))
-    work = Keyed(phase.rule.statistics if phase.rule else getattr(phase.loss, "embed", phase.loss))
+    parameters, lr = dict(model.named_parameters()), trainer.step.optimizer.param_groups[0]["lr"]
+    augment = RecipeFunction(recipe.augment or (lambda batch: batch))
+    work = RecipeFunction(phase.rule.statistics if phase.rule else getattr(phase.loss, "embed", phase.loss))
     optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr, fused=True)
     if phase.loss:
-        optimizer.load_state_dict(copy.deepcopy(trainer.update.optimizer.state_dict()))
+        optimizer.load_state_dict(copy.deepcopy(trainer.step.optimizer.state_dict()))
 
     def epoch() -> None:
         for keys in torch.randperm(len(recipe.train), device=DEVICE).split(options.batch_size):
@@ -48,7 +48,7 @@ def bare_epoch(trainer: Any) -> Callable[[], None]:
 
 def seconds_a_step(model: str, **options: Any) -> dict[str, dict[str, list[float]]]:
     """For each phase, contender and epoch. A phase's first epoch warms up."""
-    from anyrank.trainers.loop import Trainer
+    from anyrank.trainers.trainer import Trainer
 
     seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: {"anyrank": [], "a bare loop": []})
     end_epoch, began = Trainer._end_epoch, 0.0
@@ -61,7 +61,7 @@ def seconds_a_step(model: str, **options: Any) -> dict[str, dict[str, list[float
         bare()
         if trainer.progress.phase_epoch > 1:
             for times, took in zip(seconds[trainer.phase.name].values(), (ours, now() - began), strict=True):
-                times.append(took / len(trainer.loader))
+                times.append(took / len(trainer.train_loader))
         began = now()
 
     with patch.object(Trainer, "_end_epoch", take_turns):

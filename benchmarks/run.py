@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from timing import Setup, hardware
 
-from anyrank.trainers.allocator import keep_freed_memory
+from anyrank.trainers.distributed.process_state import keep_freed_memory
 
-BENCHMARKS = ("spiking", "krotov", "segmentation", "views", "memory", "overhead", "scaling", "growth")
+BENCHMARKS = ("spiking", "krotov", "segmentation", "views", "memory", "overhead", "scaling", "batchnorm", "growth")
 
 
 def main() -> None:

@@ -1,3 +1,4 @@
+import functools
 import os
 import tarfile
 from pathlib import Path
@@ -9,8 +10,8 @@ os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # as the command sets it, before to
 import torch
 from files import small_sets
 from hypothesis import settings
-from jobs import ROOT, Job
-from toys import SMALL_DATA
+from jobs import ROOT, Job, train
+from toys import SMALL_DATA, small
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -68,3 +69,15 @@ def shared(tmp_path_factory):
         return folder
 
     return find
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """Returns the folder of a small finished run of a zoo model. Tests must not change it."""
+
+    @functools.cache
+    def trained(model):
+        train(out := tmp_path_factory.mktemp(model), *small(model), "--precision", "fp64", "--lr", 0.01)
+        return out
+
+    return trained

@@ -21,7 +21,7 @@ import psutil
 from safetensors.torch import load_file
 
 from anyrank import cli
-from anyrank.trainers.launch import is_alive
+from anyrank.trainers.distributed.launch import is_alive
 
 ROOT = Path(__file__).parent.parent
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
@@ -33,6 +33,7 @@ FORKSERVER = multiprocessing.get_context("forkserver")
 FORKSERVER.set_forkserver_preload(
     [
         "torch._dynamo",
+        "torch.distributed.tensor",
         "torchvision",
         "wandb",
         "anyrank.trainers.job",

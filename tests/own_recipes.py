@@ -111,7 +111,7 @@ def spiking_without_reset():
     return spiking(reset=False)
 
 
-def own_optimiser():
+def own_optimizer():
     def optimizer(model):
         groups = [{"params": model[0].parameters(), "lr": 0.2}, {"params": model[-1].parameters()}]
         return torch.optim.SGD(groups, lr=0.1, momentum=0.9)
@@ -217,6 +217,6 @@ SOUND = [
     sparse_gradients,
     views_and_time_folded_into_the_batch,
     *(several_methods_and_terms, nested_batches, padded_transformer, frozen_and_unused, spiking),
-    *(spiking_without_reset, own_optimiser, one_cycle, coupled, coupled_with_dropout_and_batch_norm, phases),
+    *(spiking_without_reset, own_optimizer, one_cycle, coupled, coupled_with_dropout_and_batch_norm, phases),
     *(augmented, wrapped, lazy_and_written_for_float32, recurrent_with_time_first),
 ]

@@ -13,7 +13,7 @@ from toys import SMALL_ZOO, small
 
 import anyrank
 from anyrank.arguments import parse_training
-from anyrank.verification import _gap
+from anyrank.commands.verify import _gap
 
 QUICK = {"epochs": 1, "batch_size": 4, "wandb": "disabled"}
 
@@ -54,7 +54,7 @@ def test_an_error_on_one_process_is_raised_as_it_is_and_recorded(tmp_path):
         anyrank.load(tmp_path).model  # noqa: B018
 
 
-def test_what_cannot_travel_to_other_processes_is_refused_with_the_cure():
+def test_what_cannot_travel_to_other_processes_is_refused_with_the_fix():
     recipe = own_recipes.simple()
     recipe.train.lock = threading.Lock()
     with pytest.raises(anyrank.UsageError, match=r"cannot be sent.*Pass a function"):

@@ -4,9 +4,10 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import command
+from jobs import ROOT, command
 
 from anyrank.arguments import parse_training
+from anyrank.configuration import options_from_keywords
 from anyrank.trainers import UsageError
 
 
@@ -25,6 +26,38 @@ def test_flags_beat_the_file_which_beats_the_models_defaults(line, tmp_path):
 def test_flags_may_have_underscores_as_accelerates_do():
     options = parse("--model snn --batch_size 3 --wandb_project=a_b")
     assert (options.batch_size, options.wandb_project) == (3, "a_b")
+
+
+FAMILIAR = {
+    "gradient_accumulation_steps": 2,
+    "max_grad_norm": 0.5,
+    "num_workers": 3,
+    "learning_rate": 0.25,
+    "output_dir": "somewhere",
+    "gradient_checkpointing": True,
+}
+OURS = "--model snn --accumulate 2 --clip 0.5 --workers 3 --lr 0.25 --out somewhere --recompute"
+
+
+@pytest.mark.parametrize("separator", "-_")
+def test_the_familiar_flags_are_aliases(separator):
+    flags = [f"--{name.replace('_', separator)} {'' if value is True else value}" for name, value in FAMILIAR.items()]
+    assert parse(f"--model snn {' '.join(flags)}") == parse(OURS)
+    assert not parse(f"{OURS} --no-gradient-checkpointing").recompute
+
+
+def test_the_aliases_work_in_files_and_as_keywords_and_override_each_other(tmp_path):
+    file = tmp_path / "options.yaml"
+    file.write_text(yaml.safe_dump(FAMILIAR))
+    assert parse("--model snn --config", file) == options_from_keywords({"model": "snn", **FAMILIAR}) == parse(OURS)
+    assert parse("--model snn --lr 0.125 --config", file).lr == 0.125
+    with pytest.raises(UsageError, match="'learning_rate' and 'lr' are two names for one option"):
+        options_from_keywords({"model": "snn", "lr": 1, "learning_rate": 2})
+
+
+def test_output_dir_names_the_run_to_resume():
+    options = parse("--resume --output_dir", ROOT / "tests/fixtures/format-1/run")
+    assert (options.model, options.batch_size) == ("hebbian", 4)
 
 
 def test_a_preset_is_only_a_default():

@@ -26,7 +26,7 @@ def install_and_train(requirement, tmp_path):
     site = next(venv.glob("lib/*/site-packages"))
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # but not this editable anyrank
     command(*PIP, "--python", venv, "install", "--ignore-installed", *OFFLINE, requirement).wait()
-    assert (site / "anyrank/trainers/loop.py").exists()
+    assert (site / "anyrank/trainers/trainer.py").exists()
 
     (work / "data").mkdir(parents=True)
     for name in ("models.py", "trainers.py", "data/__init__.py"):
@@ -40,7 +40,12 @@ def install_and_train(requirement, tmp_path):
 
 def test_the_wheel_holds_every_module_and_trains(source, tmp_path):
     folders = ("anyrank", "trainers", "models", "data", "accelerate_configs")
-    files = [file for name in folders for file in (source / name).rglob("*") if file.suffix in (".py", ".yaml")]
+    files = [
+        file
+        for name in folders
+        for file in (source / name).rglob("*")
+        if file.suffix in (".py", ".pyi", ".yaml", ".html")
+    ]
     expected = {"anyrank/" + file.relative_to(source).as_posix().removeprefix("anyrank/") for file in files}
     command(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, source).wait()
     wheel = next(tmp_path.glob("*.whl"))

@@ -14,8 +14,8 @@ from torch.utils.data import Dataset, TensorDataset
 
 from anyrank import cli
 from anyrank.trainers import Options, Recipe
-from anyrank.trainers.loop import Trainer
-from anyrank.zoo import ZOO
+from anyrank.trainers.trainer import Trainer
+from anyrank.zoo import ZOO, ZooEntry
 
 # Each has augmentation on, and 10 samples in batches of 4: the last is ragged, and leaves one of 3 ranks empty.
 # An epoch has 3 steps. The Hebbian net changes phase after step 9.
@@ -42,7 +42,7 @@ def toy(change=None, **settings):
 
 
 def _install_toy(change, settings):
-    ZOO["toy"] = Options
+    ZOO["toy"] = ZooEntry("toys", Options)
     cli.build_recipe = lambda _options: change(toy_recipe(), **settings) if change else toy_recipe()
 
 
@@ -72,14 +72,14 @@ def during_step(step, action, *arguments, on_rank=0, after=toy()):  # noqa: B008
 def _plant(step, action, on_rank, after):
     if after:
         after()
-    take_step = Trainer._step
+    take_step = Trainer._train_batch
 
     def planted(trainer, batch):
         if trainer.progress.step + 1 == step and rank() == on_rank:
             action()
         take_step(trainer, batch)
 
-    Trainer._step = planted
+    Trainer._train_batch = planted
 
 
 class Noisy(Dataset):

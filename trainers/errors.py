@@ -1,8 +1,14 @@
-"""Failures that are told in a sentence instead of a traceback."""
+"""Errors and warnings that are shown as a sentence instead of a traceback."""
+
+import os
+import sys
+from typing import TextIO
+
+from tqdm import tqdm
 
 
 class RunError(RuntimeError):
-    """The run cannot go on. The message names the cause and the cure."""
+    """The run cannot go on. The message names the cause and the fix."""
 
     status = 1
 
@@ -14,4 +20,18 @@ class UsageError(RunError):
 
 
 class RecipeWarning(UserWarning):
-    """Something about a recipe that its author should know. A run shows it once, and keeps it in its summary."""
+    """Something that a recipe's author should know. A run shows it once, and keeps it in its summary."""
+
+
+def warn(text: str) -> None:
+    write_line(f"anyrank: warning: {text}", sys.stderr)
+
+
+def write_line(text: str, stream: TextIO) -> None:
+    """Print a line without breaking the progress bar."""
+    try:
+        tqdm.write(text, file=stream)
+        stream.flush()
+    except BrokenPipeError:
+        # Ctrl-C also ends a `tee` that was reading the output, but the run still has to save.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

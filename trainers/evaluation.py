@@ -1,4 +1,4 @@
-"""Scores and pictures of the parts that training does not see. Every sample counts once, on any number of ranks."""
+"""Scores and pictures of the validation and test splits. Every sample counts once, on any number of ranks."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -10,106 +10,145 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import Subset
 
-from .forward import Forward, Note, Sums, add_to, per_sample, summed
-from .loader import KeyedDataset, Loaders, Slice
+from .batching.loader import Batch, Loaders, MicroBatch, MicroBatchDataset
+from .batching.sampler import MicroBatchSpec, evenly_spaced
+from .checkpoint.progress import Scores
+from .distributed.context import DistributedContext
+from .invariance.micro_batch import MicroBatchContext
+from .invariance.terms import StepOutputs, Sums, add_to, per_sample_terms
 from .options import Options
-from .pictures import Cases, Pictures
-from .progress import Scores
-from .ranks import Ranks
-from .recipe import Keyed, Probe, Recipe, Samples, parameters_of, sample_name
-from .sampler import Ticket
-from .updates import Update
+from .recipe import Cases, Pictures, Probe, Recipe, RecipeFunction, SizedDataset, sample_name, signature_of
+from .steps import TermsHook, TrainStep
 
 PICTURED_SAMPLES = 8
 
 
+def _ignore_terms(_micro_batch: MicroBatch, _terms: Sums) -> None:
+    pass
+
+
 class Evaluator:
-    """Every method is a collective. `after_batch` may raise, on all ranks at once, to cut one short."""
+    """All ranks must call each method together. `after_batch` may raise, on all ranks at once, to cut one short."""
 
     def __init__(
-        self, recipe: Recipe, forward: Forward, loaders: Loaders, ranks: Ranks, after_batch: Callable[[], None]
+        self,
+        recipe: Recipe,
+        context: MicroBatchContext,
+        loaders: Loaders,
+        distributed: DistributedContext,
+        after_batch: Callable[[], None],
     ) -> None:
-        self.recipe, self.model, self.forward = recipe, recipe.model, forward
-        self.loaders, self.ranks, self.after_batch = loaders, ranks, after_batch
-        self._probed: Any = recipe.train
+        self.recipe = recipe
+        self.model = recipe.model
+        self.context = context
+        self.loaders = loaders
+        self.distributed = distributed
+        self.after_batch = after_batch
+
+        self._probe_train_set: Any = recipe.train
         if recipe.probe and recipe.probe.samples and recipe.probe.samples < len(recipe.train):
-            self._probed = Subset(recipe.train, Ticket.spread(len(recipe.train), recipe.probe.samples).indices)  # type: ignore[arg-type]
+            indices = evenly_spaced(len(recipe.train), recipe.probe.samples)
+            self._probe_train_set = Subset(recipe.train, indices)  # type: ignore[arg-type]
 
     @torch.no_grad()
-    def scores(self, part: Samples | None, update: Update, note: Note = lambda _piece, _terms: None) -> Scores:
-        """The means of the loss's terms and of the metrics, and the recipe's summary of them."""
-        if not part:
+    def scores(self, dataset: SizedDataset | None, step: TrainStep, on_terms: TermsHook = _ignore_terms) -> Scores:
+        """Return the means of the loss's terms and of the metrics, and the recipe's summary of them."""
+        if not dataset:
             return {}
         self.model.eval()
         sums: Sums = {}
-        for batch in self.loaders.of(part).batches():
-            add_to(sums, update.score(batch, note) | self._metrics(batch, note))
+        for batch in self.loaders.get(dataset).batches():
+            add_to(sums, step.eval_step(batch, on_terms) | self._sum_metrics(batch, on_terms))
             self.after_batch()
-        means = {name: total / len(part) for name, total in self.ranks.sum(sums).items()}
-        means |= self.recipe.summarize(self.model, means) if self.recipe.summarize else {}
+
+        # Reduce sums and divide once. A mean of the ranks' means would be wrong for unequal shares.
+        totals = self.distributed.all_reduce_sum(sums)
+        means = {name: total / len(dataset) for name, total in totals.items()}
+        if self.recipe.summarize:
+            means |= self.recipe.summarize(self.model, means)
         return {name: float(value) for name, value in means.items() if value.dim() == 0}
 
-    def scores_and_cases(self, part: Samples, update: Update) -> tuple[Scores, Sums]:
-        """Also each sample's own value of every term that is one number, in the part's order."""
-        own: list[tuple[str, np.ndarray, Tensor]] = []
+    def scores_and_cases(self, dataset: SizedDataset, step: TrainStep) -> tuple[Scores, Sums]:
+        """Also return each sample's own value of every term that is one number, in the dataset's order."""
+        local_values: list[tuple[str, np.ndarray, Tensor]] = []
 
-        def note(piece: Slice, terms: Sums) -> None:
-            own.extend(
-                (name, piece.indices, each.cpu()) for name, each in terms.items() if piece.counted and each.dim() == 1
-            )
+        def collect(micro_batch: MicroBatch, terms: Sums) -> None:
+            for name, values in terms.items():
+                if values.dim() == 1 and not micro_batch.is_padding:
+                    local_values.append((name, micro_batch.indices, values.cpu()))
 
-        scores, cases = self.scores(part, update, note), dict[str, Tensor]()
-        for name, indices, values in chain.from_iterable(self.ranks.gather(own)):
+        scores = self.scores(dataset, step, collect)
+        cases: Sums = {}
+        for name, indices, values in chain.from_iterable(self.distributed.all_gather_object(local_values)):
             if name not in cases:
-                cases[name] = values.new_zeros(len(part))
+                cases[name] = values.new_zeros(len(dataset))
             cases[name][indices] = values
         return scores, cases
 
     @torch.no_grad()
-    def probe(self, part: Samples | None) -> Scores:
-        if not part or not (probe := self.recipe.probe):
+    def probe(self, dataset: SizedDataset | None) -> Scores:
+        probe = self.recipe.probe
+        if not dataset or not probe:
             return {}
         self.model.eval()
-        scores = probe.score(self._embed(probe, self._probed), self._embed(probe, part))
+        scores = probe.score(self._embed(probe, self._probe_train_set), self._embed(probe, dataset))
         return {name: float(value) for name, value in scores.items()}
 
     @torch.no_grad()
-    def pictures(self, options: Options, update: Update) -> Pictures:
-        """Of a few samples. A recipe that takes `cases` gets the best and the worst by the score that it monitors."""
-        if not (draw := self.recipe.pictures):
+    def pictures(self, options: Options, step: TrainStep) -> Pictures:
+        """Draw a few samples. A recipe that takes `cases` gets the best and the worst by its monitored score."""
+        draw = self.recipe.pictures
+        if not draw:
             return {}
-        part, wants_cases = self.recipe.val or self.recipe.train, "cases" in parameters_of(draw)
-        terms = self.scores_and_cases(part, update)[1] if wants_cases else {}
-        count = min(PICTURED_SAMPLES, len(part), max(1, options.batch_size // options.accumulate))
-        rows = Ticket.spread(len(part), count).indices
-        if (merits := terms.get(self.recipe.monitor or "")) is not None:
-            ranked = merits.double().argsort(descending=self.recipe.maximize, stable=True).tolist()
-            rows = ranked[: count // 2] + ranked[len(part) - count + count // 2 :]
-        piece = KeyedDataset(part, self.ranks.dtype, self.recipe.collate).fetch(Ticket.of(rows), self.ranks.device)
-        cases = {"cases": Cases(terms, rows, [sample_name(part, row) for row in rows])} if wants_cases else {}
-        return draw(self.model.eval(), piece.data, **cases)
+        dataset = self.recipe.val or self.recipe.train
+        count = min(PICTURED_SAMPLES, len(dataset), options.micro_batch_size)
+        indices = evenly_spaced(len(dataset), count)
 
-    def _metrics(self, batch: list[Slice], note: Note) -> Sums:
-        sums: Sums = {}
-        if metrics := self.recipe.metrics:
-            for piece in batch:
-                with self.forward.on(piece) as data:
-                    result = Keyed(metrics)(self.model, data, keys=piece.keys)
-                terms = per_sample(result, piece.keys, alone="metric", keep_shapes=bool(self.recipe.summarize))
-                note(piece, terms)
-                add_to(sums, summed(terms, piece))
-        return sums
+        kwargs = {}
+        if "cases" in signature_of(draw):
+            _, terms = self.scores_and_cases(dataset, step)
+            if self.recipe.monitor in terms:
+                indices = _best_and_worst(terms[self.recipe.monitor], count, maximize=self.recipe.maximize)
+            kwargs["cases"] = Cases(terms, indices, [sample_name(dataset, index) for index in indices])
 
-    def _embed(self, probe: Probe, part: Samples) -> Any:
-        """Each sample's embedding, in the part's order, on every rank's CPU."""
-        embed, own = Keyed(probe.embed), []
-        for batch in self.loaders.of(part).batches():
-            for piece in batch:
-                with self.forward.on(piece) as data:
-                    rows = embed(self.model, data, keys=piece.keys)
-                if piece.counted:
-                    own.append((piece.indices, tree_map(Tensor.cpu, rows)))
+        samples = MicroBatchDataset(dataset, self.distributed.dtype, self.recipe.collate)
+        micro_batch = samples.fetch(MicroBatchSpec.from_indices(indices), self.distributed.device)
+        return draw(self.model.eval(), micro_batch.data, **kwargs)
+
+    def _sum_metrics(self, batch: Batch, on_terms: TermsHook) -> Sums:
+        if not self.recipe.metrics:
+            return {}
+        metrics = RecipeFunction(self.recipe.metrics)
+        keep_shapes = self.recipe.summarize is not None
+        outputs = StepOutputs(batch)
+        for micro_batch in batch:
+            with self.context.running(micro_batch) as data:
+                result = metrics(self.model, data, keys=micro_batch.keys)
+            terms = per_sample_terms(result, micro_batch.keys, default_name="metric", keep_shapes=keep_shapes)
+            on_terms(micro_batch, terms)
+            outputs.add(terms, micro_batch)
+        return outputs.sums
+
+    def _embed(self, probe: Probe, dataset: SizedDataset) -> Any:
+        """Return every sample's embedding, in the dataset's order, on the CPU of every rank."""
+        embed = RecipeFunction(probe.embed)
+        local_embeddings = []
+        for batch in self.loaders.get(dataset).batches():
+            for micro_batch in batch:
+                with self.context.running(micro_batch) as data:
+                    embeddings = embed(self.model, data, keys=micro_batch.keys)
+                if not micro_batch.is_padding:
+                    local_embeddings.append((micro_batch.indices, tree_map(Tensor.cpu, embeddings)))
             self.after_batch()
-        indices, pieces = zip(*(pair for pairs in self.ranks.gather(own) for pair in pairs), strict=True)
+
+        gathered = chain.from_iterable(self.distributed.all_gather_object(local_embeddings))
+        indices, chunks = zip(*gathered, strict=True)
         order = np.concatenate(indices).argsort()
-        return tree_map(lambda *leaves: torch.cat(leaves)[order], *pieces)
+        return tree_map(lambda *tensors: torch.cat(tensors)[order], *chunks)
+
+
+def _best_and_worst(scores: Tensor, count: int, *, maximize: bool) -> list[int]:
+    best_first = scores.double().argsort(descending=maximize, stable=True).tolist()
+    best_count = count // 2
+    worst_count = count - best_count
+    return best_first[:best_count] + best_first[-worst_count:]

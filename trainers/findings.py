@@ -1,4 +1,4 @@
-"""A fault in a recipe, and the line of its author's code that it belongs to."""
+"""A fault that was found in a recipe, and the line of the user's code that it belongs to."""
 
 import dis
 import inspect
@@ -7,24 +7,28 @@ import re
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from .recipe import Keyed
+from .recipe import RecipeFunction
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
-_MACHINERY = re.compile(r"anyrank\.(?!zoo|models|data)")
+LIBRARY_PATHS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
+# The zoo, its networks and its readers are checked like any user's code.
+MODULES_CHECKED_AS_USER_CODE = re.compile(r"anyrank\.(zoo|models|data)")
 
 
-class Place(NamedTuple):
+class SourceLocation(NamedTuple):
     file: str
     line: int
 
     def __str__(self) -> str:
         file = Path(self.file)
-        return f"{file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file}:{self.line}"
+        if file.is_relative_to(Path.cwd()):
+            file = file.relative_to(Path.cwd())
+        return f"{file}:{self.line}"
 
     @property
     def source(self) -> str:
@@ -33,63 +37,80 @@ class Place(NamedTuple):
 
 class Finding(NamedTuple):
     kind: str
-    place: Place | None
+    location: SourceLocation | None
     problem: str
-    cure: str
+    fix: str
     is_error: bool = True
 
     def __str__(self) -> str:
-        return f"{f'{self.place}: ' if self.place else ''}{self.problem} {self.cure}"
+        text = f"{self.problem} {self.fix}"
+        return f"{self.location}: {text}" if self.location else text
 
 
-def callers() -> Iterator[FrameType]:
-    """The frames now running, from the innermost out to where the loop called the recipe."""
+def recipe_frames() -> Iterator[FrameType]:
+    """Yield the running frames, from the innermost out to where the loop called one of the recipe's functions."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not Keyed.__call__.__code__:
+    while frame and frame.f_code is not RecipeFunction.__call__.__code__:
         yield frame
         frame = frame.f_back
 
 
-def is_authors(frame: FrameType) -> bool:
+def is_user_frame(frame: FrameType) -> bool:
     """Whether a frame runs the code of a recipe or a model, as opposed to a library's or the trainer's."""
     module = frame.f_globals.get("__name__", "")
     if module.startswith("anyrank."):
-        return not _MACHINERY.match(module)
-    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+        return bool(MODULES_CHECKED_AS_USER_CODE.match(module))
+    if module.startswith("namedtuple_"):  # Python generates a named tuple's constructor, which has no file.
+        return False
+    return not frame.f_code.co_filename.startswith(LIBRARY_PATHS)
 
 
-def authors_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> Place | None:
-    """The innermost line of the author's among `frames`, or among those now running."""
-    frames = ((frame, frame.f_lineno) for frame in callers()) if frames is None else frames
-    return next((Place(frame.f_code.co_filename, line) for frame, line in frames if is_authors(frame)), None)
+def user_location() -> SourceLocation | None:
+    """Return the innermost line of the user's code that is now running."""
+    return _first_user_line((frame, frame.f_lineno) for frame in recipe_frames())
 
 
-def failing_line(error: BaseException) -> Place | None:
-    frames, trace = [], error.__traceback__
-    while trace:
-        frames.append((trace.tb_frame, trace.tb_lineno))
-        trace = trace.tb_next
-    return authors_line(reversed(frames))
+def error_location(error: BaseException) -> SourceLocation | None:
+    """Return the innermost line of the user's code in the traceback of `error`."""
+    outermost_first = list(traceback.walk_tb(error.__traceback__))
+    return _first_user_line(reversed(outermost_first))
 
 
-def defining_line(function: Any) -> Place | None:
-    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
-    return code and Place(code.co_filename, code.co_firstlineno)
+def _first_user_line(frames: Iterable[tuple[FrameType, int]]) -> SourceLocation | None:
+    for frame, line in frames:
+        if is_user_frame(frame):
+            return SourceLocation(frame.f_code.co_filename, line)
+    return None
 
 
-def attribute_line(owner: object, name: str, *, in_constructor: bool) -> Place | None:
-    """Where the methods of `owner` last assign the attribute `name`, or else last use it."""
-    methods = [
-        inspect.unwrap(method).__code__
-        for kind in reversed(type(owner).__mro__)
-        for title, method in vars(kind).items()
-        if inspect.isfunction(method) and (title == "__init__") == in_constructor
-    ]
-    mentions = [
-        (step.opname == "STORE_ATTR", code.co_name == "forward", Place(code.co_filename, step.positions.lineno or 0))
-        for code in methods
-        for step in dis.get_instructions(code)
-        if step.opname.endswith("_ATTR") and step.argval == name and step.positions
-        if not code.co_filename.startswith(_LIBRARIES)
-    ]
-    return max(mentions)[-1] if mentions else None
+def definition_location(function: Any) -> SourceLocation | None:
+    function = getattr(function, "func", function)  # Looks inside a `functools.partial`.
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return None
+    return SourceLocation(code.co_filename, code.co_firstlineno)
+
+
+def attribute_location(owner: object, name: str, *, in_constructor: bool) -> SourceLocation | None:
+    """Return where the methods of `owner` last assign the attribute `name`, or else where they last use it."""
+    candidates = []
+    for code in _user_methods(type(owner), constructors=in_constructor):
+        for instruction in dis.get_instructions(code):
+            if instruction.opname.endswith("_ATTR") and instruction.argval == name and instruction.positions:
+                is_assignment = instruction.opname == "STORE_ATTR"
+                is_in_forward = code.co_name == "forward"
+                location = SourceLocation(code.co_filename, instruction.positions.lineno or 0)
+                candidates.append((is_assignment, is_in_forward, location))
+    if not candidates:
+        return None
+    _, _, location = max(candidates)
+    return location
+
+
+def _user_methods(cls: type, *, constructors: bool) -> Iterator[CodeType]:
+    for base in cls.__mro__:
+        for name, method in vars(base).items():
+            if inspect.isfunction(method) and (name == "__init__") == constructors:
+                code = inspect.unwrap(method).__code__
+                if not code.co_filename.startswith(LIBRARY_PATHS):
+                    yield code

@@ -1,33 +1,52 @@
-"""One job of a run: join the other ranks, open the run's folder, train, and close it again."""
+"""A job is one launch of a run: its ranks join, build the recipe, open the run folder, train and leave again.
+
+A run that is stopped and resumed consists of several jobs.
+"""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .allocator import keep_freed_memory
-from .checkpoints import State, copy_weights, load_newest, load_weights
-from .console import warn
-from .errors import UsageError
-from .folder import RunFolder
-from .loop import Pause, Trainer
-from .monitor import Monitor
+from .batching.loader import Loaders
+from .batching.rng import seeded_for_building
+from .checkpoint.checkpointer import Checkpointer
+from .checkpoint.progress import Progress
+from .checkpoint.resume import describe_run, find_checkpoint, held_out_changes, require_same_run
+from .checkpoint.run_folder import RunFolder
+from .checkpoint.weights import Weights, copy_weights, load_weights, read_weights
+from .distributed.context import DistributedContext
+from .distributed.process_state import keep_freed_memory, preserve_process_state
+from .distributed.watchdog import Watchdog
+from .dry_run.checks import dry_run
+from .dry_run.runner import initialize_lazy_modules
+from .errors import RecipeWarning, warn
+from .evaluation import Evaluator
+from .invariance.activation_checkpoint import activation_checkpointing
+from .invariance.batchnorm import CrossRankBatchNorm, sync_batch_norm
+from .invariance.micro_batch import MicroBatchContext
+from .invariance.random_ops import PerSampleRNGMode
+from .metrics.logger import MetricsLogger
 from .options import Options
-from .pictures import Pictures
-from .preparing import Build, set_up
-from .progress import Progress
-from .ranks import Ranks
-from .resuming import allowed_changes, describe_run, require_agreement
-from .saver import Saver
-from .watchdog import Watchdog
-from .weights import read_weights
+from .recipe import Recipe, all_phases
+from .steps import TrainStep, make_train_step
+from .trainer import Trainer
+
+BuildRecipe = Callable[[Any], Recipe]  # Takes the options.
+
+NOT_COMPILED = "Keying the random draws keeps --compile from taking effect. --no-rehearse leaves them unkeyed."
+NO_BLOCKS = (
+    "--recompute found no blocks in the model, so it saves memory only if the loss calls the model several times. "
+    "Group layers in modules or nn.Sequential, or use --accumulate."
+)
 
 
-class Outcome(NamedTuple):
-    status: int  # to exit with
+class JobResult(NamedTuple):
+    exit_status: int
     folder: Path
     model: nn.Module
 
@@ -37,106 +56,154 @@ def print_failure(message: str) -> None:
 
 
 def run_job(
-    build: Build, options: Options, tell: Callable[[str], None] = print_failure, *, guest: bool = False
-) -> Outcome:
+    build: BuildRecipe,
+    options: Options,
+    report_failure: Callable[[str], None] = print_failure,
+    *,
+    in_process: bool = False,
+) -> JobResult:
     """Train `build(options)` as one of the launcher's ranks. `Watchdog` explains the other arguments."""
-    ranks = Ranks(options)
-    options = options.model_copy(update={"precision": ranks.precision})
-    if ranks.device.type == "cpu" and not guest:
+    distributed = DistributedContext(options)
+    options = options.model_copy(update={"precision": distributed.precision})
+    if distributed.device.type == "cpu" and not in_process:
         keep_freed_memory()
-    with ExitStack() as cleanup, Watchdog(ranks, options.timeout, tell, guest=guest) as watchdog:
-        trainer, folder = _open(build, options, ranks, watchdog, cleanup)
-        status = _train(trainer)
-    if not guest:
-        ranks.leave()
-    return Outcome(status, folder, trainer.model)
+
+    watchdog = Watchdog(distributed, options.timeout, report_failure, in_process=in_process)
+    with ExitStack() as cleanup, watchdog:
+        trainer, folder = _make_trainer(build, options, distributed, watchdog, cleanup)
+        exit_status = trainer.run()
+    if not in_process:
+        distributed.destroy_process_group()
+    return JobResult(exit_status, folder, trainer.model)
 
 
-def _open(build: Build, options: Options, ranks: Ranks, watchdog: Watchdog, cleanup: ExitStack) -> tuple[Trainer, Path]:
-    """A trainer that stands where the run's folder left off, with the same weights on every rank."""
-    recipe, forward, remarks = set_up(build, options, ranks, cleanup)
-    run = describe_run(recipe, options)
-    require_agreement(ranks.gather(run))
-    folder = cleanup.enter_context(RunFolder(options)) if ranks.is_main else None
-    checkpoint = ranks.from_main(lambda: folder and _find_checkpoint(folder, run))
-    progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
-    weights = checkpoint["model"] if checkpoint else ranks.from_main(lambda: _first_weights(recipe.model, options))
-    load_weights(recipe.model, weights, "the checkpoint" if checkpoint else options.init or "rank 0")
-
-    monitor = Monitor(options, ranks, folder, progress)
-    saver = Saver(options, folder, run, recipe.facts, progress.step)
-    trainer = Trainer(recipe, forward, options, ranks, progress, monitor, saver, watchdog)
-    cleanup.callback(trainer.close)
-    if checkpoint:
-        trainer.restore(checkpoint)
-
-    saver.request.listen()
-    watchdog.on_failure, forward.draws.on_surprise = monitor.fail, monitor.warn if options.rehearse else None
-    cleanup.enter_context(monitor.listening())
-    for remark in remarks:
-        monitor.warn(remark)
-    monitor.start(recipe, len(trainer.loader))
-    return trainer, ranks.from_main(lambda: folder.path if folder else Path())  # also makes all wait for the main rank
-
-
-def _first_weights(model: nn.Module, options: Options) -> Mapping[str, Tensor]:
-    return read_weights(options.init).tensors if options.init else copy_weights(model.state_dict())
-
-
-def _find_checkpoint(folder: RunFolder, run: Mapping[str, Any]) -> State | None:
-    if (checkpoint := load_newest(folder)) is None:
-        if folder.is_finished():
-            raise UsageError(f"{folder.path} holds a finished run but no checkpoint. Choose another --out.")
-        return None
-    for change in allowed_changes(checkpoint["run"], run):
-        note = f"{change} at step {checkpoint['progress']['step']}."
-        checkpoint["progress"]["changes"].append(note)
-        warn(note)
-    return checkpoint
-
-
-def _train(trainer: Trainer) -> int:
-    progress, saver = trainer.progress, trainer.saver
-    trainer.watchdog.beat()
-    try:
-        trainer.train()
-        if progress.test is None:
-            _score_best_weights(trainer)
-        status = "done"
-    except Pause:
-        status = "stopped" if saver.stop_signal else "paused"
-    saver.save(trainer.state())  # first, since a launcher may allow only five seconds
-
-    val, stop_signal = progress.val, saver.stop_signal
-    if status == "paused":
-        with suppress(Pause):
-            val = trainer.validate(probing=True)
-    if progress.unlogged_samples:
-        trainer.log(val if status == "paused" else {})  # not counted, so a resumed run drops it
-    pictures: Pictures = {}
-    if status != "stopped":
-        with _holding(trainer.model, trainer.best if status == "done" else None), suppress(Pause):
-            pictures = trainer.evaluator.pictures(trainer.options, trainer.update)
-    trainer.watchdog.rest()
-    trainer.monitor.finish(status, val, pictures)
-    return 128 + stop_signal if status == "stopped" and stop_signal else 0
-
-
-def _score_best_weights(trainer: Trainer) -> None:
-    recipe, evaluator = trainer.recipe, trainer.evaluator
-    with _holding(trainer.model, trainer.best):
-        trainer.progress.val |= evaluator.probe(recipe.val)
-        trainer.progress.test = evaluator.scores(recipe.test, trainer.update) | evaluator.probe(recipe.test)
+def run_job_in_process(build: BuildRecipe, options: Options) -> JobResult:
+    """Like `run_job`, but inside a user's program, such as a notebook's kernel, which is left as it was found."""
+    with preserve_process_state():
+        return run_job(build, options, in_process=True)
 
 
 @contextmanager
-def _holding(model: nn.Module, weights: Mapping[str, Tensor] | None) -> Iterator[None]:
-    """Give the model other weights for a while, if there are any."""
-    own = weights and copy_weights(model.state_dict())
-    if weights:
-        model.load_state_dict(weights)
+def evaluation_job(
+    build: BuildRecipe, options: Options, weights: Weights, *, same_data: bool, in_process: bool = False
+) -> Iterator[tuple[Evaluator, TrainStep]]:
+    """A job that only scores given weights. Yields an evaluator, and the last phase's step for it to score with.
+
+    `same_data` says that the data should be what the weights were trained on.
+    """
+    distributed = DistributedContext(options)
+    watchdog = Watchdog(distributed, options.timeout, print_failure, in_process=in_process)
+    with ExitStack() as cleanup, watchdog:
+        recipe, context, remarks = _prepare_recipe(build, options, distributed, cleanup)
+        load_weights(recipe.model, weights.tensors, options.init)
+        changes = held_out_changes(weights.data, recipe) if same_data else []
+        if changes:
+            remarks.append(f"Since the run, {' and '.join(changes)}, so it may have trained on what is scored.")
+        if distributed.is_main:
+            for remark in remarks:
+                warn(remark)
+
+        loaders = Loaders(recipe.collate, options, distributed)
+        cleanup.callback(loaders.close)
+        step = make_train_step(recipe, all_phases(recipe)[-1], options, distributed, context)
+        yield Evaluator(recipe, context, loaders, distributed, after_batch=watchdog.heartbeat), step
+    distributed.destroy_process_group()
+
+
+def _make_trainer(
+    build: BuildRecipe, options: Options, distributed: DistributedContext, watchdog: Watchdog, cleanup: ExitStack
+) -> tuple[Trainer, Path]:
+    """Return a trainer that stands where the run left off, with the same weights on every rank, and its folder."""
+    recipe, context, remarks = _prepare_recipe(build, options, distributed, cleanup)
+    description = describe_run(recipe, options)
+    require_same_run(distributed.all_gather_object(description))
+
+    # Only the main rank touches the folder, since other machines may not see it. It broadcasts what it reads.
+    folder = cleanup.enter_context(RunFolder(options)) if distributed.is_main else None
+    checkpoint = distributed.broadcast_object(find_checkpoint(folder, description) if folder else None)
+    if checkpoint:
+        progress = Progress(**checkpoint["progress"])
+        load_weights(recipe.model, checkpoint["model"], "the checkpoint")
+    else:
+        progress = Progress()
+        weights = distributed.broadcast_object(_initial_weights(recipe, options) if distributed.is_main else {})
+        load_weights(recipe.model, weights, options.init or "rank 0")
+
+    logger = MetricsLogger(options, distributed, folder, progress)
+    checkpointer = Checkpointer(options, folder, description, recipe.facts, progress.step)
+    trainer = Trainer(recipe, context, options, distributed, progress, logger, checkpointer, watchdog)
+    cleanup.callback(trainer.close)
+    if checkpoint:
+        trainer.load_state_dict(checkpoint)
+
+    checkpointer.stop_request.listen()
+    watchdog.on_failure = logger.record_failure
+    if options.rehearse:
+        context.rng_mode.on_unknown_op = logger.warn
+    cleanup.enter_context(logger.showing_log_records())
+    for remark in remarks:
+        logger.warn(remark)
+    logger.start(recipe, steps_per_epoch=len(trainer.train_loader))
+
+    # This broadcast also makes the other ranks wait until the main rank has started its logging.
+    return trainer, distributed.broadcast_object(folder.path if folder else Path())
+
+
+def _initial_weights(recipe: Recipe, options: Options) -> Mapping[str, Tensor]:
+    if options.init:
+        return read_weights(options.init).tensors
+    return copy_weights(recipe.model.state_dict())
+
+
+def _prepare_recipe(
+    build: BuildRecipe, options: Options, distributed: DistributedContext, cleanup: ExitStack
+) -> tuple[Recipe, MicroBatchContext, list[str]]:
+    """Build the recipe on this rank's device. Returns it with the context to run it in, and with any warnings.
+
+    `cleanup` undoes what is done to the model's layers.
+    """
+    with seeded_for_building(options.seed), _collect_recipe_warnings() as remarks:
+        recipe = build(options)
+        recipe.model.to(distributed.device, distributed.dtype)
+        initialize_lazy_modules(recipe, distributed.device, distributed.dtype)
+        if options.rehearse:
+            rng_mode = dry_run(recipe, distributed.device, distributed.dtype)
+        else:
+            rng_mode = PerSampleRNGMode()
+
+    if distributed.world_size > 1:
+        batch_norm = cleanup.enter_context(sync_batch_norm(recipe.model, distributed))
+    else:
+        batch_norm = CrossRankBatchNorm()  # It is not installed, so one process keeps torch's own BatchNorm.
+    context = MicroBatchContext(recipe, batch_norm, rng_mode, distributed.rank)
+
+    if options.recompute:
+        has_blocks = cleanup.enter_context(activation_checkpointing(recipe.model, context))
+        if not has_blocks:
+            remarks.append(NO_BLOCKS)
+    if recipe.skipped:
+        file, cause = next(iter(recipe.skipped.items()))
+        remarks.append(f"Skipped {len(recipe.skipped)} file(s), such as {file}: {cause}.")
+    if options.compile and rng_mode.plans:
+        remarks.append(NOT_COMPILED)
+    return recipe, context, remarks
+
+
+@contextmanager
+def _collect_recipe_warnings() -> Iterator[list[str]]:
+    """Every rank raises the same warnings about the recipe. Collect them, so that only the main rank shows them."""
+    collected: list[str] = []
+    show_warning = warnings.showwarning
+
+    def collect_or_show(message: Warning | str, category: type[Warning], *args: Any) -> None:
+        if category is RecipeWarning:
+            collected.append(str(message))
+        else:
+            show_warning(message, category, *args)
+
+    warnings.simplefilter("always", RecipeWarning)
+    warnings.showwarning = collect_or_show  # type: ignore[assignment]
     try:
-        yield
+        yield collected
     finally:
-        if own:
-            model.load_state_dict(own)
+        warnings.showwarning = show_warning

@@ -4,8 +4,9 @@ import difflib
 import os
 import shlex
 from collections.abc import Mapping
+from enum import Enum, auto
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
@@ -21,10 +22,33 @@ from pydantic import (
 
 from .errors import UsageError
 
-FORMAT_VERSION = 1  # of a run folder: its config.yaml and its checkpoints
+FORMAT_VERSION = 1  # The version of a run folder, which its config.yaml and its checkpoints carry.
 DEFAULT_LR = 1e-3
 
 Schedule = Literal["constant", "cosine", "linear"]
+
+# The names that other trainers give to the same options. They work as flags, in YAML files and as keywords.
+ALIASES = {
+    "gradient_accumulation_steps": "accumulate",
+    "gradient_checkpointing": "recompute",
+    "learning_rate": "lr",
+    "max_grad_norm": "clip",
+    "num_workers": "workers",
+    "output_dir": "out",
+}
+
+
+class Tag(Enum):
+    """Metadata on an option's field. An option without a tag is stored, and may not change when a run resumes."""
+
+    NOT_STORED = auto()  # It belongs to one launch, and config.yaml leaves it out.
+    MAY_CHANGE = auto()  # It may change when a run resumes, since it does not change the result.
+    WARN_IF_CHANGED = auto()  # It may change when a run resumes, but changes the result.
+    PATH = auto()  # It is stored as an absolute path, so that the run can resume from any working directory.
+    TRAINING_ONLY = auto()  # It does not carry over when a run's weights are evaluated or used.
+    DATA_SPECIFIC = auto()  # It does not carry over when a run is evaluated on other data.
+    SHAPES_NETWORK = auto()  # It shapes the network or its input, and is stored with the weights.
+    IN_STATE_DICT = auto()  # The state dict holds its value, so loading weights overrides it.
 
 
 class Options(BaseModel):
@@ -34,163 +58,167 @@ class Options(BaseModel):
 
     model: str
     """What to train."""
-    data: str | None = None
-    """A folder, an archive, or the name of a set to download (default: a built-in demo set)."""
-    skip_bad: bool = False
+    # A resumed run compares the contents of its data, so the folder may move.
+    data: Annotated[str | None, Tag.MAY_CHANGE, Tag.PATH] = None
+    """A folder, an archive, or the name of a dataset to download (default: a built-in demo set)."""
+    skip_bad: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
     """Leave out files that cannot be used, and list them in summary.json."""
-    init: str | None = None
-    """Start from these weights: a run's folder, or a .safetensors or .pt state dict."""
-    out: Path | None = None
+    init: Annotated[str | None, Tag.MAY_CHANGE, Tag.PATH, Tag.TRAINING_ONLY] = None
+    """Start from these weights, for fine-tuning: a run's folder, or a .safetensors or .pt state dict."""
+    out: Annotated[Path | None, Tag.NOT_STORED] = None
     """The run's folder (default: runs/MODEL, numbered if that is taken)."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """The share of training samples to validate on, if the data has no val part."""
+    """The share of training samples to validate on, if the data has no validation split."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Decides the first weights, the split, the order of samples and all noise."""
+    """Decides the initial weights, the validation split, the order of samples and all noise."""
 
-    epochs: PositiveInt = 10
+    epochs: Annotated[PositiveInt, Tag.WARN_IF_CHANGED] = 10
     """Passes over the training samples."""
-    max_steps: PositiveInt | None = None
-    """Pause after this many optimiser steps, counted over all phases. The schedule is left alone."""
+    max_steps: Annotated[PositiveInt | None, Tag.MAY_CHANGE] = None
+    """Pause after this many optimizer steps, counted over all phases. The schedule is left alone."""
     batch_size: PositiveInt = 32
-    """Samples in a step, over all processes together."""
-    accumulate: PositiveInt = 1
-    """Cut each batch into this many parts, to save memory. BatchNorm sees one part at a time."""
-    recompute: bool = False
-    """Save memory by running each block again during backward. The run stays the same."""
+    """The global batch size: the samples in one optimizer step, over all processes together."""
+    accumulate: Annotated[PositiveInt, Tag.WARN_IF_CHANGED] = 1
+    """Gradient accumulation: split the global batch into this many micro-batches. BatchNorm sees one at a time."""
+    recompute: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
+    """Gradient checkpointing: save memory by running each block again during backward. The result is the same."""
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"
-    """sgd has momentum 0.9."""
-    lr: PositiveFloat = DEFAULT_LR
+    """The optimizer. sgd has momentum 0.9."""
+    lr: Annotated[PositiveFloat, Tag.WARN_IF_CHANGED] = DEFAULT_LR
     """The learning rate. Never scale it by the number of processes."""
     schedule: Schedule = "constant"
-    """How the learning rate falls: cosine by step, linear by epoch."""
+    """How the learning rate falls: cosine falls with each step, and linear with each epoch."""
     warmup: NonNegativeInt = 0
-    """Steps over which the learning rate first rises."""
+    """The number of steps over which the learning rate first rises."""
     weight_decay: NonNegativeFloat = 0.0
-    """The optimiser's weight decay."""
+    """The optimizer's weight decay."""
     clip: PositiveFloat | None = None
-    """Scale gradients down to this total norm."""
+    """Gradient clipping: scale the gradients down to this total norm."""
     patience: PositiveInt | None = None
-    """Stop early after this many epochs without a better validation score."""
+    """Early stopping: stop after this many epochs without a better validation score."""
     precision: Literal["fp64", "fp32", "bf16", "fp16"] | None = None
     """bf16 and fp16 are mixed precision (default: Accelerate's setting)."""
-    compile: bool = False
+    compile: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
     """Run the model and its loss through torch.compile."""
     rehearse: bool = False
-    """First try the recipe on a few samples, to key its random draws and warn of what depends on the ranks."""
+    """Start with a dry run on a few samples, which makes dropout per-sample and warns of what depends on the ranks."""
 
-    processes: PositiveInt | None = None
+    processes: Annotated[PositiveInt | None, Tag.NOT_STORED] = None
     """Start this many processes on this machine, one for each GPU if it has any."""
-    threads: PositiveInt | None = None
+    threads: Annotated[PositiveInt | None, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = None
     """CPU threads in each process (default: an equal share of the cores)."""
-    workers: NonNegativeInt | None = None
-    """DataLoader workers for each process (default: none on CPU, up to 4 on a GPU)."""
-    start_method: Literal["fork", "spawn"] | None = None
+    workers: Annotated[NonNegativeInt | None, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = None
+    """DataLoader workers for each process (default: none on a CPU, up to 4 on a GPU)."""
+    start_method: Annotated[Literal["fork", "spawn"] | None, Tag.MAY_CHANGE] = None
     """How workers start (default: fork on Linux, spawn elsewhere)."""
-    persistent_workers: bool = True
+    persistent_workers: Annotated[bool, Tag.MAY_CHANGE] = True
     """Keep workers alive between epochs."""
-    pin_memory: bool = True
+    pin_memory: Annotated[bool, Tag.MAY_CHANGE] = True
     """Load batches into pinned memory when they are bound for a GPU."""
 
-    resume: bool = False
-    """Carry on from the newest checkpoint in --out with its stored options, or start if it has none."""
-    checkpoint_every: PositiveInt | None = None
+    resume: Annotated[bool, Tag.NOT_STORED] = False
+    """Continue from the newest checkpoint in --out with its stored options, or start if it has none."""
+    checkpoint_every: Annotated[PositiveInt | None, Tag.MAY_CHANGE] = None
     """Save a checkpoint every so many steps."""
-    checkpoint_minutes: PositiveFloat = 5.0
-    """Save a checkpoint when the last is this old."""
-    keep_checkpoints: PositiveInt = 2
+    checkpoint_minutes: Annotated[PositiveFloat, Tag.MAY_CHANGE] = 5.0
+    """Save a checkpoint when the last one is this old."""
+    keep_checkpoints: Annotated[PositiveInt, Tag.MAY_CHANGE] = 2
     """How many checkpoints to keep."""
-    timeout: PositiveFloat = 900.0
+    timeout: Annotated[PositiveFloat, Tag.MAY_CHANGE] = 900.0
     """End the job after this many seconds without progress."""
 
-    log_every: PositiveInt = 10
+    log_every: Annotated[PositiveInt, Tag.MAY_CHANGE] = 10
     """Steps between rows of metrics. Each epoch ends with a row too."""
-    wandb: Literal["online", "offline", "disabled"] | None = None
+    wandb: Annotated[Literal["online", "offline", "disabled"] | None, Tag.MAY_CHANGE] = None
     """wandb's mode (default: its own setting, and offline without a login)."""
-    wandb_project: str | None = None
+    wandb_project: Annotated[str | None, Tag.MAY_CHANGE] = None
     """wandb's project (default: its own setting, or anyrank)."""
-    wandb_images: bool = False
+    wandb_images: Annotated[bool, Tag.MAY_CHANGE] = False
     """Send pictures of validation samples to wandb."""
 
-    # What may differ when a run resumes. Data is judged by its contents, so its folder may move.
-    OF_ONE_JOB: ClassVar = {"out", "resume", "processes"}
-    HARMLESS: ClassVar = OF_ONE_JOB | {
-        *(
-            "data",
-            "skip_bad",
-            "init",
-            "max_steps",
-            "compile",
-            "recompute",
-            "threads",
-            "workers",
-            "start_method",
-            "persistent_workers",
-        ),
-        *("pin_memory", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "timeout"),
-        *("log_every", "wandb", "wandb_project", "wandb_images"),
-    }
-    ADJUSTABLE: ClassVar = {"epochs", "lr", "accumulate"}
-    PATHS: ClassVar[tuple[str, ...]] = ("data", "init")
-    NETWORK: ClassVar[set[str]] = set()  # what shapes the network and its input, and so is kept with the weights
-    OF_ITS_DATA: ClassVar[set[str]] = set()  # what does not carry over when a run is scored on other data
-    IN_WEIGHTS: ClassVar[set[str]] = set()  # what the state dict itself holds, so that loading one overrides it
+    @classmethod
+    def tagged(cls, tag: Tag) -> set[str]:
+        """Return the names of the options that have `tag`."""
+        return {name for name, field in cls.model_fields.items() if tag in field.metadata}
 
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
-        """A model's own defaults, which may depend on what the user has `chosen`."""
+        """Return a model's own defaults, which may depend on what the user has `chosen`."""
         return {}
+
+    @classmethod
+    def splits_other_data(cls, given: Mapping[str, Any]) -> bool:
+        """Whether data that the run has not seen needs a validation split too, instead of being scored whole."""
+        return False
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> Self:
         """Check the `given` values, and fill in the model's defaults and then the common ones."""
         try:
-            return cls(**cls.defaults(cls(**given)) | dict(given))
+            defaults = cls.defaults(cls(**given))
+            return cls(**(defaults | dict(given)))
         except ValidationError as error:
-            raise UsageError("\n".join(cls._explain(fault) for fault in error.errors())) from None
+            raise UsageError("\n".join(cls._explain(detail) for detail in error.errors())) from None
 
     @property
     def name(self) -> str:
-        """What the run's folder is called by default."""
+        """The default name of the run's folder."""
         return self.model
-
-    @property
-    def is_demo(self) -> bool:
-        """A demo set brings smaller defaults, which given weights would not fit."""
-        return not (self.data or self.init)
 
     @property
     def title(self) -> str:
         return self.model.removeprefix(f"{Path.cwd()}{os.sep}")
 
+    @property
+    def is_demo(self) -> bool:
+        """Whether the demo set's smaller defaults apply. They do not with --init, whose weights would not fit."""
+        return not (self.data or self.init)
+
+    @property
+    def micro_batch_size(self) -> int:
+        """The most samples that one process is expected to have room for."""
+        return max(1, self.batch_size // self.accumulate)
+
     def how_to_resume(self, folder: Path) -> str:
         return f"anyrank train --resume --out {shlex.quote(str(folder))}"
 
     def stored(self) -> dict[str, Any]:
-        """The options as a run folder keeps them: all but those that belong to one job of the run."""
-        return self.model_dump(mode="json", exclude=self.OF_ONE_JOB)
+        """Return the options as config.yaml keeps them."""
+        return self.model_dump(mode="json", exclude=self.tagged(Tag.NOT_STORED))
 
-    def of_network(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include=self.NETWORK)
+    def network_options(self) -> dict[str, Any]:
+        """Return the options that are stored with the weights."""
+        return self.model_dump(mode="json", include=self.tagged(Tag.SHAPES_NETWORK))
 
     @classmethod
-    def _explain(cls, fault: Mapping[str, Any]) -> str:
-        reason = fault["msg"].removeprefix("Value error, ")
-        if not fault["loc"]:
+    def _explain(cls, detail: Mapping[str, Any]) -> str:
+        """Turn one of pydantic's errors into a sentence about a flag."""
+        reason = detail["msg"].removeprefix("Value error, ")
+        if not detail["loc"]:
             return reason
-        name = str(fault["loc"][0])
-        if fault["type"] != "extra_forbidden":
-            return f"{flag(name)} cannot be {fault['input']!r}: {reason[0].lower()}{reason[1:]}."
-        close = difflib.get_close_matches(name, cls.model_fields, 1)
-        cure = f"Did you mean {flag(close[0])}?" if close else "--help lists the model's options."
-        return f"There is no option {name!r}. {cure}"
+        name = str(detail["loc"][0])
+        if detail["type"] != "extra_forbidden":
+            return f"{flag(name)} cannot be {detail['input']!r}: {reason[0].lower()}{reason[1:]}."
+        similar = difflib.get_close_matches(name, [*cls.model_fields, *ALIASES], n=1)
+        if similar:
+            return f"There is no option {name!r}. Did you mean {flag(similar[0])}?"
+        return f"There is no option {name!r}. --help lists the model's options."
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def replace_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the same options under anyrank's own names."""
+    for alias, name in ALIASES.items():
+        if alias in given and name in given:
+            raise UsageError(f"{alias!r} and {name!r} are two names for one option. Give only one of them.")
+    return {ALIASES.get(name, name): value for name, value in given.items()}
+
+
 def read_options(file: Path) -> dict[str, Any]:
-    """The options in a YAML file, still as text: `Options` knows which are numbers, and YAML does not."""
+    """Return the options in a YAML file, still as text. `Options` knows which are numbers, and YAML does not."""
     try:
         with file.open("rb") as stream:
             document = yaml.compose(stream, yaml.SafeLoader)
@@ -204,13 +232,20 @@ def read_options(file: Path) -> dict[str, Any]:
         raise UsageError(f"{file} must hold lines of the form `option: value`.")
 
     options: dict[str, Any] = {}
-    for key, value in document.value:
+    for key, node in document.value:
         name = str(key.value).lstrip("-").replace("-", "_")
-        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        is_list = isinstance(node, yaml.SequenceNode)
+        items = node.value if is_list else [node]
         if name in options or not all(isinstance(item, yaml.ScalarNode) for item in items):
             raise UsageError(f"{file}, line {key.start_mark.line + 1}: give {name!r} one plain value, once.")
-        texts = [None if item.tag.endswith(":null") else item.value for item in items]
-        options[name] = texts if isinstance(value, yaml.SequenceNode) else texts[0]
-    if (version := options.pop("format_version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
+        texts = [_text_of(item) for item in items]
+        options[name] = texts if is_list else texts[0]
+
+    version = options.pop("format_version", str(FORMAT_VERSION))
+    if version != str(FORMAT_VERSION):
         raise UsageError(f"{file} has format version {version}, which needs a newer release of anyrank.")
-    return options
+    return replace_aliases(options)
+
+
+def _text_of(node: yaml.ScalarNode) -> str | None:
+    return None if node.tag.endswith(":null") else node.value

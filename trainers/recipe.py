@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -12,14 +12,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from .errors import UsageError
 from .options import Schedule
 
-Terms = Mapping[str, Tensor]
+Terms = Mapping[str, Tensor]  # The named values that a loss returns, such as "loss", "kl" and "accuracy".
 Loss = Callable[..., Tensor | Terms]
 MakeOptimizer = Callable[..., Optimizer]
 MakeScheduler = Callable[..., LRScheduler]
 
 
-class Samples(Protocol):
-    """A dataset with a length."""
+class SizedDataset(Protocol):
+    """A map-style dataset with a length."""
 
     def __len__(self) -> int: ...
 
@@ -28,41 +28,41 @@ class Samples(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class CoupledLoss:
-    """A loss that compares samples with each other, in two halves so that it sees the whole global batch."""
+    """A loss that compares samples, such as a contrastive one. It has two halves, so that it sees the global batch."""
 
     embed: Callable[..., Any]
-    """`(model, batch)` to a tensor with a row for each sample, or a tuple or dict of such."""
+    """`embed(model, batch)` returns a tensor with a row for each sample, or a tuple or dict of such tensors."""
     combine: Callable[[Any, Any], Tensor | Terms]
-    """`(model, the same for the global batch)` to the batch's loss, or a dict with the key "loss"."""
+    """`combine(model, embeddings)` gets those of the global batch, and returns its loss or a dict with a "loss"."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LocalRule:
-    """Learning without gradients, in two halves so that it does not matter how a batch is cut."""
+    """Learning without gradients. It has two halves, so that it does not matter how a batch is split."""
 
     statistics: Callable[..., Terms]
-    """`(model, batch)` to tensors that are sums over the batch. One named "loss" is only logged."""
+    """`statistics(model, batch)` returns named sums over the samples. One named "loss" is only logged."""
     change: Callable[[Any, Terms, int], Terms]
-    """`(model, sums over the global batch, its size)` to the direction of each parameter, by name."""
+    """`change(model, sums, batch_size)` gets the global batch's sums, and returns a direction by parameter name."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
-    """Scores that fit something to the training samples' embeddings, and test it on held-out ones."""
+    """Scores that fit something to the training samples' embeddings and test it on held-out ones: a linear probe."""
 
     embed: Callable[..., Any]
-    """`(model, batch)` to a tensor with a row for each sample, or a tuple or dict of such. Nothing is augmented."""
+    """`embed(model, batch)` returns a tensor with a row for each sample, or a tuple or dict of such tensors."""
     score: Callable[[Any, Any], Mapping[str, Tensor | float]]
-    """`(the same for the whole training part, and for a held-out part)`, on the CPU, to named scores."""
+    """`score(training_embeddings, held_out_embeddings)` runs on the CPU and returns named scores."""
     every: int = 1
-    """Epochs between probes. The best weights are always probed at the end."""
+    """The number of epochs between probes. The best weights are always probed at the end."""
     samples: int | None = None
-    """Fit to at most so many training samples, evenly spaced."""
+    """The most training samples to fit to. They are evenly spaced, and never augmented."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Phase:
-    """A stretch of training by either a `loss` or a `rule`. What it leaves open comes from recipe and options."""
+    """Some epochs of training with either a `loss` or a `rule`. The recipe and the options fill in the rest."""
 
     name: str
     loss: Loss | CoupledLoss | None = None
@@ -70,9 +70,9 @@ class Phase:
     epochs: int | None = None
     lr: float | None = None
     parameters: Callable[[Any], Iterable[nn.Parameter]] | None = None
-    """`(model)` to the parameters that the loss trains. The others are frozen meanwhile."""
+    """`parameters(model)` returns the parameters that the loss trains. The others are frozen during the phase."""
     optimizer: MakeOptimizer | Optimizer | None = None
-    """As a recipe's. A rule's default is a plain step along its direction."""
+    """Like a recipe's optimizer. By default, a rule takes a plain step along its direction."""
     schedule: Schedule | MakeScheduler | None = None
 
     def __post_init__(self) -> None:
@@ -84,36 +84,36 @@ class Phase:
 class Recipe:
     """A model, its data, and either a `loss` or a list of `phases`.
 
-    A loss, `metrics`, `augment`, `embed` or `statistics` that has a parameter `keys` gets one int64 for each
-    sample, made from the seed, the epoch and the sample's index. `rand` and `randn` turn keys into noise.
+    A loss, `metrics`, `augment`, `embed` or `statistics` may have a parameter `keys`. It then gets one int64 for
+    each sample, made from the seed, the epoch and the sample's index. `rand` and `randn` turn keys into noise.
     """
 
     model: nn.Module
-    train: Samples
-    val: Samples | None = None
-    test: Samples | None = None
+    train: SizedDataset
+    val: SizedDataset | None = None
+    test: SizedDataset | None = None
     loss: Loss | CoupledLoss | None = None
-    """`(model, batch)` to one value for each sample or their mean, or a dict of such with the key "loss"."""
+    """`loss(model, batch)` returns one value for each sample, or their mean, or a dict of such with a "loss"."""
     phases: Sequence[Phase] = ()
     metrics: Loss | None = None
-    """Like a loss that returns a dict, but only for validation and test."""
+    """`metrics(model, batch)` is like a loss that returns a dict, but runs only for validation and test."""
     augment: Callable[..., Any] | None = None
-    """A training batch to another, on the device."""
+    """`augment(batch)` returns another batch. It runs on the device, and only in training."""
     collate: Callable[[list[Any]], Any] | None = None
-    """A list of samples to a batch, on the CPU."""
+    """`collate(samples)` returns a batch, like a DataLoader's `collate_fn`. It runs on the CPU."""
     optimizer: MakeOptimizer | Optimizer | None = None
-    """An optimiser, its class, or a function of `(parameters)` or `(parameters, lr)` that makes one."""
+    """An optimizer, its class, or a function of `(parameters)`, `(parameters, lr)` or `(model)` that makes one."""
     schedule: Schedule | MakeScheduler | None = None
-    """A function of `(optimizer, steps)` to a scheduler that moves each step, or `(optimizer, epochs)` each epoch."""
+    """`schedule(optimizer, steps)` returns a scheduler for each step, or `schedule(optimizer, epochs)` each epoch."""
     summarize: Callable[[Any, Terms], Terms] | None = None
-    """`(model, each term's mean over a whole part)` to scores that are not means themselves."""
+    """`summarize(model, means)` gets each term's mean over a split, and returns scores that are not means."""
     probe: Probe | None = None
     diagnose: Callable[[Mapping[str, Any]], str | None] | None = None
-    """`(row of metrics)` to a warning, or None. Each text is given once."""
+    """`diagnose(row)` gets each row of metrics, and returns a warning or None. Each text is shown once."""
     pictures: Callable[..., Mapping[str, Any]] | None = None
-    """`(model, batch)` to named stacks of images (count, 1 or 3, height, width) in [0, 1]."""
+    """`pictures(model, batch)` returns named stacks of images (count, 1 or 3, height, width) in [0, 1]."""
     monitor: str | None = "loss"
-    """The validation score that chooses the best weights and stops training early. With None, the last are best."""
+    """The validation score for choosing the best weights and for early stopping. With None, the last are best."""
     maximize: bool = False
     description: str = ""
     """A line about the data, shown when the run starts."""
@@ -129,34 +129,72 @@ class Recipe:
             raise UsageError("Each phase needs a name of its own.")
 
 
+class Captioned(NamedTuple):
+    """A picture for the report: a stack of images, each with a caption."""
+
+    images: Tensor
+    captions: Sequence[str]
+
+
+class Grid(NamedTuple):
+    """A picture for the report: a table of numbers, such as a confusion matrix."""
+
+    values: Tensor
+    rows: Sequence[str]
+    columns: Sequence[str]
+
+
+class Cases(NamedTuple):
+    """What a `pictures` function gets if it has a parameter `cases`."""
+
+    terms: Mapping[str, Tensor]  # Each term's value for every sample of the split.
+    rows: Sequence[int]  # The indices of the samples in the batch that is drawn.
+    names: Sequence[str]  # The names of those samples.
+
+
+Pictures = Mapping[str, Tensor | Captioned | Grid]
+
+
 def all_phases(recipe: Recipe) -> list[Phase]:
-    """A recipe's phases, or its loss as the only one, with the recipe's optimiser and schedule filled in."""
-    return [
-        replace(
-            phase,
-            optimizer=phase.optimizer or (recipe.optimizer if phase.loss else None),
-            schedule=phase.schedule or recipe.schedule,
-        )
-        for phase in recipe.phases or [Phase(name="train", loss=recipe.loss)]
-    ]
+    """Return a recipe's phases, or its loss as the only phase, with its optimizer and schedule filled in."""
+    phases = []
+    for phase in recipe.phases or [Phase(name="train", loss=recipe.loss)]:
+        optimizer = phase.optimizer
+        if optimizer is None and phase.loss:
+            optimizer = recipe.optimizer
+        phases.append(replace(phase, optimizer=optimizer, schedule=phase.schedule or recipe.schedule))
+    return phases
 
 
 def sample_name(dataset: Any, index: int) -> str:
     return dataset.sample_name(index) if hasattr(dataset, "sample_name") else str(index)
 
 
-class Keyed:
-    """One of a recipe's functions, made to take `keys=` whether or not it has a use for them."""
+class RecipeFunction:
+    """One of a recipe's functions. It can be called with `keys=`, whether or not it has such a parameter."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.wants_keys = function, "keys" in parameters_of(function)
+        self.function = function
+        self.takes_keys = "keys" in signature_of(function)
 
-    def __call__(self, *arguments: Any, keys: Tensor) -> Any:
-        return self.function(*arguments, keys=keys) if self.wants_keys else self.function(*arguments)
+    def __call__(self, *args: Any, keys: Tensor) -> Any:
+        if self.takes_keys:
+            return self.function(*args, keys=keys)
+        return self.function(*args)
 
 
-def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def signature_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Return the parameters of a function, or of a module's `forward`, by name."""
+    if isinstance(function, nn.Module):
+        function = function.forward
     try:
-        return inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
-    except ValueError:  # a built-in
+        return inspect.signature(function).parameters
+    except ValueError:  # A built-in function has no signature.
         return {}
+
+
+def required_arguments(function: Callable[..., Any]) -> list[str]:
+    """Return the names of a function's parameters that have no default."""
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    parameters = signature_of(function).values()
+    return [each.name for each in parameters if each.default is each.empty and each.kind not in variadic]

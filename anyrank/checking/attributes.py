@@ -1,44 +1,59 @@
-"""What a model keeps where `Module.to` does not look."""
+"""Tensors and modules that a model keeps in plain attributes, where `Module.to` does not look."""
 
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
-from anyrank.trainers import Place, attribute_line, slots
+from anyrank.trainers.dry_run.snapshot import attributes_of
+from anyrank.trainers.findings import SourceLocation, attribute_location
 
-from .devices import OWN_GPU, Tag, set_tag, tag_of
+from .devices import OWN_GPU, Placement, placement_of, set_placement
 from .faults import Faults
 
 
-def inspect_attributes(model: nn.Module, faults: Faults) -> dict[str, Place]:
-    """Report what is surely wrong. Tensors on the CPU may be moved when used, so those are tagged and returned."""
-    registered, on_cpu = {*model.modules(), *model.parameters(), *model.buffers()}, dict[str, Place]()
-    for slot, value in slots(model).items():
-        line = attribute_line(slot.module, slot.name, in_constructor=True)
-        for item in _held_by(value) if slot.is_plain else ():
-            if item in registered:
-                continue
+def inspect_attributes(model: nn.Module, faults: Faults) -> dict[str, SourceLocation]:
+    """Report the attributes that are surely wrong.
+
+    A tensor on the CPU is no fault if the model moves it when it uses it. Such attributes are marked, and returned
+    with the lines that assign them.
+    """
+    registered = {*model.modules(), *model.parameters(), *model.buffers()}
+    on_cpu = {}
+    for attribute, value in attributes_of(model).items():
+        if not attribute.is_plain:
+            continue
+        name = str(attribute)
+        assigned_at = attribute_location(attribute.module, attribute.name, in_constructor=True)
+        for item in _tensors_and_modules_in(value):
             tensors = [*item.parameters(), *item.buffers()] if isinstance(item, nn.Module) else [item]
-            tag = (tag_of(tensors[0]) if tensors else None) or Tag()
-            if tensors and isinstance(item, nn.Module | nn.Parameter):
-                faults.unregistered(line or tag.origin, str(slot))
+            if item in registered or not tensors:
+                continue
+            placement = placement_of(tensors[0]) or Placement()
+            location = assigned_at or placement.origin
+            if isinstance(item, nn.Module | nn.Parameter):
+                faults.unregistered(location, name)
                 for tensor in tensors:
-                    tensor.data = tensor.data.to(OWN_GPU)  # so that this one fault is not told again at each use
-            elif tag.on_gpu:
-                faults.pinned_attribute(line or tag.origin, str(slot))
-            elif isinstance(item, Tensor) and item.dim():
-                set_tag(item, Tag(origin=line or tag.origin, attribute=str(slot)))
-                on_cpu |= {str(slot): line} if line else {}
+                    tensor.data = tensor.data.to(OWN_GPU)  # Otherwise each use would report this fault again.
+            elif placement.on_gpu:
+                faults.pinned_attribute(location, name)
+            elif item.dim():
+                set_placement(item, Placement(origin=location, attribute=name))
+                if assigned_at:
+                    on_cpu[name] = assigned_at
     return on_cpu
 
 
-def _held_by(value: Any, depth: int = 4) -> Iterator[Tensor | nn.Module]:
-    """Looks into lists, dicts and objects such as distributions."""
+def _tensors_and_modules_in(value: Any, depth: int = 4) -> Iterator[Tensor | nn.Module]:
+    """Look into lists, dicts and objects such as distributions."""
     if isinstance(value, Tensor | nn.Module):
         yield value
-    elif depth and isinstance(value, Mapping | list | tuple | set):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _held_by(item, depth - 1)
-    elif depth and hasattr(value, "__dict__") and not isinstance(value, type | type(nn)):
-        yield from _held_by(vars(value), depth - 1)
+    elif depth == 0:
+        return
+    elif isinstance(value, Mapping | list | tuple | set):
+        items = value.values() if isinstance(value, Mapping) else value
+        for item in items:
+            yield from _tensors_and_modules_in(item, depth - 1)
+    elif hasattr(value, "__dict__") and not isinstance(value, type | ModuleType):
+        yield from _tensors_and_modules_in(vars(value), depth - 1)

@@ -1,43 +1,82 @@
-"""What the zoo's recipes share."""
+"""What the zoo's models share."""
 
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from anyrank.data import Parts
+from anyrank.inference.masks import overlay
 from anyrank.trainers import Cases, Grid, Options, Terms
 
 Batch = tuple[Tensor, Tensor]
 Facts = dict[str, Any]
-MOST_CLASSES_DRAWN = 40
+StateDict = Mapping[str, Tensor]
+
+MAX_CLASSES_IN_CONFUSION_MATRIX = 40
 
 
-def reading(options: Options) -> dict[str, Any]:
-    """The settings that every reader takes."""
+def reader_kwargs(options: Options) -> dict[str, Any]:
+    """Return the arguments that every reader in `anyrank.data` takes."""
     return {"val_fraction": options.val_fraction, "seed": options.seed, "skip_bad": options.skip_bad}
 
 
-def data_of(parts: Parts) -> dict[str, Any]:
-    """The fields of a recipe that come from its data."""
-    return {name: getattr(parts, name) for name in ("train", "val", "test", "description", "facts", "skipped")}
+def data_fields(data: Parts) -> dict[str, Any]:
+    """Return the fields of a recipe that come from its data."""
+    return {
+        "train": data.train,
+        "val": data.val,
+        "test": data.test,
+        "description": data.description,
+        "facts": data.facts,
+        "skipped": data.skipped,
+    }
 
 
-def verdicts(scores: Tensor, labels: Tensor, training: bool) -> Terms:
+def classification_terms(scores: Tensor, labels: Tensor, training: bool) -> Terms:
+    """Return the accuracy. In evaluation, also return what the confusion matrix and `eval --cases` need."""
     predicted = scores.argmax(1)
-    return {"accuracy": predicted == labels} | ({} if training else {"_label": labels, "_predicted": predicted})
+    terms = {"accuracy": predicted == labels}
+    if not training:
+        terms |= {"_label": labels, "_predicted": predicted}
+    return terms
 
 
-def draw_confusion(cases: Cases | None, facts: Facts) -> dict[str, Grid]:
+def draw_confusion_matrix(cases: Cases | None, facts: Facts) -> dict[str, Grid]:
     classes = facts["classes"]
-    if not cases or "_label" not in cases.terms or len(classes) > MOST_CLASSES_DRAWN:
+    if not cases or "_label" not in cases.terms or len(classes) > MAX_CLASSES_IN_CONFUSION_MATRIX:
         return {}
-    cells = torch.bincount(
-        cases.terms["_label"] * len(classes) + cases.terms["_predicted"], minlength=len(classes) ** 2
-    )
-    return {"Confusion: true classes down, predicted across": Grid(cells.view(len(classes), -1), classes, classes)}
+    cells = cases.terms["_label"] * len(classes) + cases.terms["_predicted"]
+    counts = torch.bincount(cells, minlength=len(classes) ** 2).view(len(classes), -1)
+    return {"Confusion: true classes down, predicted across": Grid(counts, classes, classes)}
 
 
-def short_names(cases: Cases | None, count: int) -> list[str]:
-    return [PurePath(name).name for name in cases.names] if cases else [""] * count
+def file_names(cases: Cases | None, count: int) -> list[str]:
+    """Return the names of the pictured samples, without their folders."""
+    if cases is None:
+        return [""] * count
+    return [PurePath(name).name for name in cases.names]
+
+
+def numbered_classes(count: int) -> list[str]:
+    return [str(index) for index in range(count)]
+
+
+def preview_image(dataset: Any, index: int) -> Tensor:
+    """Draw a sample that is an image, with its mask if it has one. A vector is drawn as one row of pixels."""
+    image, target = dataset[index]
+    is_mask = isinstance(target, Tensor) and target.dim() == 2
+    return as_rgb(image, target if is_mask else None)
+
+
+def as_rgb(image: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Return an image in [0, 1] with three channels, and with a tint on each foreground class of `mask`."""
+    while image.dim() < 3:
+        image = image[None]
+    planes = (255 * image.clamp(0, 1)).byte().numpy()
+    labels = np.zeros(image.shape[1:], int) if mask is None else mask.numpy()
+    pixels = np.array(overlay(planes, labels))
+    return torch.from_numpy(pixels).permute(2, 0, 1) / 255

@@ -1,15 +1,16 @@
-"""The Hebbian nets' recipe: a phase without gradients, then one with."""
+"""Hebbian nets: the features learn in a phase without gradients, and then a readout learns by backpropagation."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anyrank.data import Parts, load_images
+from anyrank.inference.classification import classify_images
 from anyrank.models import (
     HebbianBlock,
     HebbianNet,
@@ -24,95 +25,141 @@ from anyrank.models import (
 from anyrank.models.hebbian import output_shape
 from anyrank.trainers import Cases, LocalRule, Phase, Pictures, Probe, Recipe, Terms, UsageError, rand
 
-from .common import Batch, Facts, data_of, draw_confusion, reading, verdicts
+from .common import (
+    Batch,
+    Facts,
+    StateDict,
+    classification_terms,
+    data_fields,
+    draw_confusion_matrix,
+    numbered_classes,
+    reader_kwargs,
+)
 from .layers import Layer, parse_layers
+from .model import ZooModel
 from .options import HebbianOptions
 
 Net = HebbianNet | HebbianStack
-Learning = tuple[LocalRule | None, Callable[[Any], Terms]]  # the rule, and the shares of converged units
-PROBED_SAMPLES, PROBED_FEATURES = 2000, 1024
-FIRST_NORM = {"softhebb": 25, "frozen": 25, "krotov": 5, "oja": 1}  # of a unit's weights. Oja's diverges from more.
+
+PROBED_SAMPLES = 2000
+PROBED_FEATURES = 1024
+DRAWN_UNITS = 98
+# The initial norm of a unit's weights. Oja's rule diverges from a larger one.
+INITIAL_NORM = {"softhebb": 25, "frozen": 25, "krotov": 5, "oja": 1}
+
+
+class FeatureLearning(NamedTuple):
+    rule: LocalRule | None
+    converged: Callable[[Any], Terms]  # It takes the model, and returns each layer's share of converged units.
+
+
+def load_data(options: HebbianOptions, facts: Facts) -> Parts:
+    return load_images(
+        options.data,
+        size=tuple(facts["shape"][1:]) if facts else options.size,
+        channels=facts["shape"][0] if facts else options.channels,
+        classes=facts.get("classes"),
+        transforms=options.transforms,
+        **reader_kwargs(options),
+    )
 
 
 def network(options: HebbianOptions, facts: Facts) -> Net:
     if not options.layers:
         return HebbianNet(math.prod(facts["shape"]), options.hidden, len(facts["classes"]), power=options.power)
     blocks = nn.Sequential()
-    for number, layer in enumerate(parse_layers(options.layers), 1):
-        synapses = _synapses(layer, output_shape(blocks, facts["shape"]))
+    for number, layer in enumerate(parse_layers(options.layers), start=1):
+        synapses = _make_synapses(layer, output_shape(blocks, facts["shape"]))
         if not options.is_supervised(number):
-            nn.init.normal_(
-                synapses.weight.requires_grad_(False), std=FIRST_NORM[layer.rule] / synapses.weight[0].numel() ** 0.5
-            )
+            fan_in = synapses.weight[0].numel()
+            synapses.weight.requires_grad_(False)
+            nn.init.normal_(synapses.weight, std=INITIAL_NORM[layer.rule] / fan_in**0.5)
         blocks.append(HebbianBlock(synapses, power=layer.power, pool=layer.pool))
     return HebbianStack(facts["shape"], list(blocks), len(facts["classes"]))
 
 
-def load(options: HebbianOptions, known: Facts) -> Parts:
-    channels, size = (known["shape"][0], tuple(known["shape"][1:])) if known else (options.channels, options.size)
-    return load_images(
-        options.data,
-        size=size,
-        channels=channels,
-        classes=known.get("classes"),
-        transforms=options.transforms,
-        **reading(options),
+def _make_synapses(layer: Layer, input_shape: torch.Size) -> nn.Linear | nn.Conv2d:
+    if layer.kind == "linear":
+        return nn.Linear(input_shape.numel(), layer.units, bias=False)
+    same_padding = layer.dilation * (layer.kernel - 1) // 2
+    return nn.Conv2d(
+        input_shape[0],
+        layer.units,
+        layer.kernel,
+        stride=layer.stride,
+        padding=same_padding if layer.padding is None else layer.padding,
+        dilation=layer.dilation,
+        bias=False,
+        padding_mode="reflect",
     )
 
 
-def recipe(options: HebbianOptions, parts: Parts) -> Recipe:
+def recipe(options: HebbianOptions, data: Parts) -> Recipe:
     def readout_loss(model: Net, batch: Batch, keys: Tensor) -> Terms:
         images, labels = batch
         if options.dropout and model.training:
-            logits = model(images, (rand(keys, model.readout.in_features) >= options.dropout) / (1 - options.dropout))
+            is_kept = rand(keys, model.readout.in_features) >= options.dropout
+            logits = model(images, is_kept / (1 - options.dropout))
         else:
             logits = model(images)
-        return {"loss": F.cross_entropy(logits, labels, reduction="none"), **verdicts(logits, labels, model.training)}
+        losses = F.cross_entropy(logits, labels, reduction="none")
+        return {"loss": losses, **classification_terms(logits, labels, model.training)}
 
-    rule, converged = _layer_by_layer(options) if options.layers else _one_layer(options)
-    phases = [Phase(name="readout", loss=readout_loss)]
-    if rule and options.hebbian_epochs:
-        schedule = {"epochs": options.hebbian_epochs, "lr": options.hebbian_lr, "schedule": "linear"}
-        phases.insert(0, Phase(name="hebbian", rule=rule, **schedule))  # type: ignore[arg-type]
+    learning = _learn_layer_by_layer(options) if options.layers else _learn_one_layer(options)
+    phases = []
+    if learning.rule and options.hebbian_epochs:
+        epochs = options.hebbian_epochs
+        phases.append(
+            Phase(name="hebbian", rule=learning.rule, epochs=epochs, lr=options.hebbian_lr, schedule="linear")
+        )
+    phases.append(Phase(name="readout", loss=readout_loss))
+
     return Recipe(
-        model=network(options, parts.facts),
+        model=network(options, data.facts),
         phases=phases,
-        summarize=lambda model, _means: converged(model),
-        probe=_probe(options.probe_every, len(parts.classes)) if options.probe_every else None,
-        pictures=partial(draw, facts=parts.facts),
+        summarize=lambda model, _means: learning.converged(model),
+        probe=_ridge_probe(options.probe_every, len(data.classes)) if options.probe_every else None,
+        pictures=partial(draw, facts=data.facts),
         monitor="accuracy",
         maximize=True,
-        **data_of(parts),
+        **data_fields(data),
     )
 
 
-def _one_layer(options: HebbianOptions) -> Learning:
+def _learn_one_layer(options: HebbianOptions) -> FeatureLearning:
     rule = KrotovRule(options.p, options.k, options.delta)
 
     def statistics(model: HebbianNet, batch: Batch) -> Terms:
-        change, distances = rule.statistics(model.weight, batch[0].flatten(1))
+        images, _ = batch
+        change, distances = rule.statistics(model.weight, images.flatten(1))
         return {"change": change, "loss": distances.sum()}
 
-    def change(model: HebbianNet, sums: Terms, samples: int) -> Terms:
-        return {"weight": rule.direction(sums["change"], model.weight, samples)}
+    def change(model: HebbianNet, sums: Terms, batch_size: int) -> Terms:
+        return {"weight": rule.direction(sums["change"], model.weight, batch_size)}
 
-    return LocalRule(statistics=statistics, change=change), lambda model: {"converged": rule.converged(model.weight)}
+    def converged(model: HebbianNet) -> Terms:
+        return {"converged": rule.converged(model.weight)}
+
+    return FeatureLearning(LocalRule(statistics=statistics, change=change), converged)
 
 
-def _layer_by_layer(options: HebbianOptions) -> Learning:
-    layers = enumerate(parse_layers(options.layers), 1)
-    learners = {number: each for number, each in layers if each.rule != "frozen" and not options.is_supervised(number)}
-    if not learners:
-        return None, lambda _model: {}
-    layerwise = Layerwise({f"blocks.{n - 1}.synapses": _rule(each) for n, each in learners.items()})
+def _learn_layer_by_layer(options: HebbianOptions) -> FeatureLearning:
+    rules = {}  # By the layer's number, which counts from 1.
+    for number, layer in enumerate(parse_layers(options.layers), start=1):
+        if layer.rule != "frozen" and not options.is_supervised(number):
+            rules[number] = _make_rule(layer)
+    if not rules:
+        return FeatureLearning(None, lambda _model: {})
+    layerwise = Layerwise({f"blocks.{number - 1}.synapses": rule for number, rule in rules.items()})
 
     def converged(model: HebbianStack) -> Terms:
-        return {f"converged_{n}": share for n, share in zip(learners, layerwise.converged(model).values(), strict=True)}
+        shares = layerwise.converged(model).values()
+        return {f"converged_{number}": share for number, share in zip(rules, shares, strict=True)}
 
-    return LocalRule(statistics=layerwise.statistics, change=layerwise.change), converged
+    return FeatureLearning(LocalRule(statistics=layerwise.statistics, change=layerwise.change), converged)
 
 
-def _rule(layer: Layer) -> HebbianRule:
+def _make_rule(layer: Layer) -> HebbianRule:
     if layer.rule == "krotov":
         return KrotovRule(layer.p, layer.k, layer.delta, rate=layer.rate)
     if layer.rule == "oja":
@@ -120,46 +167,59 @@ def _rule(layer: Layer) -> HebbianRule:
     return SoftHebbRule(layer.inverse_temperature, rate=layer.rate)
 
 
-def _synapses(layer: Layer, inputs: torch.Size) -> nn.Linear | nn.Conv2d:
-    if layer.kind == "linear":
-        return nn.Linear(inputs.numel(), layer.units, bias=False)
-    padding = layer.dilation * (layer.kernel - 1) // 2 if layer.padding is None else layer.padding
-    geometry = layer.kernel, layer.stride, padding, layer.dilation
-    return nn.Conv2d(inputs[0], layer.units, *geometry, bias=False, padding_mode="reflect")
+def _ridge_probe(every: int, classes: int) -> Probe:
+    """A ridge readout of the features as they stand. Feature maps are pooled, so that it takes only a second."""
 
-
-def _probe(every: int, classes: int) -> Probe:
-    """A ridge readout of the features as they stand. Maps are pooled, so that it takes a second."""
-
-    def embed(model: Net, batch: Batch) -> tuple[Tensor, Tensor]:
-        features = model.features(batch[0])
+    def embed(model: Net, batch: Batch) -> Batch:
+        images, labels = batch
+        features = model.features(images)
         if features.dim() == 4:
-            side = min(*features.shape[2:], max(1, math.isqrt(PROBED_FEATURES // features.shape[1])))
-            features = F.adaptive_avg_pool2d(features, side)
-        return features.flatten(1), batch[1]
+            _, channels, height, width = features.shape
+            side = max(1, math.isqrt(PROBED_FEATURES // channels))
+            features = F.adaptive_avg_pool2d(features, min(height, width, side))
+        return features.flatten(1), labels
 
-    def score(seen: Batch, unseen: Batch) -> Terms:
-        return {"probe_accuracy": (linear_probe(*seen, unseen[0], classes) == unseen[1]).double().mean()}
+    def score(train: Batch, held_out: Batch) -> Terms:
+        features, labels = held_out
+        predicted = linear_probe(*train, features, classes)
+        return {"probe_accuracy": (predicted == labels).double().mean()}
 
     return Probe(embed=embed, score=score, every=every, samples=PROBED_SAMPLES)
 
 
 def draw(model: Net, _batch: Batch, facts: Facts, cases: Cases | None = None) -> Pictures:
-    first = next(model.parameters())[:98]
-    fields = F.normalize(first.flatten(1), math.inf).view(
-        -1, *(first.shape[1:] if first.dim() == 4 else facts["shape"])
-    )
-    fields = fields if fields.shape[1] == 3 else fields.mean(1, keepdim=True)
-    return {"Receptive fields of the first layer": fields / 2 + 0.5, **draw_confusion(cases, facts)}
+    weights = next(model.parameters())[:DRAWN_UNITS]
+    shape = weights.shape[1:] if weights.dim() == 4 else facts["shape"]
+    fields = F.normalize(weights.flatten(1), p=math.inf).view(-1, *shape)
+    if fields.shape[1] != 3:
+        fields = fields.mean(1, keepdim=True)
+    return {"Receptive fields of the first layer": fields / 2 + 0.5, **draw_confusion_matrix(cases, facts)}
 
 
-def options_of(weights: Terms) -> dict[str, Any]:
+def options_from_weights(weights: StateDict) -> dict[str, Any]:
     return {"hidden": len(weights["weight"]), "layers": []}
 
 
-def facts_of(options: HebbianOptions, weights: Terms) -> Facts:
+def facts_from_weights(options: HebbianOptions, weights: StateDict) -> Facts:
     channels = options.channels or 1
-    if not options.size and options.layers:
-        raise UsageError("These weights do not tell the size of their images. Give --size, and --channels for colour.")
-    size = options.size or (math.isqrt(weights["weight"].shape[1] // channels),) * 2
-    return {"shape": [channels, *size], "classes": list(map(str, range(len(weights["readout.weight"]))))}
+    size = options.size
+    if size is None:
+        if options.layers:
+            raise UsageError(
+                "These weights do not tell the size of their images. Give --size, and --channels for colour."
+            )
+        side = math.isqrt(weights["weight"].shape[1] // channels)
+        size = (side, side)
+    return {"shape": [channels, *size], "classes": numbered_classes(len(weights["readout.weight"]))}
+
+
+MODEL = ZooModel(
+    options=HebbianOptions,
+    load_data=load_data,
+    network=network,
+    recipe=recipe,
+    predict=classify_images,
+    without_augmentation={"transforms": []},
+    options_from_weights=options_from_weights,
+    facts_from_weights=facts_from_weights,
+)

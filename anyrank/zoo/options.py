@@ -1,7 +1,8 @@
-"""Each zoo model's options and defaults. They are apart from the recipes so that `--help` needs no torch."""
+"""The options and defaults of the built-in models. They have their own file so that `--help` needs no torch."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -15,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from anyrank.trainers import Options
+from anyrank.trainers import Options, Tag
 
 from .layers import parse_layers
 
@@ -32,31 +33,38 @@ def _sides(axes: int, example: str) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
-_SPELT = PlainSerializer(lambda size: "x".join(map(str, size)))
-Size = Annotated[tuple[PositiveInt, PositiveInt], _sides(2, "HEIGHTxWIDTH such as 640x512"), _SPELT]
-Size3D = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], _sides(3, "three such as 99x117x95"), _SPELT]
+_AS_TEXT = PlainSerializer(lambda size: "x".join(map(str, size)))
+Size = Annotated[tuple[PositiveInt, PositiveInt], _sides(2, "HEIGHTxWIDTH such as 640x512"), _AS_TEXT]
+Size3D = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], _sides(3, "three such as 99x117x95"), _AS_TEXT]
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class UVAEOptions(Options):
+class ZooOptions(Options):
+    """The base of a zoo model's options. The model's name is stored with its weights."""
+
+    model: Annotated[str, Tag.SHAPES_NETWORK]
+    """What to train."""
+
+
+class UVAEOptions(ZooOptions):
     """A U-Net with a variational latent, for segmentation. --data takes a folder of images/ and masks/."""
 
-    size: Size = (128, 128)
+    size: Annotated[Size, Tag.SHAPES_NETWORK] = (128, 128)
     """Images are resized to this: one side, or HEIGHTxWIDTH."""
-    margin: NonNegativeInt | None = None
+    margin: Annotated[NonNegativeInt | None, Tag.SHAPES_NETWORK] = None
     """Keep an image's proportions: fit it inside --size less this margin on each side, and pad it."""
     channels: PositiveInt | None = None
     """Input channels (default: as the images have)."""
     classes: Annotated[int, Field(ge=2, le=256)] | None = None
     """Classes, background included (default: as the masks have)."""
-    width: PositiveInt = 8
+    width: Annotated[PositiveInt, Tag.SHAPES_NETWORK] = 8
     """Channels of the first layer. The published weights have 16."""
-    latent: PositiveInt = 8
+    latent: Annotated[PositiveInt, Tag.SHAPES_NETWORK] = 8
     """Dimensions of z."""
-    unet_only: bool = False
+    unet_only: Annotated[bool, Tag.SHAPES_NETWORK] = False
     """Leave out the latent and its encoder."""
-    published: bool = False
+    published: Annotated[bool, Tag.SHAPES_NETWORK] = False
     """Build the published network exactly, with its softplus and one-channel ReLUs."""
     beta: NonNegativeFloat = 1.0
     """The weight of the KL term."""
@@ -66,10 +74,8 @@ class UVAEOptions(Options):
     """The share of training images that get a covered half or blurred discs."""
     warp: Annotated[float, Field(ge=0, le=0.5)] = 0.05
     """Move and stretch each training image by up to this share of its sides, and turn it by as many radians."""
-    equalize: bool = True
-    """Equalise each image's histogram."""
-
-    NETWORK: ClassVar = {"model", "size", "margin", "width", "latent", "unet_only", "published", "equalize"}
+    equalize: Annotated[bool, Tag.SHAPES_NETWORK] = True
+    """Equalize each image's histogram."""
 
     @model_validator(mode="after")
     def _leaves_room(self) -> Self:
@@ -79,31 +85,43 @@ class UVAEOptions(Options):
 
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
-        common = {"epochs": 60, "batch_size": 8, "lr": 1e-2, "schedule": "cosine", "warmup": 20, "clip": 1.0}
-        return common | {"val_fraction": 0.2} | ({"size": 64, "epochs": 20, "lr": 5e-3} if chosen.is_demo else {})
+        defaults = {
+            "epochs": 60,
+            "batch_size": 8,
+            "lr": 1e-2,
+            "schedule": "cosine",
+            "warmup": 20,
+            "clip": 1.0,
+            "val_fraction": 0.2,
+        }
+        if chosen.is_demo:
+            defaults |= {"size": 64, "epochs": 20, "lr": 5e-3}
+        return defaults
 
 
-class SNNOptions(Options):
-    """A spiking CNN for event cameras. --data takes nmnist, or a folder of [PART/]CLASS/RECORDING."""
+class SNNOptions(ZooOptions):
+    """A spiking CNN for event cameras. --data takes nmnist, or a folder of [SPLIT/]CLASS/RECORDING."""
 
-    time_steps: Annotated[int, Field(ge=2, lt=2**15)] = 30
+    time_steps: Annotated[int, Field(ge=2, lt=2**15), Tag.SHAPES_NETWORK] = 30
     """Frames that each recording is cut into."""
     sensor: Size | None = None
     """The sensor's size: one side, or HEIGHTxWIDTH (default: as far as the events reach)."""
-    size: Size | None = None
+    size: Annotated[Size | None, Tag.SHAPES_NETWORK] = None
     """Bin the sensor's pixels down to this size (default: keep them)."""
-    widths: Annotated[list[PositiveInt], OneOrMore, Field(min_length=1, max_length=6)] = Field([12, 32])
+    widths: Annotated[list[PositiveInt], OneOrMore, Field(min_length=1, max_length=6), Tag.SHAPES_NETWORK] = Field(
+        [12, 32]
+    )
     """The channels of each convolution. Their number is the depth."""
-    kernel_size: PositiveInt = 5
+    kernel_size: Annotated[PositiveInt, Tag.SHAPES_NETWORK] = 5
     """The side of each convolution's kernel."""
-    beta: Share = 0.5
+    beta: Annotated[Share, Tag.SHAPES_NETWORK, Tag.IN_STATE_DICT] = 0.5
     """The share of its potential that a membrane keeps from one frame to the next."""
-    learn_beta: bool = False
+    learn_beta: Annotated[bool, Tag.SHAPES_NETWORK] = False
     """Let each layer learn its beta."""
-    threshold: PositiveFloat = 1.0
+    threshold: Annotated[PositiveFloat, Tag.SHAPES_NETWORK, Tag.IN_STATE_DICT] = 1.0
     """The potential at which a neuron fires."""
     surrogate: Literal["atan", "fast_sigmoid", "sigmoid"] = "atan"
-    """snnTorch's stand-in for a spike's gradient."""
+    """snnTorch's surrogate gradient for a spike."""
     loss: Literal["mse_count", "ce_count"] = "mse_count"
     """snnTorch's loss on the output's spike counts."""
     shift: Annotated[int, Field(ge=0, lt=2**13)] = 1
@@ -114,20 +132,18 @@ class SNNOptions(Options):
     """Stretch or shrink each of its sides by up to this share."""
     erase: Share = 0.0
     """Drop its events in a random square with up to this share of each side."""
-    backend: Literal["auto", "snntorch"] = "auto"
+    backend: Annotated[Literal["auto", "snntorch"], Tag.MAY_CHANGE] = "auto"
     """auto takes the fastest kernel that gives snnTorch's results, and says which."""
-
-    HARMLESS: ClassVar = Options.HARMLESS | {"backend"}
-    NETWORK: ClassVar = {"model", "time_steps", "size", "widths", "kernel_size", "beta", "learn_beta", "threshold"}
-    IN_WEIGHTS: ClassVar = {"beta", "threshold"}
 
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
-        demo = {"epochs": 8, "time_steps": 15, "batch_size": 8, "beta": 0.9, "lr": 2e-3} if chosen.is_demo else {}
-        return {"epochs": 15, "lr": 5e-3, "schedule": "cosine"} | demo
+        defaults = {"epochs": 15, "lr": 5e-3, "schedule": "cosine"}
+        if chosen.is_demo:
+            defaults |= {"epochs": 8, "time_steps": 15, "batch_size": 8, "beta": 0.9, "lr": 2e-3}
+        return defaults
 
 
-_OF_CONVOLUTIONS = {"hebbian_epochs": 12, "probe_every": 4, "epochs": 10, "batch_size": 32, "lr": 3e-4, "dropout": 0.5}
+_CONV_DEFAULTS = {"hebbian_epochs": 12, "probe_every": 4, "epochs": 10, "batch_size": 32, "lr": 3e-4, "dropout": 0.5}
 HEBBIAN_PRESETS: dict[str, dict[str, Any]] = {
     "quick": {"p": 2, "k": 2, "delta": 0.4, "hebbian_lr": 0.04, "batch_size": 100},
     "mnist": {"p": 3, "k": 7, "delta": 0.4, "hebbian_lr": 0.04, "batch_size": 100},
@@ -138,7 +154,7 @@ HEBBIAN_PRESETS: dict[str, dict[str, Any]] = {
             "conv,64,pool=max,rule=krotov",
             "conv,256,pool=average,rule=krotov",
         ],
-        **_OF_CONVOLUTIONS,
+        **_CONV_DEFAULTS,
     },
     "softhebb": {
         "layers": [
@@ -146,60 +162,60 @@ HEBBIAN_PRESETS: dict[str, dict[str, Any]] = {
             "conv,128,pool=max,power=1.4,rate=0.5,inverse-temperature=0.65",
         ],
         "hebbian_lr": 0.08,
-        **_OF_CONVOLUTIONS,
+        **_CONV_DEFAULTS,
     },
 }
-OF_KROTOVS_LAYER = ("hidden", "p", "k", "delta", "power")
+KROTOV_LAYER_OPTIONS = ("hidden", "p", "k", "delta", "power")
+ImageTransform = Literal["random-resized-crop", "flip", "rotate", "jitter"]
 
 
-class HebbianOptions(Options):
+class HebbianOptions(ZooOptions):
     """Features by a Hebbian rule, then a readout, to which --epochs, --lr and --schedule belong.
 
-    --data takes mnist, fashion-mnist, cifar10, IDX or NumPy files, or a folder of [PART/]CLASS/IMAGE.
+    --data takes mnist, fashion-mnist, cifar10, IDX or NumPy files, or a folder of [SPLIT/]CLASS/IMAGE.
     """
 
-    preset: Literal["quick", "mnist", "cifar10", "krotov-conv", "softhebb"] = "quick"
+    preset: Annotated[Literal["quick", "mnist", "cifar10", "krotov-conv", "softhebb"], Tag.SHAPES_NETWORK] = "quick"
     """Defaults for the options below. The last two are convolutional nets, and the others Krotov's one layer."""
-    layers: Annotated[list[str], OneOrMore] = Field([])
+    layers: Annotated[list[str], OneOrMore, Tag.SHAPES_NETWORK] = Field([])
     """In place of Krotov's layer, words such as conv,32,kernel=5,pool=max,rule=softhebb or linear,200,rule=oja."""
-    supervised_from: PositiveInt | None = None
+    supervised_from: Annotated[PositiveInt | None, Tag.SHAPES_NETWORK] = None
     """From this one of --layers on, counting from 1, they learn with the readout by backpropagation."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of the features of --layers that the readout does not see in training."""
-    probe_every: NonNegativeInt = 10
+    probe_every: Annotated[NonNegativeInt, Tag.MAY_CHANGE] = 10
     """Epochs between ridge readouts of the features, which show whether they improve. 0 has none."""
-    hidden: PositiveInt = 400
+    hidden: Annotated[PositiveInt, Tag.SHAPES_NETWORK] = 400
     """The units of Krotov's layer, to which --p, --k, --delta and --power belong too."""
-    p: Annotated[float, Field(ge=2)] = 2.0
+    p: Annotated[float, Field(ge=2), Tag.SHAPES_NETWORK] = 2.0
     """The norm in which rows converge to length 1."""
-    k: Annotated[int, Field(ge=2)] = 2
+    k: Annotated[int, Field(ge=2), Tag.SHAPES_NETWORK] = 2
     """The rank of the unit that is pushed away from a sample."""
-    delta: NonNegativeFloat = 0.4
+    delta: Annotated[NonNegativeFloat, Tag.SHAPES_NETWORK] = 0.4
     """The strength of that push."""
     hebbian_epochs: NonNegativeInt = 60
     """Epochs of the rule: for Krotov's layer, three times --epochs unless given. 0 leaves the features random."""
     hebbian_lr: PositiveFloat = 0.04
     """The rule's first learning rate, which falls linearly by epoch."""
-    power: Annotated[float, Field(ge=1)] = 4.5
+    power: Annotated[float, Field(ge=1), Tag.SHAPES_NETWORK] = 4.5
     """The readout sees relu(W x) to this power."""
-    size: Size | None = None
+    size: Annotated[Size | None, Tag.SHAPES_NETWORK] = None
     """Images are resized to this (default: their commonest size, scaled down to at most 64)."""
-    channels: PositiveInt | None = None
+    channels: Annotated[PositiveInt | None, Tag.SHAPES_NETWORK] = None
     """Input channels (default: as the images have)."""
-    transforms: Annotated[list[Literal["random-resized-crop", "flip", "rotate", "jitter"]], OneOrMore] = Field([])
+    transforms: Annotated[list[ImageTransform], OneOrMore, Tag.DATA_SPECIFIC] = Field([])
     """torchvision transforms for training images, in this order."""
-
-    NETWORK: ClassVar = {"model", "preset", "size", "channels", "layers", "supervised_from", *OF_KROTOVS_LAYER}
-    HARMLESS: ClassVar = Options.HARMLESS | {"probe_every"}
-    OF_ITS_DATA: ClassVar = {"transforms"}
 
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
         epochs = chosen.epochs if "epochs" in chosen.model_fields_set else 20
-        schedule = {"epochs": epochs, "hebbian_epochs": 3 * epochs, "lr": 1e-2, "schedule": "cosine"}
-        preset = HEBBIAN_PRESETS[chosen.preset]
-        narrow = {} if chosen.layers or "layers" in preset else {"hidden": 100}
-        return schedule | {"log_every": 100} | preset | ({"batch_size": 25} | narrow if chosen.is_demo else {})
+        defaults = {"epochs": epochs, "hebbian_epochs": 3 * epochs, "lr": 1e-2, "schedule": "cosine", "log_every": 100}
+        defaults |= HEBBIAN_PRESETS[chosen.preset]
+        if chosen.is_demo:
+            defaults["batch_size"] = 25
+            if not chosen.layers and "layers" not in defaults:
+                defaults["hidden"] = 100
+        return defaults
 
     def is_supervised(self, layer: int) -> bool:
         return self.supervised_from is not None and layer >= self.supervised_from
@@ -215,8 +231,8 @@ class HebbianOptions(Options):
         layers = self.layers if "layers" in self.model_fields_set else HEBBIAN_PRESETS[self.preset].get("layers", [])
         if (self.supervised_from or 0) > len(layers) or (self.dropout and not layers):
             raise ValueError(f"--supervised-from and --dropout refer to --layers, of which there are {len(layers)}.")
-        for name in OF_KROTOVS_LAYER if layers else ():
-            if getattr(self, name) != type(self).model_fields[name].default:
+        for name in KROTOV_LAYER_OPTIONS:
+            if layers and getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"--{name}, and presets that set it, do not apply to --layers, which have their own.")
         if self.k > self.hidden:
             raise ValueError(f"--k {self.k} needs at least as many units, but --hidden is {self.hidden}.")
@@ -226,14 +242,14 @@ class HebbianOptions(Options):
 ViewTransform = Literal["flip", "crop", "blur", "rotate", "noise", "cutout"]
 
 
-class BarlowOptions(Options):
+class BarlowOptions(ZooOptions):
     """Self-supervision on two views of 3D volumes. --data takes a folder of NIfTI files, a BIDS tree or a .npy."""
 
-    size: Size3D = (64, 64, 64)
+    size: Annotated[Size3D, Tag.SHAPES_NETWORK] = (64, 64, 64)
     """Volumes are resized to this: one side, or three such as 99x117x95."""
     target: Annotated[list[str], OneOrMore] = Field([])
     """Columns of the table of subjects to probe for. y-aware also trains with the first."""
-    table: str | None = None
+    table: Annotated[str | None, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC, Tag.PATH] = None
     """The table of subjects (default: participants.tsv, or the only table beside the data)."""
     group: str | None = None
     """The table's column that tells which scans are of one subject (default: its ids)."""
@@ -251,29 +267,31 @@ class BarlowOptions(Options):
     """What may happen to a view, each with probability 0.5."""
     strength: Annotated[float, Field(gt=0, le=2)] = 0.4
     """Scales crop, blur, rotation and noise. 1 is the published recipe, which needs far more steps to learn from."""
-    width: PositiveInt = 16
+    width: Annotated[PositiveInt, Tag.SHAPES_NETWORK] = 16
     """Channels of the first layer. The encoder gives 8 times as many features."""
-    projection: Annotated[int, Field(ge=2)] = 1024
+    projection: Annotated[int, Field(ge=2), Tag.SHAPES_NETWORK] = 1024
     """Dimensions that the loss sees."""
-    probe_every: PositiveInt = 10
+    probe_every: Annotated[PositiveInt, Tag.MAY_CHANGE] = 10
     """Epochs between linear probes."""
-
-    HARMLESS: ClassVar = Options.HARMLESS | {"table", "probe_every"}
-    OF_ITS_DATA: ClassVar = {"table"}
-    PATHS: ClassVar = (*Options.PATHS, "table")
-    NETWORK: ClassVar = {"model", "size", "width", "projection"}
 
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
-        demo = {"size": 24, "epochs": 30, "projection": 256, "target": ["age", "sex"]} if chosen.is_demo else {}
-        return {
+        defaults = {
             "epochs": 100,
             "batch_size": 16,
             "lr": 3e-4,
             "schedule": "cosine",
             "warmup": 10,
             "val_fraction": 0.2,
-        } | demo
+        }
+        if chosen.is_demo:
+            defaults |= {"size": 24, "epochs": 30, "projection": 256, "target": ["age", "sex"]}
+        return defaults
+
+    @classmethod
+    def splits_other_data(cls, given: Mapping[str, Any]) -> bool:
+        """A probe needs some subjects to fit to, and others to score on."""
+        return bool(given.get("target"))
 
     @model_validator(mode="after")
     def _has_samples_to_compare(self) -> Self:

@@ -48,10 +48,6 @@ class MaskEncoding:
             return f"{len(self.values)} classes with mask values {', '.join(self.classes)}"
         return f"foreground where the mask is above {self.threshold:g}"
 
-    def __repr__(self) -> str:
-        # This text is hashed into the cache key of decoded masks. Changing it would decode them all again.
-        return f"Convention(values={self.values!r}, threshold={self.threshold!r})"
-
 
 class Mask(NamedTuple):
     """The files of one mask: a single file, or a left and a right half."""
@@ -70,12 +66,11 @@ def measure_mask(mask: Mask) -> np.ndarray:
 
 def decode_masks_once(masks: Sequence[Mask], size: Size, margin: int | None, encoding: MaskEncoding) -> Arrays:
     """Return the class indices of all `masks`, from the cache if possible."""
-    # The names of the keyword arguments are hashed into the cache key too.
-    return decode_once(masks, decode_mask, size=size, margin=margin, convention=encoding)
+    return decode_once(masks, decode_mask, size=size, margin=margin, encoding=encoding)
 
 
-def decode_mask(mask: Mask, size: Size, margin: int | None, convention: MaskEncoding) -> np.ndarray:
-    return fit_mask(_read_mask(mask), size, margin, encoding=convention)
+def decode_mask(mask: Mask, size: Size, margin: int | None, encoding: MaskEncoding) -> np.ndarray:
+    return fit_mask(_read_mask(mask), size, margin, encoding)
 
 
 def fit_mask(values: np.ndarray, size: Size, margin: int | None, encoding: MaskEncoding) -> np.ndarray:

@@ -9,7 +9,7 @@ from jobs import ANYRANK, ROOT, command
 from toys import SMALL_ZOO, small
 
 from anyrank.arguments import parse_training
-from anyrank.checking import find_faults
+from anyrank.commands.check import find_faults
 
 EXAMPLES = sorted(file for file in (ROOT / "examples/faults").glob("*.py") if file.stem != "toy")
 PREAMBLE = """
@@ -38,7 +38,7 @@ def marked(file):
 
 
 def located(findings):
-    return [(*(each.place or (None, None)), each.kind, each.is_error) for each in findings]
+    return [(*(each.location or (None, None)), each.kind, each.is_error) for each in findings]
 
 
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)

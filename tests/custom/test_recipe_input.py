@@ -54,7 +54,7 @@ def weighted():
         (lambda: {"monitor": "acuracy"}, "monitors 'acuracy'.*loss"),
     ],
 )
-def test_is_refused_with_the_cure(fields, message, tmp_path):
+def test_is_refused_with_the_fix(fields, message, tmp_path):
     with pytest.raises(anyrank.UsageError, match=message):
         anyrank.train(simple(**fields()), out=tmp_path, **QUICK)
     anyrank.train(simple(), out=tmp_path, **QUICK)  # the folder is still free
@@ -161,4 +161,4 @@ def test_a_draw_that_starts_late_is_named_too(tmp_path):
 
     (model := mlp()).register_buffer("steps", torch.tensor(0))
     (warning,) = anyrank.train(simple(model, loss=loss), out=tmp_path, **QUICK | {"epochs": 3}).summary["warnings"]
-    assert f"test_own_input.py:{loss.__code__.co_firstlineno + 2}: This random draw did not come up" in warning
+    assert f"test_recipe_input.py:{loss.__code__.co_firstlineno + 2}: This random draw did not come up" in warning

@@ -7,8 +7,8 @@ from jobs import largest_gap, spawn
 from own_recipes import SOUND
 
 import anyrank
-from anyrank.trainers import building
-from anyrank.trainers.sampler import GlobalBatches
+from anyrank.trainers.batching.rng import seeded_for_building
+from anyrank.trainers.batching.sampler import GlobalBatchSampler
 
 EXACT = {"precision": "fp64", "epochs": 3, "batch_size": 4, "log_every": 1, "wandb": "disabled", "threads": 1}
 ACCUMULATED = [own_recipes.coupled, own_recipes.coupled_with_dropout_and_batch_norm, own_recipes.padded_transformer]
@@ -58,16 +58,16 @@ def test_resumes_exactly(recipe, runs, tmp_path):
 
 def plain_loop(make, loss, optimise):
     """Three epochs over the same batches, with nothing of the trainer."""
-    with building(seed=0):
+    with seeded_for_building(seed=0):
         recipe = make()
     model, (inputs, labels) = recipe.model.double(), recipe.train.tensors
     optimizer, after_step, after_epoch = optimise(recipe)
-    sampler = GlobalBatches(10, 4, seed=0, training=True)
+    sampler = GlobalBatchSampler(10, 4, seed=0, training=True)
     for epoch in range(3):
         sampler.seek(epoch)
-        for ticket in sampler:
+        for spec in sampler:
             optimizer.zero_grad()
-            loss(model, (inputs[ticket.indices].double(), labels[ticket.indices])).backward()
+            loss(model, (inputs[spec.indices].double(), labels[spec.indices])).backward()
             optimizer.step()
             after_step()
         after_epoch()
@@ -85,7 +85,7 @@ def test_a_coupled_loss_equals_the_whole_batchs(name, runs):
     assert abs(expected["temperature"] - 2) > 1e-6
 
 
-def test_own_optimisers_and_schedules_equal_a_plain_loop(runs):
+def test_own_optimizers_and_schedules_equal_a_plain_loop(runs):
     def by_epoch(recipe):
         optimizer = recipe.optimizer(recipe.model)
         return optimizer, tuple, recipe.schedule(optimizer, 3).step
@@ -93,12 +93,12 @@ def test_own_optimisers_and_schedules_equal_a_plain_loop(runs):
     def by_step(recipe):
         return recipe.optimizer, recipe.schedule(recipe.optimizer, 9).step, tuple
 
-    for make, optimise in ((own_recipes.own_optimiser, by_epoch), (own_recipes.one_cycle, by_step)):
+    for make, optimise in ((own_recipes.own_optimizer, by_epoch), (own_recipes.one_cycle, by_step)):
         assert largest_gap(runs(make, 3).weights, plain_loop(make, own_recipes.mean_loss, optimise)) < 1e-9
 
 
-def test_lr_rescales_an_own_optimiser_and_warm_up_leaves_its_schedule_alone(tmp_path):
-    run = anyrank.train(own_recipes.own_optimiser, out=tmp_path, lr=0.8, warmup=4, **EXACT)
+def test_lr_rescales_an_own_optimizer_and_warm_up_leaves_its_schedule_alone(tmp_path):
+    run = anyrank.train(own_recipes.own_optimizer, out=tmp_path, lr=0.8, warmup=4, **EXACT)
     assert [row["lr"] for row in run.history] == pytest.approx([0.2, 0.4, 0.6, 0.4, 0.4, 0.4, 0.2, 0.2, 0.2])
 
 

@@ -118,6 +118,17 @@ def test_every_form_of_table_joins_by_id(text, encoding, study):
     assert parts.remarks == ["1 scan(s) have no age, and are left out of its probe."]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_accents_survive_every_encoding(encoding, tmp_path):
+    (tmp_path / "table.csv").write_bytes("id,site\n1,Zürich\n2,Šibenik €\n".encode(encoding))
+    assert Table(tmp_path / "table.csv").column("site") == ["Zürich", "Šibenik €"]
+
+
+def test_a_byte_that_no_encoding_explains_spoils_only_its_own_cell(tmp_path):
+    (tmp_path / "table.csv").write_bytes(b"id,age,note\n1,30,M\x81ller\n2,40,\n")
+    assert Table(tmp_path / "table.csv").column("age") == ["30", "40"]
+
+
 @given(
     values=st.lists(st.floats(-1e6, 1e6), min_size=3, max_size=8, unique=True),
     delimiter=st.sampled_from("\t;,"),

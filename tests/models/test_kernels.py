@@ -160,10 +160,8 @@ def compare_the_scan_with_snntorch(device):
 def test_the_triton_scan_gives_snntorchs_results_in_the_interpreter():
     pytest.importorskip("triton")
     program = "import test_kernels; test_kernels.compare_the_scan_with_snntorch('cpu')"
-    assert (
-        "compared"
-        in command(sys.executable, "-c", program, env={"TRITON_INTERPRET": "1"}, cwd=ROOT / "tests").wait().output
-    )
+    env = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT / "tests")}
+    assert "compared" in command(sys.executable, "-c", program, env=env, cwd=ROOT / "tests/models").wait().output
 
 
 @pytest.mark.gpu(1)

@@ -58,7 +58,7 @@ def test_the_compared_runs_learn_in_every_layer_and_feel_their_augmentation(mode
 
 
 @pytest.mark.parametrize("model", ["snn", "hebbian", *(pytest.param(m, marks=SLOW) for m in ("uvae", "barlow"))])
-def test_accumulation_with_empty_slices_and_forked_workers(model, alone, tmp_path):
+def test_accumulation_with_padding_samples_and_forked_workers(model, alone, tmp_path):
     flags = ["--accumulate", 2]
     train(tmp_path, *small(model), *EXACT, *flags, "--workers", 1, processes=3)
     assert_same_run(tmp_path, alone(model, *flags))

@@ -14,11 +14,12 @@ from toys import SMALL_ZOO, TOY, small, toy, toy_loss, toy_recipe
 
 from anyrank.arguments import parse_training
 from anyrank.recipes import build_recipe
-from anyrank.trainers import Recipe, wire
-from anyrank.trainers.loop import Trainer
-from anyrank.trainers.recipe import Keyed, all_phases
-from anyrank.trainers.sampler import GlobalBatches
-from anyrank.trainers.schedules import lr_factor
+from anyrank.trainers import Recipe
+from anyrank.trainers.batching.sampler import GlobalBatchSampler
+from anyrank.trainers.distributed import socket_all_reduce
+from anyrank.trainers.optim import lr_factor
+from anyrank.trainers.recipe import RecipeFunction, all_phases
+from anyrank.trainers.trainer import Trainer
 
 
 def mean_loss(state, part):
@@ -39,11 +40,11 @@ def test_equals_a_plain_pytorch_loop(processes, accumulate, clip, tmp_path):
     model, (inputs, labels) = recipe.model.double(), recipe.train.tensors
     optimizer = torch.optim.SGD(model.parameters(), 0.2, momentum=0.9, weight_decay=0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 15)
-    sampler, losses, rates, norms = GlobalBatches(18, 4, seed=0, training=True), [], [], []
+    sampler, losses, rates, norms = GlobalBatchSampler(18, 4, seed=0, training=True), [], [], []
     for epoch in range(3):
         sampler.seek(epoch)
-        for ticket in sampler:
-            parts = torch.tensor(ticket.indices).split(4 // accumulate)
+        for spec in sampler:
+            parts = torch.tensor(spec.indices).split(4 // accumulate)
             loss = torch.cat([toy_loss(model, (inputs[part].double(), labels[part])) for part in parts]).mean()
             optimizer.zero_grad()
             loss.backward()
@@ -152,7 +153,7 @@ def test_recipes_follow_their_input_to_another_device_and_read_nothing_back(mode
         batch = recipe.augment(batch, keys)
     for phase in all_phases(recipe):
         work = phase.loss or phase.rule.statistics
-        terms = Keyed(getattr(work, "embed", work))(recipe.model, batch, keys=keys)
+        terms = RecipeFunction(getattr(work, "embed", work))(recipe.model, batch, keys=keys)
         terms = work.combine(recipe.model, terms) if hasattr(work, "combine") else terms
         assert {value.device.type for value in terms.values()} == {"meta"}
         if phase.loss:
@@ -171,14 +172,14 @@ class PrintReads(TorchFunctionMode):
 
 def print_reads_in_steps():
     toy()()
-    wire.MOST_RANKS = 0  # as on GPUs, which never take that short cut
-    step = Trainer._step
+    socket_all_reduce.MAX_WORLD_SIZE = 0  # as on GPUs, which never use the socket
+    step = Trainer._train_batch
 
     def watched(self, batch):
         with PrintReads():
             step(self, batch)
 
-    Trainer._step = watched
+    Trainer._train_batch = watched
 
 
 def test_a_step_reads_from_the_device_once(tmp_path):

@@ -14,8 +14,8 @@ from anyrank.arguments import parse_training
 from anyrank.models import barlow_terms, linear_probe, spread, y_aware_loss
 from anyrank.models.probe import PENALTIES
 from anyrank.recipes import build_recipe
-from anyrank.trainers import building
-from anyrank.trainers.sampler import GlobalBatches
+from anyrank.trainers.batching.rng import seeded_for_building
+from anyrank.trainers.batching.sampler import GlobalBatchSampler
 from anyrank.zoo.barlow import warn_of_collapse
 
 
@@ -55,11 +55,11 @@ def take_one_step(root, everything):
 
 
 def after_a_plain_step(loss):
-    with building(seed=0):
+    with seeded_for_building(seed=0):
         recipe = build_recipe(options_for(loss))
-    model, ticket = recipe.model.double(), next(iter(GlobalBatches(10, 7, seed=0, training=True)))
-    batch = [part.double() for part in torch.utils.data.default_collate([recipe.train[i] for i in ticket.indices])]
-    first, second, values = recipe.loss.embed(model, batch, torch.tensor(ticket.keys))
+    model, spec = recipe.model.double(), next(iter(GlobalBatchSampler(10, 7, seed=0, training=True)))
+    batch = [part.double() for part in torch.utils.data.default_collate([recipe.train[i] for i in spec.indices])]
+    first, second, values = recipe.loss.embed(model, batch, torch.tensor(spec.keys))
     PLAIN[loss](first, second, values[:, 0]).backward()
     assert all(parameter.grad.abs().max() > 1e-4 for parameter in model.parameters())
     return {name: parameter.detach() - parameter.grad for name, parameter in model.named_parameters()}
@@ -124,7 +124,7 @@ def test_the_probe_is_ridge_with_the_best_left_out_penalty():
 def test_the_probe_stands_beside_its_baselines_and_sees_the_right_weights(tmp_path):
     options = parse_training([*small("barlow"), "--epochs", "2", "--precision", "fp64", "--wandb", "disabled"])
     run = anyrank.train(**options.model_dump() | {"out": tmp_path})
-    with building(seed=0):
+    with seeded_for_building(seed=0):
         recipe = build_recipe(options)
     (x, y), (unseen, truth) = (torch.utils.data.default_collate(list(part)) for part in (recipe.train, recipe.test))
 

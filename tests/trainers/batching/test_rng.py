@@ -5,14 +5,14 @@ import pytest
 import torch
 from toys import Noisy, toy_recipe
 
-from anyrank.trainers.keys import fold, rand, randn
-from anyrank.trainers.loader import KeyedDataset
-from anyrank.trainers.sampler import Ticket
+from anyrank.trainers.batching.loader import MicroBatchDataset
+from anyrank.trainers.batching.rng import fold_in, rand, randn
+from anyrank.trainers.batching.sampler import MicroBatchSpec
 
 
 def test_fold_is_splitmix64():
     published = [6457827717110365317, 3203168211198807973, 9817491932198370423]  # the sequence of seed 1234567
-    assert [value % 2**64 for value in fold(1234567, torch.arange(3)).tolist()] == published
+    assert [value % 2**64 for value in fold_in(1234567, torch.arange(3)).tolist()] == published
 
 
 @pytest.mark.parametrize("draw", [rand, randn])
@@ -40,9 +40,9 @@ def test_uniform_noise_never_rounds_up_to_one():
 
 
 def test_a_datasets_draws_follow_the_key_and_leave_the_global_generators_alone():
-    dataset = KeyedDataset(Noisy(toy_recipe().train), torch.float32)
+    dataset = MicroBatchDataset(Noisy(toy_recipe().train), torch.float32)
     before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
-    inputs, _ = dataset.__getitems__(Ticket([0, 0, 0], [7, -8, 7], True, 3, True, 0, 0)).data
+    inputs, _ = dataset.__getitems__(MicroBatchSpec([0, 0, 0], [7, -8, 7], False, 3, True, 0, 0)).data
     assert torch.equal(inputs[0], inputs[2])
     assert not torch.equal(inputs[0], inputs[1])
     assert torch.equal(before[0], torch.get_rng_state())

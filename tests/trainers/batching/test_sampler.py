@@ -2,7 +2,7 @@ from accelerate.data_loader import BatchSamplerShard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anyrank.trainers.sampler import GlobalBatches
+from anyrank.trainers.batching.sampler import GlobalBatchSampler
 
 shapes = {
     "samples": st.integers(1, 70),
@@ -12,19 +12,21 @@ shapes = {
 }
 
 
-def dealt(samples, size, processes=1, epoch=0, start=0, seed=0, **settings):
+def dealt(samples, size, processes=1, epoch=0, start=0, seed=0, accumulate=1, **settings):
     """Global batches, as lists of parts, as lists of (index, key), put together from what Accelerate deals out."""
-    sampler = GlobalBatches(samples, size, seed=seed, processes=processes, **settings)
+    sampler = GlobalBatchSampler(
+        samples, size, seed=seed, world_size=processes, accumulation_steps=accumulate, **settings
+    )
     sampler.seek(epoch, start)
     ranks = [BatchSamplerShard(sampler, processes, rank, even_batches=False) for rank in range(processes)]
     assert [len(rank) for rank in ranks] == [len(list(rank)) for rank in ranks]
     batches, parts = [], []
-    for tickets in zip(*ranks, strict=True):
-        assert all(ticket.indices for ticket in tickets)
-        assert len({(ticket.total, ticket.last) for ticket in tickets}) == 1
-        parts.append([pair for t in tickets if t.counted for pair in zip(t.indices, t.keys, strict=True)])
-        if tickets[0].last:
-            assert sum(map(len, parts)) == tickets[0].total
+    for specs in zip(*ranks, strict=True):
+        assert all(spec.indices for spec in specs)
+        assert len({(spec.global_batch_size, spec.sync_gradients) for spec in specs}) == 1
+        parts.append([pair for t in specs if not t.is_padding for pair in zip(t.indices, t.keys, strict=True)])
+        if specs[0].sync_gradients:
+            assert sum(map(len, parts)) == specs[0].global_batch_size
             batches, parts = [*batches, parts], []
     assert not parts
     return batches

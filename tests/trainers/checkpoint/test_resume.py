@@ -17,9 +17,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from toys import SMALL_ZOO, TOY, during_step, small, toy
 
-from anyrank.trainers import checkpoints
-from anyrank.trainers.checkpoints import read_checkpoint
-from anyrank.trainers.loop import Trainer
+from anyrank.trainers.checkpoint import serialization
+from anyrank.trainers.checkpoint.serialization import read_checkpoint
+from anyrank.trainers.trainer import Trainer
 
 FP64 = ("--precision", "fp64")
 slow = pytest.mark.slow
@@ -204,7 +204,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, paused, unint
 
 
 def test_a_checkpoint_from_a_later_release_is_not_taken_for_damaged(paused, monkeypatch):
-    monkeypatch.setattr(checkpoints, "FORMAT_VERSION", 0)
+    monkeypatch.setattr(serialization, "FORMAT_VERSION", 0)
     with pytest.raises(RuntimeError, match="format version 1, which needs a newer release"):
         read_checkpoint(paused / "checkpoints/step-000000007.safetensors")
 

@@ -11,8 +11,8 @@ import torch
 from jobs import ACCELERATE, ANYRANK, command, rows, start_training, summary, train, weights
 from toys import TOY, during_step, rank, small, toy, toy_loss
 
-from anyrank.trainers.checkpoints import read_checkpoint
-from anyrank.trainers.sampler import GlobalBatches
+from anyrank.trainers.batching.sampler import GlobalBatchSampler
+from anyrank.trainers.checkpoint.serialization import read_checkpoint
 
 SAVING = [*TOY, "--epochs", 2, "--checkpoint-every", 2]
 ENDLESS = ["--epochs", 10**6]
@@ -68,7 +68,7 @@ def test_ctrl_c_saves_even_if_it_has_ended_the_program_that_read_the_output(tmp_
 
 
 def fourth_batch():
-    return list(GlobalBatches(18, 4, seed=0, training=True))[3].indices
+    return list(GlobalBatchSampler(18, 4, seed=0, training=True))[3].indices
 
 
 def with_non_finite(recipe, where):

@@ -10,8 +10,9 @@ from accelerate.commands.config.config_args import ClusterConfig
 from jobs import ACCELERATE, ANYRANK, CPU_ONLY, ROOT, command, free_port, start_training, summary, train
 from toys import SMALL_ZOO, TOY, toy
 
-from anyrank.trainers import UsageError, processes_to_start
-from anyrank.trainers.ranks import _share_of_cores
+from anyrank.trainers import UsageError
+from anyrank.trainers.distributed.launch import processes_to_start
+from anyrank.trainers.distributed.process_state import threads_per_process
 
 CONFIGS = ROOT / "accelerate_configs"
 BRIEF = ["--model", "hebbian", "--max-steps", 2, "--wandb", "disabled"]
@@ -114,8 +115,8 @@ def test_a_users_thread_setting_stands_but_a_launchers_does_not(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert _share_of_cores() == 1
+    assert threads_per_process() == 1
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "any")
-    assert _share_of_cores() == 3
+    assert threads_per_process() == 3
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
-    assert _share_of_cores() == 5
+    assert threads_per_process() == 5

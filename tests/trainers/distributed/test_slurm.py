@@ -1,4 +1,4 @@
-"""The manual's SLURM script, with stand-ins for SLURM's commands that run two nodes on this machine."""
+"""The manual's SLURM script, with mocks of SLURM's commands that run two nodes on this machine."""
 
 import os
 import re

@@ -15,8 +15,9 @@ from toys import SMALL_ZOO, small
 import anyrank
 from anyrank.arguments import parse_training
 from anyrank.models import UVAE, TwinNet
-from anyrank.trainers import Recipe, Stage
-from anyrank.trainers.recompute import recomputing
+from anyrank.trainers import Recipe
+from anyrank.trainers.dry_run.runner import DryRunner
+from anyrank.trainers.invariance.activation_checkpoint import activation_checkpointing
 
 EXACT = {"precision": "fp64", "batch_size": 4, "max_steps": 4, "wandb": "disabled", "threads": 1}
 
@@ -98,9 +99,9 @@ def kept_for_backward(model, x):
 )
 def test_keeps_less_for_backward(make, shape, factor):
     model, x = make(), torch.rand(2, *shape)
-    forward = Stage(Recipe(model=model, train=[x], loss=print), x.device, x.dtype).forward
+    forward = DryRunner(Recipe(model=model, train=[x], loss=print), x.device, x.dtype).context
     before = kept_for_backward(model, x)
-    with recomputing(model, forward) as has_blocks:
+    with activation_checkpointing(model, forward) as has_blocks:
         assert has_blocks
         assert before / kept_for_backward(model, x) > factor
     assert kept_for_backward(model, x) == before

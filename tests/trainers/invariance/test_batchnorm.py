@@ -7,9 +7,10 @@ import torch.distributed as dist
 from jobs import spawn
 from torch import nn
 
-from anyrank.trainers import Options, batchnorm
-from anyrank.trainers.batchnorm import CrossRankBatchNorm
-from anyrank.trainers.ranks import Ranks
+from anyrank.trainers import Options
+from anyrank.trainers.distributed.context import DistributedContext
+from anyrank.trainers.invariance import batchnorm
+from anyrank.trainers.invariance.batchnorm import CrossRankBatchNorm
 
 
 class WithActivation(nn.BatchNorm2d):
@@ -27,25 +28,27 @@ LAYERS = [
 
 
 def compare_with_plain_batch_norm():
-    ranks = Ranks(Options(model="none", threads=1))
-    own = [slice(0, 4), slice(4, 5), None][ranks.index]  # uneven, and the third has a stand-in
+    distributed = DistributedContext(Options(model="none", threads=1))
+    own = [slice(0, 4), slice(4, 5), None][distributed.rank]  # uneven, and the third has a padding sample
     torch.manual_seed(0)
     installed = ExitStack()
     for make, shape in LAYERS:
-        plain = make().double().to(ranks.device)
+        plain = make().double().to(distributed.device)
         for parameter in plain.parameters():
             nn.init.normal_(parameter)
         spanning = copy.deepcopy(plain)
-        installed.enter_context(CrossRankBatchNorm().installed(spanning)).counted = own is not None
+        installed.enter_context(CrossRankBatchNorm().installed(spanning)).is_padding = own is None
 
         for training in (True, True, False):
-            x, upstream = torch.randn(2, 5, *shape, dtype=torch.float64).to(ranks.device)
+            x, upstream = torch.randn(2, 5, *shape, dtype=torch.float64).to(distributed.device)
             x = (x + 100).to(memory_format=torch.channels_last if x.dim() == 4 else torch.preserve_format)
             mine = x[own or slice(1)].clone().requires_grad_()
             expected, actual = plain.train(training)(x.requires_grad_()), spanning.train(training)(mine)
             expected.backward(upstream)
             actual.backward(upstream[own] if own else torch.zeros_like(actual))
-            if own or ranks.device.type not in batchnorm.NATIVE:  # there a stand-in passes unchanged
+            if (
+                own or distributed.device.type not in batchnorm.SYNC_BATCH_NORM_DEVICES
+            ):  # there a padding sample passes unchanged
                 torch.testing.assert_close(actual, expected[own or slice(1)], atol=1e-11, rtol=0)
             torch.testing.assert_close(mine.grad, x.grad[own] if own else 0 * mine, atol=1e-11, rtol=0)
 
@@ -53,7 +56,7 @@ def compare_with_plain_batch_norm():
         for parameter, reference in zip(spanning.parameters(), plain.parameters(), strict=True):
             dist.all_reduce(total := torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
             torch.testing.assert_close(total, reference.grad, atol=1e-10, rtol=0)
-    print(f"compared on {ranks.count}")
+    print(f"compared on {distributed.world_size}")
 
 
 def test_equals_plain_batch_norm_on_the_whole_batch():
@@ -103,9 +106,9 @@ def with_cuda_kernels_on_the_cpu():
     torch.batch_norm_stats = lambda x, eps: (rows(x).mean(0), (rows(x).var(0, correction=0) + eps).rsqrt())
     torch.batch_norm_gather_stats_with_counts, torch.batch_norm_elemt = gather, normalise
     torch.batch_norm_backward_reduce, torch.batch_norm_backward_elemt = reduce, back
-    batchnorm.NATIVE, batchnorm._Normalise = {"cpu"}, None
+    batchnorm.SYNC_BATCH_NORM_DEVICES, batchnorm._Normalize = {"cpu"}, None
     compare_with_plain_batch_norm()
 
 
-def test_the_gpu_path_takes_uneven_slices_and_stand_ins():
+def test_the_gpu_path_takes_uneven_micro_batches_and_padding_samples():
     assert spawn(with_cuda_kernels_on_the_cpu, processes=3).wait().output.count("compared on 3") == 3

@@ -8,19 +8,19 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from anyrank.trainers import Keyed
-from anyrank.trainers.draws import KeyedDraws
-from anyrank.trainers.keys import fold
+from anyrank.trainers.batching.rng import fold_in
+from anyrank.trainers.invariance.random_ops import PerSampleRNGMode
+from anyrank.trainers.recipe import RecipeFunction
 
 
 def run(draws, function, keys, width=2000):
     x = torch.ones(len(keys), 2, width, requires_grad=True)
-    with draws.keyed_by(keys):
-        return x, Keyed(function)(x, keys=keys)
+    with draws.using_keys(keys):
+        return x, RecipeFunction(function)(x, keys=keys)
 
 
 def taught(function):
-    draws, records = KeyedDraws(), ([], [])
+    draws, records = PerSampleRNGMode(), ([], [])
     for record, samples in zip(records, (2, 3), strict=True):
         with draws.recording(record):
             run(draws, function, torch.arange(samples))
@@ -47,7 +47,7 @@ def taught(function):
     ],
 )
 def test_keeps_the_distribution_and_follows_the_sample_whatever_the_batch_or_padding(function, mean, std):
-    draws, keys = taught(function), fold(7, torch.arange(10))
+    draws, keys = taught(function), fold_in(7, torch.arange(10))
     values = run(draws, function, keys)[1].double()
     assert (values.mean().item(), values.std().item()) == pytest.approx((mean, std), abs=0.03 * std)
     assert (values.flatten(1).corrcoef() - torch.eye(10)).abs().max() < 0.07
@@ -80,5 +80,5 @@ def test_each_call_gets_other_noise_even_from_one_line():
 )
 def test_what_cannot_be_keyed_soundly_is_left_alone_and_named(function):
     draws = taught(function)
-    assert [draw.place.file for draw in draws.unkeyed] == [__file__]
-    assert {plan.axis for plan in draws.plans.values()} == {None}
+    assert [draw.location.file for draw in draws.unkeyed_ops] == [__file__]
+    assert {plan.batch_axis for plan in draws.plans.values()} == {None}

@@ -21,9 +21,9 @@ import wandb
 from jobs import CPU_ONLY, command, rows, summary, train
 from toys import TOY, Noisy, during_step, rank, small, toy
 
-from anyrank.trainers import health
-from anyrank.trainers.health import Diagnosis, Vitals, as_metrics, read_vitals
-from anyrank.trainers.tracker import _has_login
+from anyrank.trainers.metrics import memory
+from anyrank.trainers.metrics.memory import RankStats, ResourceWarnings, read_rank_stats, stats_columns
+from anyrank.trainers.metrics.trackers import _has_login
 
 
 def wandb_rows(run, keys):
@@ -32,7 +32,7 @@ def wandb_rows(run, keys):
 
 
 def with_ballast_and_slow_data(recipe):
-    health.LASTING_SECONDS = 0
+    memory.LASTING_SECONDS = 0
     recipe.model.ballast = b"x" * 2**29 * rank()
     return replace(recipe, train=Slow(recipe.train))
 
@@ -156,8 +156,8 @@ def test_a_terminal_gets_one_bar_with_loss_speed_and_time_left(tmp_path):
     ],
 )
 def test_only_a_large_and_lasting_imbalance_is_worth_a_warning(readings, warned):
-    diagnosis = Diagnosis()
-    assert sum(len(diagnosis.warnings([Vitals(mib, mib) for mib in row], 5)) for row in readings) == warned
+    diagnosis = ResourceWarnings()
+    assert sum(len(diagnosis.check([RankStats(mib, mib) for mib in row], 5)) for row in readings) == warned
 
 
 def test_a_gpus_readings_become_columns_and_a_stray_context_one_warning(monkeypatch):
@@ -166,8 +166,8 @@ def test_a_gpus_readings_become_columns_and_a_stray_context_one_warning(monkeypa
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda index: index < 2, raising=False)
-    ranks, diagnosis = [Vitals(4, 4, 4), read_vitals(torch.device("cuda", 1))], Diagnosis()
-    row = as_metrics(ranks, 1)
+    ranks, diagnosis = [RankStats(4, 4, 4), read_rank_stats(torch.device("cuda", 1))], ResourceWarnings()
+    row = stats_columns(ranks, 1)
     assert [row[f"memory/rank1{kind}_mib"] for kind in ("", "_peak", "_reserved")] == [1, 2, 3]
-    (warning,) = diagnosis.warnings(ranks, 1) + diagnosis.warnings(ranks, 1)
+    (warning,) = diagnosis.check(ranks, 1) + diagnosis.check(ranks, 1)
     assert "Rank 1 has started CUDA on GPU 0" in warning

@@ -1,0 +1,116 @@
+"""`anyrank check`: a recipe is loaded and given a dry run on a pretend GPU, which `checking/` provides."""
+
+import textwrap
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+import torch._dynamo  # It inspects torch while it loads, and must see the real one.
+
+from anyrank.checking.attributes import inspect_attributes
+from anyrank.checking.cuda import pretend_cuda
+from anyrank.checking.devices import CPU, OWN_GPU, PretendGPU
+from anyrank.checking.faults import Faults
+from anyrank.recipes import build_recipe
+from anyrank.trainers import CoupledLoss, Options, RecipeWarning, RunError
+from anyrank.trainers.batching.rng import seeded_for_building
+from anyrank.trainers.dry_run.checks import run_checks
+from anyrank.trainers.dry_run.runner import FIRST_HALF, DryRunner, initialize_lazy_modules, recipe_calls
+from anyrank.trainers.findings import Finding, error_location
+from anyrank.trainers.optim import make_optimizer
+from anyrank.trainers.recipe import all_phases
+
+
+def find_faults(options: Options) -> list[Finding]:
+    """Return the findings in the order of their lines. A warning is left out if its line also has an error."""
+    faults = Faults()
+    gpu = PretendGPU(faults)
+    with warnings.catch_warnings(record=True) as caught, pretend_cuda(gpu), seeded_for_building(options.seed):
+        warnings.simplefilter("always", RecipeWarning)
+        try:
+            _check_in_fp32(options, gpu)
+        except RunError:
+            raise
+        except Exception as error:
+            problem = f"The recipe fails on a few samples with {type(error).__name__}: {error}."
+            faults.add(Finding("crash", error_location(error), problem, "Mend that, and check again."))
+        if not faults.errors():
+            with suppress(Exception):  # Not all code runs in fp64.
+                _check_in_fp64(options, faults)
+    for warning in caught:
+        if warning.category is RecipeWarning:
+            faults.add(Finding("recipe", None, str(warning.message), "", is_error=False))
+
+    lines_with_errors = {finding.location for finding in faults.errors() if finding.location}
+    kept = [finding for finding in faults.all() if finding.is_error or finding.location not in lines_with_errors]
+    return sorted(kept, key=lambda finding: finding.location or ("", 0))
+
+
+def format_findings(findings: Sequence[Finding]) -> str:
+    if not findings:
+        return "No faults found."
+    errors = sum(finding.is_error for finding in findings)
+    verdict = f"{errors} error(s), {len(findings) - errors} warning(s)."
+    return "\n\n".join([*map(_format_finding, findings), verdict])
+
+
+def _format_finding(finding: Finding) -> str:
+    heading = f"{'error' if finding.is_error else 'warning'}: {finding.kind}"
+    lines = [f"{finding.location}: {heading}" if finding.location else heading]
+    if finding.location and finding.location.source:
+        lines.append(f"    > {finding.location.source}")
+
+    wrapper = textwrap.TextWrapper(110, initial_indent="    ", subsequent_indent="    ", break_long_words=False)
+    lines += wrapper.wrap(finding.problem)
+    if finding.fix:
+        lines += wrapper.wrap(f"Fix: {finding.fix}")
+    return "\n".join(lines)
+
+
+def _check_in_fp32(options: Options, gpu: PretendGPU) -> None:
+    options = options.model_copy(update={"precision": "fp32"})
+    recipe = build_recipe(options)
+    with gpu.loading_data():
+        for call in recipe_calls(recipe):
+            DryRunner(recipe, CPU, torch.float32).fetch(call, FIRST_HALF)
+
+    initialize_lazy_modules(recipe, CPU, torch.float32)
+    recipe.model.to(OWN_GPU)
+    attributes_on_cpu = inspect_attributes(recipe.model, gpu.faults)
+    runner = DryRunner(recipe, OWN_GPU, torch.float32)
+    _run_whole_batch_functions(runner)
+    for phase in all_phases(recipe):
+        make_optimizer(recipe.model, list(recipe.model.parameters()), phase, options)
+    for attribute in attributes_on_cpu.keys() - gpu.used_attributes:
+        gpu.faults.unused_attribute(attributes_on_cpu[attribute], attribute)
+
+    for finding in run_checks(runner):
+        gpu.faults.add(finding)
+    for plan in runner.rng_mode.plans.values():
+        if plan.batch_axis is not None and not plan.op.is_dropout:
+            gpu.faults.implicitly_keyed_draw(plan.op.location)
+
+
+def _check_in_fp64(options: Options, faults: Faults) -> None:
+    """Rounding hides a faint coupling between samples in fp32, but not in fp64."""
+    recipe = build_recipe(options.model_copy(update={"precision": "fp64"}))
+    initialize_lazy_modules(recipe, CPU, torch.float32)
+    recipe.model.to(OWN_GPU, torch.float64)
+    for finding in run_checks(DryRunner(recipe, OWN_GPU, torch.float64)):
+        faults.add(finding)
+
+
+def _run_whole_batch_functions(runner: DryRunner) -> None:
+    """Run `change`, `combine` and `pictures` too. They may mix samples, so the dry run itself leaves them out."""
+    with runner.preserving_model(), torch.no_grad():
+        for call in recipe_calls(runner.recipe):
+            runner.initial_state.restore()
+            micro_batch = runner.fetch(call, (0, 1, 2))
+            result = runner.forward(call, micro_batch)
+            if call.phase and call.phase.rule:
+                call.phase.rule.change(runner.model, result, len(micro_batch.keys))
+            elif call.phase and isinstance(call.phase.loss, CoupledLoss):
+                call.phase.loss.combine(runner.model, result)
+        if runner.recipe.pictures:
+            runner.recipe.pictures(runner.model.eval(), micro_batch.data)

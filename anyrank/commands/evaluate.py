@@ -1,0 +1,62 @@
+"""`anyrank eval`: the scores of given weights, with the preprocessing that they were trained with."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from anyrank.configuration import options_beside
+from anyrank.inference.tables import write_csv
+from anyrank.recipes import build_recipe
+from anyrank.trainers import Options, Recipe, Terms, UsageError
+from anyrank.trainers.checkpoint.run_folder import json_safe
+from anyrank.trainers.checkpoint.weights import read_weights
+from anyrank.trainers.job import evaluation_job
+from anyrank.trainers.recipe import sample_name
+from anyrank.zoo import ZOO
+
+
+def print_scores(options: Options, split: str | None, cases_file: Path | None) -> None:
+    """Every rank scores its share of the samples, and the main rank prints one JSON object."""
+    weights = read_weights(options.init or "")
+    run_options = options_beside(Path(options.init or ""))
+    if options.model in ZOO and not options.data and not run_options:
+        raise UsageError(f"{options.init} lies in no run's folder, so say what to score with --data.")
+    same_data = bool(run_options) and run_options.get("data") == options.data
+    job = evaluation_job(partial(build_recipe, facts=weights.facts), options, weights, same_data=same_data)
+
+    # Whatever the recipe prints goes to stderr, so that stdout holds nothing but the JSON.
+    with redirect_stdout(sys.stderr), job as (evaluator, step):
+        recipe = evaluator.recipe
+        split = _choose_split(recipe, split)
+        dataset = getattr(recipe, split)
+        scores, cases = evaluator.scores_and_cases(dataset, step)
+        if split != "train":
+            scores |= evaluator.probe(dataset)
+        if evaluator.distributed.is_main and cases_file:
+            _write_cases(cases_file, cases, dataset, recipe)
+
+    result: dict[str, Any] = scores | {"data": options.data, "part": split, "samples": len(dataset)}
+    if recipe.skipped:
+        result["skipped"] = recipe.skipped
+    if evaluator.distributed.is_main:
+        print(json.dumps(json_safe(result)))
+
+
+def _choose_split(recipe: Recipe, asked: str | None) -> str:
+    available = [name for name in ("test", "val", "train") if getattr(recipe, name)]
+    if asked and asked not in available:
+        raise UsageError(f"The data has no {asked} split. It has {' and '.join(available)}.")
+    return asked or available[0]
+
+
+def _write_cases(file: Path, cases: Terms, dataset: Any, recipe: Recipe) -> None:
+    """Write a row for each sample. A classifier's terms `_label` and `_predicted` become the names of classes."""
+    columns = {name: values.double().tolist() for name, values in cases.items() if not name.startswith("_")}
+    for name in ("label", "predicted"):
+        if f"_{name}" in cases and "classes" in recipe.facts:
+            columns[name] = [recipe.facts["classes"][index] for index in cases[f"_{name}"]]
+    sample_names = [sample_name(dataset, index) for index in range(len(dataset))]
+    write_csv(file, ["sample", *columns], zip(sample_names, *columns.values(), strict=True))

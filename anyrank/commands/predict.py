@@ -1,0 +1,32 @@
+"""`anyrank predict`: inference on files that have no labels."""
+
+from collections.abc import Sequence
+
+import torch
+
+from anyrank.data.files.bad_files import BadFiles
+from anyrank.inference.request import PredictRequest
+from anyrank.trainers import Options, UsageError
+from anyrank.trainers.distributed.context import uses_gpu
+
+from .loading import load_trained, require_zoo_model
+
+
+def write_predictions(
+    options: Options, *, inputs: Sequence[str], overwrite: bool, overlays: bool, postprocess: int
+) -> str:
+    """Write the results into `options.out`, and return a line that says what was written."""
+    if options.out is None:
+        raise UsageError("Say where the results should go, with --out FOLDER.")
+    zoo_model = require_zoo_model(options, "predict")
+    if zoo_model.predict is None:
+        raise UsageError(f"{options.model} has no `predict`. Use anyrank.load(RUN).model.")
+    if (overlays or postprocess) and not zoo_model.predicts_masks:
+        raise UsageError(f"--overlays and --postprocess are for masks, which {options.model} does not predict.")
+
+    trained = load_trained(options)
+    if uses_gpu():
+        trained.model.cuda()
+    request = PredictRequest(inputs, options.out, BadFiles(options.skip_bad), overwrite, overlays, postprocess)
+    with torch.no_grad():
+        return zoo_model.predict(trained, request)

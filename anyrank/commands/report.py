@@ -1,0 +1,38 @@
+"""`anyrank report`: a run's page, written again from its folder."""
+
+from functools import partial
+from pathlib import Path
+
+from markupsafe import Markup
+
+from anyrank.configuration import options_from_keywords
+from anyrank.recipes import build_recipe
+from anyrank.run import Run
+from anyrank.trainers import RunError, warn
+from anyrank.trainers.checkpoint.run_folder import REPORT, write_file
+from anyrank.trainers.checkpoint.weights import read_weights
+from anyrank.trainers.job import evaluation_job
+from anyrank.trainers.metrics.report import pictures_in_report, render_pictures, render_report
+
+
+def write_report(folder: Path) -> Path:
+    """New pictures need the data and the weights. Without those, the pictures of the last report are kept."""
+    run = Run(folder)
+    file = folder / REPORT
+    try:
+        pictures = _draw_pictures(run)
+    except RunError as error:
+        warn(f"No new pictures. {error}")
+        last_report = file.read_text("utf-8", "replace") if file.exists() else ""
+        pictures = pictures_in_report(last_report)
+    write_file(file, render_report(folder.resolve().name, run.summary, run.history, pictures, run.options))
+    return file
+
+
+def _draw_pictures(run: Run) -> Markup:
+    weights = read_weights(run.folder)
+    precision = "fp64" if run.options["precision"] == "fp64" else "fp32"
+    options = options_from_keywords(run.options | {"precision": precision, "init": None, "compile": False})
+    build = partial(build_recipe, facts=weights.facts)
+    with evaluation_job(build, options, weights, same_data=True, in_process=True) as (evaluator, step):
+        return render_pictures(evaluator.pictures(options, step))

@@ -1,0 +1,138 @@
+"""Merging the sources of options. Each of these overrides the ones before it:
+
+1. the common defaults
+2. the model's defaults
+3. a stored run that is resumed or used, or the weights of --init
+4. a --config file
+5. flags, or the keywords of `anyrank.train`
+"""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .custom.options import is_custom, split_recipe_name
+from .recipes import MODEL_CHOICES, options_class
+from .trainers import Options, Tag, UsageError
+from .trainers.checkpoint.run_folder import BEST_WEIGHTS, LAST_WEIGHTS, newest_default_folder, stored_options
+from .trainers.options import flag, read_options, replace_aliases
+from .zoo import ZOO
+
+
+def options_from_keywords(keywords: Mapping[str, Any]) -> Options:
+    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in keywords.items()}
+    return resolve_options(merge_for_training(replace_aliases(given)))
+
+
+def resolve_options(given: Mapping[str, Any]) -> Options:
+    """Check the merged options, fill in the defaults, and make paths absolute."""
+    if given.get("model") is None:
+        raise UsageError(f"Say what to train with --model {MODEL_CHOICES}, or resume a run with --out and --resume.")
+    options = options_class(str(given["model"])).resolve(given)
+
+    changes: dict[str, Any] = {}
+    if options.out:
+        changes["out"] = options.out.expanduser()
+    for name in options.tagged(Tag.PATH):
+        value = getattr(options, name)
+        if value and _path(value).exists():
+            changes[name] = str(_path(value).absolute())
+    if is_custom(options.model):
+        file, function = split_recipe_name(options.model)
+        if file:
+            changes["model"] = f"{file}:{function}"
+    return options.model_copy(update=changes)
+
+
+def merge_for_training(flags: dict[str, Any]) -> dict[str, Any]:
+    given = dict(flags)
+    config_file = given.pop("config", None)
+    if config_file:
+        given = read_options(_path(config_file)) | given
+
+    stored = {}
+    if str(given.get("resume")).lower() in ("true", "yes", "on", "1"):
+        if given.get("model") and not given.get("out"):
+            model = str(given["model"])
+            given["out"] = newest_default_folder(options_class(model)(model=model).name)
+        stored = _options_of_resumed_run(given)
+    return (stored or _options_implied_by_weights(given)) | given
+
+
+def merge_over_trained_run(flags: dict[str, Any]) -> dict[str, Any]:
+    """For the commands that use trained weights. The run's options are the defaults, except those of its training."""
+    given = merge_for_training(flags)
+    stored = options_beside(_path(given.get("init")))
+    model = given.get("model")
+    if model is not None and model != stored.get("model") and not is_custom(str(model)):
+        stored = {}
+
+    model = model or stored.get("model")
+    cls = ZOO[model].options_class if model in ZOO else Options
+    dropped = cls.tagged(Tag.TRAINING_ONLY)
+    if stored.get("precision") != "fp64":
+        stored["precision"] = "fp32"
+    if "data" in given:
+        dropped |= cls.tagged(Tag.DATA_SPECIFIC)
+        if not cls.splits_other_data(stored | given):
+            stored["val_fraction"] = 0
+    return {name: value for name, value in stored.items() if name not in dropped} | given
+
+
+def options_beside(weights: Path) -> dict[str, Any]:
+    """Return the options of the run that a folder, or one of a run's own files of weights, belongs to."""
+    if weights.is_dir():
+        return stored_options(weights)
+    if weights.name in (BEST_WEIGHTS, LAST_WEIGHTS):
+        return stored_options(weights.parent)
+    return {}
+
+
+def _options_of_resumed_run(given: Mapping[str, Any]) -> dict[str, Any]:
+    if not given.get("out"):
+        return {}
+    stored = stored_options(_path(given["out"]))
+    if stored and given.get("model"):
+        # A recipe's file may move, so only the names of the functions are compared.
+        _, given_name = split_recipe_name(str(given["model"]))
+        _, stored_name = split_recipe_name(str(stored.get("model")))
+        if given_name != stored_name:
+            raise UsageError(
+                f"Cannot resume: {given['out']} holds a run of {stored.get('model')}, not {given['model']}."
+            )
+    return stored
+
+
+def _options_implied_by_weights(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that shaped the weights of --init, from their header or else from their shapes."""
+    if not given.get("init"):
+        return {}
+    from .trainers.checkpoint.weights import read_weights  # This loads torch, which --help does without.
+
+    weights = read_weights(_path(given["init"]))
+    model = given.get("model") or weights.options.get("model")
+    if model not in ZOO:
+        return {}
+    trained_model = weights.options.get("model", model)
+    if trained_model != model:
+        raise UsageError(f"{given['init']} holds the weights of {trained_model}, not {model}. Leave out --model.")
+
+    cls = ZOO[model].options_class
+    implied = {name: value for name, value in weights.options.items() if name in cls.tagged(Tag.SHAPES_NETWORK)}
+    if not implied:
+        with suppress(KeyError, IndexError):  # These are another model's weights, as loading them will say.
+            implied = ZOO[model].load().options_from_weights(weights.tensors)
+
+    for name in cls.tagged(Tag.IN_STATE_DICT) & implied.keys() & given.keys():
+        asked = getattr(cls.resolve({"model": model, name: given[name]}), name)
+        if asked != implied[name]:
+            raise UsageError(
+                f"{flag(name)} is {implied[name]} in {given['init']}, whose weights hold it. Leave it out."
+            )
+    return implied
+
+
+def _path(value: object) -> Path:
+    return Path(str(value)).expanduser()

@@ -1,0 +1,46 @@
+"""Running code that was written for float32 in float64, as `verify` and --precision fp64 need."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+
+class Float64Mode(TorchFunctionMode):
+    """Wherever the code asks for float32, by name or by default, it gets float64."""
+
+    def __enter__(self) -> Self:
+        self._default_dtype = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        torch.set_default_dtype(self._default_dtype)
+        super().__exit__(*exception)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.float:
+            function = Tensor.double
+        args = [_replace_dtype(value) for value in args]
+        kwargs = {name: _replace_dtype(value) for name, value in (kwargs or {}).items()}
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            if "double" not in str(error).lower():
+                raise
+
+        # The dtypes did not match, because one of the tensors was made in float32 before this mode began.
+        args, kwargs = tree_map(_cast_tensor, (args, kwargs))
+        return function(*args, **kwargs)
+
+
+def _replace_dtype(value: Any) -> Any:
+    return torch.float64 if value is torch.float32 else value
+
+
+def _cast_tensor(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dtype == torch.float32:
+        return value.double()
+    return value

@@ -1,0 +1,66 @@
+"""The options of a user's recipe, which is named FILE.py:FUNCTION, or python:NAME if it has no file."""
+
+import inspect
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat
+
+from anyrank.trainers import Options, Tag
+
+NO_FILE = "python"
+
+
+class CustomOptions(Options):
+    """Your own model: FUNCTION returns an anyrank.Recipe. It gets --data and --seed if it has such parameters."""
+
+    model: Annotated[str, Tag.MAY_CHANGE]  # The recipe's file may move.
+    """What to train."""
+    data: Annotated[str | None, Tag.MAY_CHANGE, Tag.PATH] = None
+    """Passed to the function's parameter `data`."""
+    val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of training samples to validate on, if the recipe has no `val`."""
+    lr: Annotated[PositiveFloat | None, Tag.WARN_IF_CHANGED] = None  # type: ignore[assignment]
+    """The learning rate (default: the recipe's optimizer's, or 0.001). Never scale it by the number of processes."""
+    rehearse: bool = True
+    """Start with a dry run on a few samples, which makes dropout per-sample and warns of what depends on the ranks."""
+
+    @property
+    def name(self) -> str:
+        file, function = split_recipe_name(self.model)
+        return function if file is None else file.stem
+
+    def how_to_resume(self, folder: Path) -> str:
+        file, _ = split_recipe_name(self.model)
+        if file is None:
+            return f"anyrank.train(..., out={str(folder)!r}, resume=True)"
+        return super().how_to_resume(folder)
+
+
+def is_custom(model: str) -> bool:
+    return ":" in model or model.endswith(".py")
+
+
+def split_recipe_name(model: str) -> tuple[Path | None, str]:
+    """Return the file and the function. A bare FILE.py stands for FILE.py:recipe."""
+    if model.endswith(".py"):
+        model += ":recipe"
+    file, _, function = model.rpartition(":")
+    if file == NO_FILE:
+        return None, function
+    return Path(file).expanduser().absolute(), function
+
+
+def recipe_name(source: object) -> str:
+    """Return a name for a recipe, or for a function that returns one. If it has a file, the name finds it again."""
+    if not inspect.isfunction(source):
+        model = getattr(source, "model", source)
+        return f"{NO_FILE}:{type(model).__name__}"
+
+    module = sys.modules.get(source.__module__)
+    file = getattr(module, "__file__", None)
+    is_importable = source.__module__ != "__main__" and getattr(module, source.__name__, None) is source
+    if file and is_importable:
+        return f"{file}:{source.__name__}"
+    return f"{NO_FILE}:{source.__name__.strip('<>')}"  # A lambda is called "<lambda>".

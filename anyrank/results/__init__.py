@@ -1,1 +1,0 @@
-"""The commands that look at data, or put trained weights to use."""

@@ -1,1 +1,0 @@
-from trainers import *  # noqa: F403

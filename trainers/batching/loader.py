@@ -1,0 +1,221 @@
+"""From a dataset to this rank's share of each global batch, on its device."""
+
+import io
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from multiprocessing import resource_tracker
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate.utils import recursively_apply, send_to_device
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from ..distributed import pickling
+from ..distributed.context import DistributedContext
+from ..distributed.signals import block_stop_signals, exit_with_parent
+from ..options import Options
+from .rng import fork_global_rngs, seed_global_rngs
+from .sampler import GlobalBatchSampler, MicroBatchSpec
+
+Collate = Callable[[list[Any]], Any]
+
+# Without workers, small batches are loaded several at a time, while the code for that is in the CPU's cache.
+PREFETCH_SECONDS = 0.004
+
+
+class MicroBatch(NamedTuple):
+    """This rank's samples in one accumulation step. `MicroBatchSpec` explains the fields after `data`."""
+
+    data: Any
+    keys: Tensor
+    indices: np.ndarray
+    is_padding: bool
+    global_batch_size: int
+    sync_gradients: bool
+    offset: int
+    seed: int
+
+    @property
+    def weight(self) -> int:
+        """How much each of these samples counts in the loss."""
+        return 0 if self.is_padding else 1
+
+
+Batch = Sequence[MicroBatch]  # This rank's share of one global batch: a micro-batch for each accumulation step.
+
+
+class MicroBatchDataset(Dataset):
+    """Loads whole micro-batches from a user's dataset.
+
+    The global generators are seeded from each sample's key, so a dataset's random transforms do not depend on the
+    rank or the worker. A dataset that draws no random numbers may offer `unseeded_batch(indices)`, which is faster.
+    """
+
+    def __init__(self, dataset: Any, dtype: torch.dtype, collate: Collate | None = None) -> None:
+        self.dataset = dataset
+        self.dtype = dtype
+        self.collate = collate
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle with cloudpickle, so that a spawned worker can get lambdas and a notebook's classes."""
+        buffer = io.BytesIO()
+        pickling.save((self.dataset, self.dtype, self.collate), buffer)
+        return _unpickle_dataset, (buffer.getvalue(),)
+
+    def fetch(self, spec: MicroBatchSpec, device: torch.device) -> MicroBatch:
+        """Load one micro-batch without a DataLoader."""
+        return send_to_device(self.__getitems__(spec), device)
+
+    def __getitems__(self, spec: MicroBatchSpec) -> MicroBatch:
+        data = self._load(spec)
+        if self.dtype == torch.float64:
+            data = recursively_apply(_to_double, data)
+        return MicroBatch(
+            data=data,
+            keys=torch.from_numpy(np.array(spec.keys)),
+            indices=np.array(spec.indices),
+            is_padding=spec.is_padding,
+            global_batch_size=spec.global_batch_size,
+            sync_gradients=spec.sync_gradients,
+            offset=spec.offset,
+            seed=spec.seed,
+        )
+
+    def _load(self, spec: MicroBatchSpec) -> Any:
+        if type(self.dataset) is TensorDataset and not self.collate:
+            return self.dataset[spec.indices]
+        if hasattr(self.dataset, "unseeded_batch") and not self.collate:
+            return self.dataset.unseeded_batch(spec.indices)
+
+        collate = self.collate or default_collate
+        samples = []
+        with fork_global_rngs():
+            for index, key in zip(spec.indices, spec.keys, strict=True):
+                seed_global_rngs(key)
+                samples.append(self.dataset[index])
+            return collate(samples)
+
+
+class Loader:
+    """A prepared DataLoader over a `GlobalBatchSampler`. Its length is the number of global batches."""
+
+    def __init__(
+        self, dataset: MicroBatchDataset, options: Options, distributed: DistributedContext, *, training: bool
+    ) -> None:
+        self.wait_seconds = 0.0  # How long the latest batch took to arrive.
+        self.sampler = GlobalBatchSampler(
+            len(dataset.dataset),
+            options.batch_size,
+            seed=options.seed,
+            training=training,
+            accumulation_steps=options.accumulate,
+            world_size=distributed.world_size,
+        )
+        on_gpu = distributed.device.type == "cuda"
+        loader = DataLoader(
+            dataset,
+            batch_sampler=self.sampler,  # type: ignore[arg-type]
+            collate_fn=_already_collated,
+            generator=torch.Generator(),  # Without it, each pass would draw from the global generator.
+            pin_memory=options.pin_memory and on_gpu,
+            **_worker_kwargs(options, distributed),
+        )
+
+        # `prepare` gives each rank every Nth micro-batch of the sampler, and moves it to that rank's GPU.
+        self.prepared = distributed.accelerator.prepare(loader, device_placement=[on_gpu])
+
+    def __len__(self) -> int:
+        return len(self.sampler.batch_bounds)
+
+    def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
+        """Yield this rank's share of each of the epoch's global batches, from the batch `start` on."""
+        if start >= len(self):
+            return
+        self.sampler.seek(epoch, start)
+        micro_batches = iter(self.prepared)
+        has_workers = self.prepared.num_workers > 0
+
+        position = start
+        while position < len(self):
+            started = time.perf_counter()
+            starts_workers = has_workers and position == start
+            with block_stop_signals() if starts_workers else nullcontext():
+                ready = [_next_batch(micro_batches)]
+            prefetch_until = started if has_workers else started + PREFETCH_SECONDS
+            while position + len(ready) < len(self) and time.perf_counter() < prefetch_until:
+                ready.append(_next_batch(micro_batches))
+
+            position += len(ready)
+            self.wait_seconds = (time.perf_counter() - started) / len(ready)
+            yield from ready
+        next(micro_batches, None)  # This lets Accelerate see the end of the epoch.
+
+    def close(self) -> None:
+        """End persistent workers now, instead of whenever the garbage is collected."""
+        iterator = self.prepared.base_dataloader._iterator
+        if iterator is not None:
+            iterator._shutdown_workers()
+
+
+class Loaders:
+    """A job's loaders. Each is made when it is first needed."""
+
+    def __init__(self, collate: Collate | None, options: Options, distributed: DistributedContext) -> None:
+        self.collate = collate
+        self.options = options
+        self.distributed = distributed
+        self._loaders: dict[tuple[int, bool], Loader] = {}
+
+    def get(self, dataset: Any, *, training: bool = False) -> Loader:
+        key = (id(dataset), training)
+        if key not in self._loaders:
+            micro_batches = MicroBatchDataset(dataset, self.distributed.dtype, self.collate)
+            self._loaders[key] = Loader(micro_batches, self.options, self.distributed, training=training)
+        return self._loaders[key]
+
+    def close(self) -> None:
+        for loader in self._loaders.values():
+            loader.close()
+
+
+def _worker_kwargs(options: Options, distributed: DistributedContext) -> dict[str, Any]:
+    """Return the DataLoader's arguments that concern its worker processes."""
+    workers = options.workers
+    if workers is None and distributed.device.type == "cuda":
+        workers = min(4, distributed.threads - 1)
+    if not workers:
+        return {}
+
+    default_method = "fork" if sys.platform == "linux" else "spawn"
+    start_method = options.start_method or default_method
+    if start_method == "spawn":
+        resource_tracker.ensure_running()  # Starting it later would undo `block_stop_signals`.
+    return {
+        "num_workers": workers,
+        "persistent_workers": options.persistent_workers,
+        "multiprocessing_context": start_method,
+        "worker_init_fn": exit_with_parent,
+    }
+
+
+def _next_batch(micro_batches: Iterator[MicroBatch]) -> Batch:
+    batch = [next(micro_batches)]
+    while not batch[-1].sync_gradients:
+        batch.append(next(micro_batches))
+    return batch
+
+
+def _to_double(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def _unpickle_dataset(pickled: bytes) -> MicroBatchDataset:
+    return MicroBatchDataset(*pickling.load(io.BytesIO(pickled)))
+
+
+def _already_collated(micro_batch: Any) -> Any:
+    return micro_batch

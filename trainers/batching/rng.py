@@ -1,0 +1,120 @@
+"""Random numbers as a function of the sample, instead of the process that happens to hold it.
+
+A generator's output depends on everything that was drawn before, and so on how a batch is split among the ranks.
+Here, as in JAX, each sample has a key, and every random number is a hash of a key and a counter. The hash is
+SplitMix64 (Steele et al. 2014), computed on the device of the keys.
+
+A resumed run must see the same numbers, so these hashes are part of the stored format.
+"""
+
+import hashlib
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# SplitMix64's constants, as signed int64.
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
+FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
+SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
+
+
+def make_key(*parts: int | str) -> int:
+    """Hash numbers and names into one int64 key."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
+def fold_in(key: Tensor | int, counter: Tensor | int) -> Tensor:
+    """Return new keys, unrelated to `key` and to those of any other `counter`. One of the two must be a tensor."""
+    if isinstance(counter, Tensor):
+        x = key + (counter + 1) * GOLDEN_GAMMA
+    else:
+        x = torch.as_tensor(key ^ make_key(counter))
+    x = (x ^ _top_bits(x, 34)) * FIRST_MULTIPLIER
+    x = (x ^ _top_bits(x, 37)) * SECOND_MULTIPLIER
+    return x ^ _top_bits(x, 33)
+
+
+def rand(
+    keys: Tensor, shape: int | Sequence[int] = (), *, stream: int = 0, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Return uniform noise in [0, 1), of `shape` for each key. Calls that should differ need another `stream`."""
+    bits = round(1 - math.log2(torch.finfo(dtype).eps))  # With more bits than `dtype` holds, some would round to 1.
+    integers = _top_bits(_random_integers(keys, shape, stream), bits)
+    return (integers.double() / 2**bits).to(dtype)
+
+
+def randn(
+    keys: Tensor, shape: int | Sequence[int] = (), *, stream: int = 0, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Return standard normal noise, of `shape` for each key. Calls that should differ need another `stream`."""
+    integers = _top_bits(_random_integers(keys, shape, ~stream), 52)
+    uniform = (integers.double() + 0.5) / 2**52
+    return torch.special.ndtri(uniform).to(dtype)
+
+
+def rand_by_position(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return uniform noise in (0, 1). The value at an index does not depend on `shape`, so padding changes nothing."""
+    for size in shape:
+        keys = fold_in(keys[..., None], torch.arange(size, device=keys.device))
+    bits = round(-math.log2(torch.finfo(dtype).eps))
+    return _top_bits(keys, bits).to(dtype).add_(0.5).div_(2**bits)
+
+
+def _random_integers(keys: Tensor, shape: int | Sequence[int], stream: int) -> Tensor:
+    if isinstance(shape, int):
+        shape = (shape,)
+    stream_keys = fold_in(keys, stream)
+    counters = torch.arange(math.prod(shape), device=keys.device)
+    return fold_in(stream_keys[..., None], counters).view(*keys.shape, *shape)
+
+
+def _top_bits(x: Tensor, count: int) -> Tensor:
+    return (x >> (64 - count)) & (2**count - 1)  # torch's shift alone would copy the sign bit.
+
+
+def seed_global_rngs(key: int) -> None:
+    """Seed the global CPU generators of torch, NumPy and `random`."""
+    torch.default_generator.manual_seed(key % 2**64)
+    np.random.seed(key % 2**32)
+    random.seed(key)
+
+
+class HostRNGState(NamedTuple):
+    """The states of NumPy's and Python's global generators, which torch knows nothing of."""
+
+    numpy: Any
+    python: Any
+
+    @classmethod
+    def capture(cls) -> "HostRNGState":
+        return cls(np.random.get_state(), random.getstate())
+
+    def restore(self) -> None:
+        np.random.set_state(self.numpy)
+        random.setstate(self.python)
+
+
+@contextmanager
+def fork_global_rngs() -> Iterator[None]:
+    """Like `torch.random.fork_rng` on the CPU, but also put NumPy's and Python's generators back afterwards."""
+    host_state = HostRNGState.capture()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        host_state.restore()
+
+
+@contextmanager
+def seeded_for_building(seed: int) -> Iterator[None]:
+    """Build a recipe inside this context, so that its initial weights and its random data follow from the seed."""
+    with fork_global_rngs():
+        seed_global_rngs(make_key(seed, "build"))
+        yield

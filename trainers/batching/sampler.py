@@ -1,0 +1,132 @@
+"""The data order. It is a function of the seed and the epoch, and never of the number of processes.
+
+With a global batch of 10 samples, two accumulation steps and two ranks, the batch is split like this:
+
+    global batch         0 1 2 3 4 5 6 7 8 9
+    accumulation step    0 0 0 0 0 1 1 1 1 1
+    rank                 0 0 1 1 1 0 0 1 1 1
+
+What one rank runs in one accumulation step is a micro-batch. A resumed run must see the same order, so the order
+and the strings given to `make_key` are part of the stored format.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+
+from .rng import fold_in, make_key
+
+
+class MicroBatchSpec(NamedTuple):
+    """Which samples one micro-batch holds. It has all that a DataLoader worker needs, so workers keep no state."""
+
+    indices: list[int]
+    keys: list[int]  # Each sample's random key.
+    is_padding: bool
+    global_batch_size: int
+    sync_gradients: bool  # Whether this is the last accumulation step of its global batch.
+    offset: int  # The position of the first sample in the global batch.
+    seed: int  # For random numbers that are drawn once for the whole accumulation step.
+
+    @classmethod
+    def from_indices(cls, indices: Sequence[int], seed: int = 0) -> "MicroBatchSpec":
+        """Describe a few samples outside of any epoch, as a global batch of their own."""
+        keys = [make_key(seed, index) for index in indices]
+        return cls(
+            list(indices),
+            keys,
+            is_padding=False,
+            global_batch_size=len(indices),
+            sync_gradients=True,
+            offset=0,
+            seed=seed,
+        )
+
+
+class GlobalBatchSampler:
+    """A batch sampler that yields the micro-batches of all ranks, in the order of the ranks.
+
+    `accelerator.prepare` deals consecutive micro-batches out to the ranks. It neither repeats nor drops any, because
+    their number is a multiple of the world size and this class has no `batch_size` attribute.
+
+    A rank that is left without a sample still has to join every all-reduce, and few networks accept an empty batch.
+    So it gets a padding sample, which runs like any other and has weight 0.
+    """
+
+    def __init__(
+        self,
+        num_samples: int,
+        global_batch_size: int,
+        *,
+        seed: int,
+        training: bool,
+        accumulation_steps: int = 1,
+        world_size: int = 1,
+    ) -> None:
+        self.num_samples = num_samples
+        self.global_batch_size = global_batch_size
+        self.seed = seed
+        self.training = training
+        self.accumulation_steps = accumulation_steps
+        self.world_size = world_size
+
+        starts = list(range(0, num_samples, global_batch_size))
+        ends_with_one_sample = len(starts) > 1 and num_samples % global_batch_size == 1
+        if training and ends_with_one_sample:
+            starts.pop()  # BatchNorm cannot train on a single sample, so it joins the batch before.
+        self.batch_bounds = list(pairwise([*starts, num_samples]))
+        self.seek(epoch=0)
+
+    def seek(self, epoch: int, batch: int = 0) -> None:
+        """Set where the next pass starts. Accelerate would call a `set_epoch` method with its own count."""
+        self.epoch = epoch
+        self.first_batch = batch
+
+    def __len__(self) -> int:
+        sizes = [stop - start for start, stop in self.batch_bounds[self.first_batch :]]
+        return sum(map(self._accumulation_steps_for, sizes)) * self.world_size
+
+    def __iter__(self) -> Iterator[MicroBatchSpec]:
+        order = self._order()
+        epoch_key = make_key(self.seed, "train" if self.training else "evaluate", self.epoch)
+        keys = fold_in(epoch_key, order).numpy()
+        indices = order.numpy()
+
+        for start, stop in self.batch_bounds[self.first_batch :]:
+            for step_rows in _split_evenly(range(start, stop), self._accumulation_steps_for(stop - start)):
+                for rank_rows in _split_evenly(step_rows, self.world_size):
+                    rows = rank_rows or step_rows[:1]  # The padding sample is a copy of the step's first.
+                    yield MicroBatchSpec(
+                        indices=indices[rows.start : rows.stop].tolist(),
+                        keys=keys[rows.start : rows.stop].tolist(),
+                        is_padding=not rank_rows,
+                        global_batch_size=stop - start,
+                        sync_gradients=step_rows.stop == stop,
+                        offset=rows.start - start,
+                        seed=make_key("part", int(keys[step_rows.start])),
+                    )
+
+    def _order(self) -> torch.Tensor:
+        """Return the epoch's sample indices. Training shuffles them by sorting a hash of each index."""
+        indices = torch.arange(self.num_samples)
+        if not self.training:
+            return indices
+        return fold_in(make_key(self.seed, "order", self.epoch), indices).argsort()
+
+    def _accumulation_steps_for(self, batch_size: int) -> int:
+        """A short last batch takes fewer steps, so that BatchNorm gets no single sample unless the options ask so."""
+        min_samples = 2 if self.global_batch_size >= 2 * self.accumulation_steps else 1
+        return max(1, min(self.accumulation_steps, batch_size // min_samples))
+
+
+def evenly_spaced(num_samples: int, count: int) -> list[int]:
+    """Return at most `count` indices, evenly spaced over a dataset."""
+    return sorted({number * num_samples // count for number in range(count)})
+
+
+def _split_evenly(rows: range, count: int) -> list[range]:
+    """Split `rows` into `count` consecutive ranges, whose lengths differ by at most one."""
+    bounds = [len(rows) * number // count for number in range(count + 1)]
+    return [rows[start:stop] for start, stop in pairwise(bounds)]

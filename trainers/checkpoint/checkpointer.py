@@ -1,0 +1,87 @@
+"""When to save and when to stop. Clocks and signals differ between the ranks, so the ranks vote on both."""
+
+import signal
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ..distributed.signals import STOP_SIGNALS, StopRequest
+from ..errors import RunError
+from ..options import Options
+from .run_folder import BEST_WEIGHTS, LAST_WEIGHTS, RunFolder
+from .serialization import Checkpoint, save_checkpoint
+from .weights import Weights, weights_to_bytes
+
+# The votes travel in the same all-reduce as a step's terms. The slash keeps their names apart.
+OVERDUE_VOTE = "/overdue"
+SIGNAL_VOTES = {f"/{stop_signal.name}": stop_signal for stop_signal in STOP_SIGNALS}
+
+
+class Checkpointer:
+    """Every rank has one, but only the main rank's has a `folder` and writes."""
+
+    def __init__(
+        self,
+        options: Options,
+        folder: RunFolder | None,
+        description: Mapping[str, Any],
+        facts: Mapping[str, Any],
+        step: int,
+    ) -> None:
+        self.options = options
+        self.folder = folder
+        self.description = description
+        self.facts = dict(facts)
+        self.stop_request = StopRequest()
+        self.stop_signal: signal.Signals | None = None  # The signal that all ranks have agreed to stop for.
+        self._note_saved(step)
+
+    def votes(self) -> dict[str, float]:
+        """Return this rank's votes. One vote is enough to make all ranks save or stop."""
+        minutes_since_save = (time.monotonic() - self._saved_at) / 60
+        votes = {OVERDUE_VOTE: float(minutes_since_save > self.options.checkpoint_minutes)}
+        for name, stop_signal in SIGNAL_VOTES.items():
+            votes[name] = float(stop_signal == self.stop_request.signal)
+        return votes
+
+    def count_votes(self, totals: Mapping[str, float]) -> None:
+        self._is_overdue = totals[OVERDUE_VOTE] > 0
+        received = [stop_signal for name, stop_signal in SIGNAL_VOTES.items() if totals[name]]
+        self.stop_signal = received[0] if received else None
+
+    def is_due(self, step: int) -> bool:
+        if step <= self._saved_step:
+            return False
+        every = self.options.checkpoint_every
+        return self._is_overdue or (every is not None and step % every == 0)
+
+    def save(self, state: Checkpoint) -> None:
+        """Write a checkpoint of `Trainer.state_dict()`, and then the files of the last and the best weights."""
+        step = state["progress"]["step"]
+        if self.folder:
+            _require_finite(state["model"], step)
+            save_checkpoint(self.folder, state | {"run": self.description}, step, self.options.keep_checkpoints)
+            self.folder.write(LAST_WEIGHTS, self._weights_file(state["model"]))
+            self.folder.write(BEST_WEIGHTS, self._weights_file(state["best"] or state["model"]))
+        self._note_saved(step)
+
+    def _weights_file(self, state_dict: dict[str, Tensor]) -> bytes:
+        weights = Weights(state_dict, self.facts, self.options.network_options(), self.description["data"])
+        return weights_to_bytes(weights)
+
+    def _note_saved(self, step: int) -> None:
+        self._saved_step = step
+        self._saved_at = time.monotonic()
+        self._is_overdue = False
+
+
+def _require_finite(state_dict: Mapping[str, Tensor], step: int) -> None:
+    """A finite gradient can still make a weight overflow. Minus infinity is allowed, since it may be a mask."""
+    for name, tensor in state_dict.items():
+        if tensor.is_floating_point() and (tensor.isnan() | tensor.isposinf()).any():
+            raise RunError(
+                f"{name} is not finite after step {step}, so nothing was saved. "
+                "Run again with --resume and a lower --lr."
+            )

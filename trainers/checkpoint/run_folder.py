@@ -1,0 +1,189 @@
+"""A run's folder. Only the main rank writes to it, and a crash never leaves a file half written."""
+
+import glob
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from filelock import FileLock, Timeout
+
+from ..errors import RunError, UsageError
+from ..options import FORMAT_VERSION, Options, read_options
+
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+SUMMARY = "summary.json"
+REPORT = "report.html"
+LAST_WEIGHTS = "model.safetensors"
+BEST_WEIGHTS = "best.safetensors"
+CHECKPOINTS = "checkpoints"
+RUN_FILES = (CONFIG, METRICS, SUMMARY, REPORT, LAST_WEIGHTS, BEST_WEIGHTS, CHECKPOINTS)
+
+DEFAULT_PARENT = Path("runs")
+
+
+class RunFolder:
+    """Locks the folder against other jobs, until its context ends or the process does."""
+
+    def __init__(self, options: Options) -> None:
+        try:
+            self.path = options.out or _make_default_folder(options.name)
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(self.path / ".lock", thread_local=False)
+            self._lock.acquire(timeout=3)  # A job that was just killed needs a moment to let go.
+            for leftover in (*self.path.glob(".*.partial"), *self.path.glob(f"{CHECKPOINTS}/.*.partial")):
+                leftover.unlink()
+        except Timeout:
+            raise UsageError(f"Another job is writing to {self.path}. Stop it, or choose another --out.") from None
+        except OSError as error:
+            path = options.out or DEFAULT_PARENT
+            raise UsageError(f"Cannot write to {path}: {error.strerror}. Choose another --out.") from None
+
+        existing = [name for name in RUN_FILES if (self.path / name).exists()]
+        can_resume = CONFIG in existing
+        if existing and not (options.resume and can_resume):
+            self._lock.release()
+            fix = (
+                "Add --resume to carry on with it, or choose another --out." if can_resume else "Choose another --out."
+            )
+            raise UsageError(f"{self.path} already holds a run ({', '.join(existing)}). {fix}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._lock.release()
+
+    def write(self, name: str, contents: bytes | str) -> None:
+        with _explain_write_error(self.path / name):
+            _write_atomically(self.path / name, contents)
+
+    def write_config(self, options: Options) -> None:
+        config = {"format_version": FORMAT_VERSION} | options.stored()
+        self.write(CONFIG, yaml.safe_dump(config, sort_keys=False))
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        self.write(SUMMARY, json.dumps(json_safe(summary), indent=2) + "\n")
+
+    def is_finished(self) -> bool:
+        try:
+            return json.loads((self.path / SUMMARY).read_bytes())["status"] == "done"
+        except (OSError, ValueError, KeyError):
+            return False
+
+    def append_metrics(self, row: Mapping[str, Any]) -> None:
+        file = self.path / METRICS
+        with _explain_write_error(file), file.open("a", encoding="utf-8") as stream:
+            stream.write(json.dumps(json_safe(row)) + "\n")
+
+    def sync_metrics(self) -> None:
+        _fsync(self.path / METRICS)
+
+    def truncate_metrics(self, rows: int, step: int) -> None:
+        """Drop the rows after the first `rows`, and those after `step`. A resumed run is about to write them again."""
+        kept = [row for row in read_metrics(self.path)[:rows] if row["step"] <= step]
+        self.write(METRICS, "".join(json.dumps(row) + "\n" for row in kept))
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    rows = []
+    with suppress(FileNotFoundError):
+        for line in (folder / METRICS).read_bytes().splitlines():
+            with suppress(ValueError):  # A crash may have cut the last line short.
+                rows.append(json.loads(line))
+    return rows
+
+
+def stored_options(folder: Path) -> dict[str, Any]:
+    """Return the options that a resumed run starts from. `max_steps` paused an earlier job, and is left out."""
+    if not (folder / CONFIG).is_file():
+        return {}
+    options = read_options(folder / CONFIG)
+    options.pop("max_steps", None)
+    return options
+
+
+def write_file(file: Path, contents: bytes | str) -> None:
+    """Write a file atomically, outside of a training job."""
+    try:
+        _write_atomically(file, contents)
+    except OSError as error:
+        raise UsageError(f"Cannot write {file}: {error.strerror}.") from None
+
+
+def json_safe(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON does not have, with None."""
+    if isinstance(value, Mapping):
+        return {key: json_safe(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def newest_default_folder(name: str) -> Path:
+    """Return the latest of runs/NAME, runs/NAME-2 and so on."""
+    return _default_folder(name, _newest_number(name))
+
+
+def _make_default_folder(name: str) -> Path:
+    number = _newest_number(name)
+    while True:
+        folder = _default_folder(name, number)
+        folder.parent.mkdir(exist_ok=True)
+        try:
+            folder.mkdir()
+            return folder
+        except FileExistsError:
+            number += 1
+
+
+def _default_folder(name: str, number: int) -> Path:
+    return DEFAULT_PARENT / (name if number == 1 else f"{name}-{number}")
+
+
+def _newest_number(name: str) -> int:
+    suffixes = [path.name.removeprefix(f"{name}-") for path in DEFAULT_PARENT.glob(f"{glob.escape(name)}-*")]
+    return max([1, *(int(suffix) for suffix in suffixes if suffix.isdecimal())])
+
+
+def _write_atomically(file: Path, contents: bytes | str) -> None:
+    """Write under another name, flush to the disk, and only then rename."""
+    if isinstance(contents, str):
+        contents = contents.encode(errors="backslashreplace")
+    partial = file.with_name(f".{file.name}.partial")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as stream:
+            stream.write(contents)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    _fsync(file.parent)
+
+
+def _fsync(path: Path) -> None:
+    with suppress(OSError):  # Not every system can sync a folder.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _explain_write_error(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {file}: {error.strerror}. Earlier checkpoints are whole. "
+            "Free some space or mend the folder, then run again with --resume."
+        ) from None

@@ -1,0 +1,1 @@
+"""Starting processes, joining them in a process group, and ending them all when one stops or fails."""

@@ -1,0 +1,123 @@
+"""Making sense of what a launcher has started: `accelerate launch`, torchrun, mpirun or srun. This needs no torch."""
+
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from ..errors import UsageError
+
+
+def launched_world_size() -> int:
+    return _int_from_env("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", default=1)
+
+
+def local_world_size() -> int:
+    return _int_from_env("LOCAL_WORLD_SIZE", "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", default=1)
+
+
+def local_rank() -> int:
+    return _int_from_env("LOCAL_RANK", "MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", default=0)
+
+
+def under_launcher() -> bool:
+    """Whether Accelerate, torchrun or `start_processes` started this process."""
+    variables = ("ACCELERATE_DYNAMO_MODE", "TORCHELASTIC_RUN_ID", "ANYRANK_LAUNCHER")
+    return any(variable in os.environ for variable in variables)
+
+
+def is_launched_rank() -> bool:
+    """Whether a launcher has already decided the number of processes, and this is one of them."""
+    return "WORLD_SIZE" in os.environ or launched_world_size() > 1
+
+
+def exit_with_launcher() -> None:
+    """Make this process exit when its launcher does. After `kill -9`, the launcher cannot see to that itself."""
+
+    def wait_for_launcher(pid: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            launcher = psutil.Process(pid)
+            while is_alive(launcher):
+                time.sleep(0.25)
+        os._exit(1)
+
+    launcher_pid = _int_from_env("ANYRANK_LAUNCHER", default=os.getppid())
+    if under_launcher() and launcher_pid:
+        threading.Thread(target=wait_for_launcher, args=[launcher_pid], daemon=True).start()
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def exit_with_error(message: str, status: int) -> NoReturn:
+    """Exit on an error that all ranks find before they have joined. One rank on each machine prints it."""
+    if local_rank() == 0:
+        print(f"anyrank: {message}", file=sys.stderr)
+    else:
+        time.sleep(3)  # A launcher ends all ranks when one exits, perhaps before the first has printed.
+    sys.exit(status)
+
+
+def processes_to_start(requested: int | None) -> int:
+    """Return how many processes this one should start in its place, or 1 if it should train itself."""
+    if is_launched_rank():
+        if requested not in (None, launched_world_size()):
+            raise UsageError(
+                f"--processes {requested} contradicts the launcher, which started {launched_world_size()}. "
+                "Leave --processes out."
+            )
+        if launched_world_size() > 1 and "RANK" in os.environ:
+            os.environ.setdefault("LOCAL_RANK", "0")  # Without it, Accelerate on a GPU ignores the other ranks.
+        return 1
+
+    if "MASTER_ADDR" in os.environ and "ACCELERATE_USE_CPU" in os.environ and under_launcher():
+        # Without --multi_gpu, `accelerate launch` starts one process, however many it was asked for.
+        return requested or _processes_asked_of_accelerate()
+
+    tasks = _int_from_env("SLURM_STEP_NUM_TASKS", default=1)
+    if tasks > 1 and requested is None:
+        raise UsageError(
+            f"srun started {tasks} tasks that know nothing of each other, so they would train unsynced "
+            "copies. Start one task on each node, running `accelerate launch --multi_gpu --num_machines N`. "
+            "If they are meant to be separate runs, pass --processes 1."
+        )
+    return requested or 1
+
+
+def _processes_asked_of_accelerate() -> int:
+    """Return the number of processes that this one's parent, `accelerate launch`, was told to start."""
+    from accelerate.commands.config import default_config_file, load_config_from_file
+    from accelerate.commands.launch import launch_command_parser
+
+    words = psutil.Process(os.getppid()).cmdline()
+    positions = [index for index, word in enumerate(words) if word.removesuffix(".py").endswith("launch")]
+    if not positions:
+        raise UsageError("This launch started only one process. Use `anyrank train --processes N` instead.")
+    flags, _ = launch_command_parser().parse_known_args(words[positions[0] + 1 :])
+
+    config = None
+    if flags.config_file or (not flags.cpu and Path(default_config_file).is_file()):
+        config = load_config_from_file(flags.config_file)
+    if (flags.num_machines or getattr(config, "num_machines", 1)) > 1:
+        raise UsageError(
+            "Without --multi_gpu, `accelerate launch` starts unsynced copies on each machine. Use "
+            "`accelerate launch --multi_gpu --num_machines N ...` in place of --cpu, or "
+            "`distributed_type: MULTI_GPU` with `use_cpu: false`. Both work on machines without GPUs."
+        )
+    return flags.num_processes or getattr(config, "num_processes", 1)
+
+
+def _int_from_env(*variables: str, default: int) -> int:
+    for variable in variables:
+        if variable in os.environ:
+            return int(os.environ[variable])
+    return default

@@ -1,0 +1,80 @@
+"""Signals that ask a job to stop. A handler only notes the signal, and the ranks then agree on a step to stop at."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing import parent_process
+from types import FrameType
+
+STOP_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+CAN_IDENTIFY_SENDER = hasattr(signal, "sigtimedwait")  # This is true on Linux.
+
+
+class StopRequest:
+    """Holds the first stop signal that arrives. A second Ctrl-C quits at once."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._received_at = 0.0
+
+    def listen(self) -> None:
+        handle_stop_signals(self._handle)
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        if self.signal is None:
+            self.signal = number
+            self._received_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
+            # One that comes sooner is the same Ctrl-C, passed on by the launcher.
+            raise KeyboardInterrupt
+
+
+def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:
+    if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler.
+        for number in STOP_SIGNALS:
+            signal.signal(number, handler)
+
+
+@contextmanager
+def preserve_signal_handlers() -> Iterator[None]:
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) != handler:
+                signal.signal(number, handler)
+
+
+@contextmanager
+def block_stop_signals() -> Iterator[None]:
+    """Block the stop signals in this thread for a moment, so that DataLoader workers started meanwhile inherit that.
+
+    Schedulers signal every process of a job, and a worker's death would crash its rank before the rank could save.
+    """
+    if not CAN_IDENTIFY_SENDER:
+        yield
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def exit_with_parent(_worker_id: int) -> None:
+    """A `worker_init_fn`. The worker exits when its rank dies, or when that rank itself sends SIGTERM."""
+    parent = parent_process()
+
+    def wait_for_parent() -> None:
+        while parent and os.getppid() == parent.pid:
+            received = signal.sigtimedwait([signal.SIGTERM], 0.5)
+            if received and received.si_pid == parent.pid:
+                break
+        os._exit(0)
+
+    if CAN_IDENTIFY_SENDER:
+        threading.Thread(target=wait_for_parent, daemon=True).start()

@@ -1,0 +1,172 @@
+"""The checks of the dry run. Most of them run a batch whole and in two halves, and compare the results."""
+
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from ..errors import RecipeWarning, RunError, UsageError
+from ..findings import Finding, error_location
+from ..invariance.random_ops import PerSampleRNGMode, RandomOp
+from ..invariance.terms import Sums, add_to
+from ..recipe import CoupledLoss, Recipe, all_phases
+from . import diagnose
+from .runner import FIRST_HALF, SECOND_HALF, WHOLE, DryRunner, RecipeCall, recipe_calls
+from .snapshot import Attribute, Snapshot
+from .tracing import BranchCoverage, TensorTrace
+
+# A recipe that makes random choices is run with several seeds, to reach the code behind each choice.
+MAX_SEEDS_TRIED = 24
+MAX_SEEDS_CHECKED = 8
+
+
+def dry_run(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> PerSampleRNGMode:
+    """Warn of each finding, and return what was learned about the random ops. Every rank learns the same."""
+    runner = DryRunner(recipe, device, dtype)
+    findings: list[Finding] = []
+    try:
+        findings.extend(run_checks(runner))
+    except RunError:
+        raise
+    except Exception as error:  # Training will either fail in the same way and say more, or be fine.
+        problem = f"The dry run on a few samples failed with {type(error).__name__}: {error}."
+        findings.append(
+            Finding("crash", error_location(error), problem, "The run may depend on the number of processes.")
+        )
+    for finding in findings:
+        warnings.warn(str(finding), RecipeWarning, stacklevel=1)
+    return runner.rng_mode
+
+
+def run_checks(runner: DryRunner) -> Iterator[Finding]:
+    """Teach the runner's `rng_mode` the recipe's random ops, and yield each fault once."""
+    reported = set()
+    with runner.preserving_model():
+        for call in recipe_calls(runner.recipe):
+            for seed in _learn_random_ops(runner, call):
+                runner.seed = seed
+                for finding in _check_call(runner, call):
+                    if (finding.kind, finding.location) not in reported:
+                        reported.add((finding.kind, finding.location))
+                        yield finding
+        _require_monitored_score(runner)
+
+
+def _learn_random_ops(runner: DryRunner, call: RecipeCall) -> list[int]:
+    """Find the batch axis of each random op. Returns a seed for each path that the code was seen to take."""
+    rng_mode = runner.rng_mode
+    seeds: list[int] = []
+    covered: set[object] = set()
+    for seed in range(MAX_SEEDS_TRIED):
+        runner.seed = seed
+        ops_of_two: list[RandomOp] = []
+        coverage = BranchCoverage()
+        with rng_mode.recording(ops_of_two):
+            runner.run(call, (0, 1), tracer=coverage)
+
+        if not seeds or coverage.instructions - covered:
+            seeds.append(seed)
+            covered |= coverage.instructions
+            ops_of_three: list[RandomOp] = []
+            with rng_mode.recording(ops_of_three):
+                runner.run(call, (0, 1, 0))  # These are the same samples, so a collate pads them to the same length.
+            rng_mode.learn(ops_of_two, ops_of_three)
+
+        may_choose_at_random = coverage.host_rng_lines or not all(map(rng_mode.is_keyed, ops_of_two))
+        if not may_choose_at_random:
+            break
+    return seeds[:MAX_SEEDS_CHECKED]
+
+
+def _check_call(runner: DryRunner, call: RecipeCall) -> Iterator[Finding]:
+    for op in runner.rng_mode.unkeyed_ops:
+        yield diagnose.unkeyed_randomness(op.location)
+
+    # Do the same samples load the same way twice?
+    if runner.differences(runner.inputs(call, WHOLE), runner.inputs(call, WHOLE)):
+        yield diagnose.unrepeatable_data(call)
+        return
+
+    # Does the same batch give the same result twice?
+    whole = runner.run(call, WHOLE, backward=True)
+    state_after_whole = Snapshot(runner.model)
+    changed_by_forward = runner.initial_state.changed()
+    trace = TensorTrace(runner.dtype)
+    if runner.differences(whole, runner.run(call, WHOLE, tracer=trace)):
+        yield diagnose.unrepeatable_result(runner, call, trace)
+        return
+
+    # A mean with class weights is reported on sight, since a few samples may not show its effect.
+    for location in trace.weighted_means:
+        yield diagnose.weighted_mean(location)
+
+    # Do the two halves add up to the whole?
+    different_sums = _changed_by_splitting(runner, call, whole)
+    depends_on_data = set(state_after_whole.changed())
+    if different_sums and not runner.rng_mode.unkeyed_ops and not _explained_by_repeats(runner, call):
+        yield diagnose.coupling(runner, call, different_sums[0])
+
+    # Does the forward pass leave state behind that would differ between the ranks?
+    one_of_each_kind = {attribute.kind: attribute for attribute in changed_by_forward}
+    for attribute in one_of_each_kind.values():
+        if attribute.is_in_state_dict:
+            is_fault = attribute in depends_on_data
+        else:
+            is_fault = _affects_next_batch(runner, call, attribute)
+        if is_fault:
+            yield diagnose.carried_state(runner.model, attribute)
+
+    # Can a rank run a single sample?
+    try:
+        runner.run(call, (0,))
+    except Exception as error:
+        yield diagnose.single_sample_error(error)
+
+
+def _changed_by_splitting(runner: DryRunner, call: RecipeCall, whole: Sums) -> list[str]:
+    halves = runner.run(call, FIRST_HALF, backward=True)
+    add_to(halves, runner.run(call, SECOND_HALF, backward=True))
+    return runner.differences(whole, halves)
+
+
+def _explained_by_repeats(runner: DryRunner, call: RecipeCall) -> bool:
+    """A batch axis may hold the batch several times over, for two views or for time steps. Try that, and keep it."""
+    ops: list[RandomOp] = []
+    with runner.rng_mode.recording(ops):
+        runner.run(call, FIRST_HALF)
+    for _ in runner.rng_mode.try_repeats(ops, len(FIRST_HALF)):
+        whole = runner.run(call, WHOLE, backward=True)
+        if not _changed_by_splitting(runner, call, whole):
+            return True
+    return False
+
+
+def _affects_next_batch(runner: DryRunner, call: RecipeCall, attribute: Attribute) -> bool:
+    """Whether what one batch leaves in `attribute` changes the result of the next, of the same size or another."""
+    previous_batch = WHOLE[: len(SECOND_HALF)]
+    for samples in (SECOND_HALF, FIRST_HALF):
+        expected = runner.run(call, samples)
+        runner.run(call, previous_batch)
+        same_kind = [other for other in runner.initial_state.changed() if other.kind == attribute.kind]
+        runner.initial_state.restore(keep=same_kind)
+        try:
+            if runner.differences(expected, runner.run(call, samples, reset=False)):
+                return True
+        except Exception:  # The same batch ran well from the initial state.
+            return True
+    return False
+
+
+def _require_monitored_score(runner: DryRunner) -> None:
+    recipe = runner.recipe
+    if not recipe.val or recipe.monitor in ("loss", None):
+        return
+    if recipe.summarize or recipe.probe or isinstance(all_phases(recipe)[-1].loss, CoupledLoss):
+        return  # These add scores that the dry run does not compute.
+
+    names: set[str] = set()
+    for call in recipe_calls(recipe):
+        if not call.training:
+            names.update(runner.run(call, FIRST_HALF))
+    if recipe.monitor not in names:
+        raise UsageError(f"The recipe monitors {recipe.monitor!r}, but its scores are {', '.join(sorted(names))}.")

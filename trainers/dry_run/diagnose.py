@@ -1,0 +1,133 @@
+"""For each fault that the dry run finds: the line that causes it, and what to tell the user."""
+
+import torch
+from torch import nn
+from torch.utils.data import Subset
+
+from ..findings import Finding, SourceLocation, attribute_location, definition_location, error_location
+from ..invariance.random_ops import DROPOUT_FUNCTIONS, USE_KEYS
+from .runner import FIRST_HALF, SECOND_HALF, WHOLE, DryRunner, RecipeCall
+from .snapshot import Attribute
+from .tracing import BranchCoverage, TensorTrace, comparable_host_rng_state
+
+RETURN_PER_SAMPLE = "Return one value for each sample, as reduction='none' does."
+RANDOM_FUNCTIONS = ("rand", "normal", "bernoulli", "uniform")
+
+
+def unkeyed_randomness(location: SourceLocation | None) -> Finding:
+    problem = "This random draw cannot be keyed by sample, so the run depends on the number of processes."
+    return Finding("randomness", location, problem, USE_KEYS)
+
+
+def unrepeatable_result(runner: DryRunner, call: RecipeCall, trace: TensorTrace) -> Finding:
+    second_trace = TensorTrace(runner.dtype)
+    runner.run(call, WHOLE, tracer=second_trace)
+    problem = (
+        "The same batch gives another result here each time, through a generator of its own or a global that "
+        "changes. Each process has its own, and no checkpoint holds it."
+    )
+    fix = f"Keep a counter in the model, with register_buffer. For noise: {USE_KEYS}"
+    return Finding("randomness or state", trace.first_difference(second_trace), problem, fix)
+
+
+def unrepeatable_data(call: RecipeCall) -> Finding:
+    dataset = call.dataset
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    problem = "The same sample loads differently each time, so the run depends on processes and workers."
+    fix = "Draw from the global generators of torch, NumPy or `random`, which are seeded for each sample."
+    return Finding("randomness", definition_location(type(dataset).__getitem__), problem, fix)
+
+
+def weighted_mean(location: SourceLocation) -> Finding:
+    problem = (
+        "With class weights or ignored labels, this mean divides by a total over the process's own samples, so it "
+        "changes with the number of processes."
+    )
+    return Finding("coupling", location, problem, RETURN_PER_SAMPLE)
+
+
+def single_sample_error(error: Exception) -> Finding:
+    problem = f"A process that gets a single sample fails here with {type(error).__name__}: {error}."
+    fix = "Give squeeze() its axis, and assume nothing about the size of a batch."
+    return Finding("batch size", error_location(error), problem, fix)
+
+
+def carried_state(model: nn.Module, attribute: Attribute) -> Finding:
+    module_names = {module: name for name, module in model.named_modules()}
+    path = f"{module_names[attribute.module]}.{attribute.name}".removeprefix(".")
+    name = f"{path} ({type(attribute.module).__name__})"
+    if attribute.is_in_state_dict:
+        problem = (
+            f"The forward pass changes {name} by each process's own samples, so the processes' models drift apart."
+        )
+        fix = "Learn it with an anyrank.LocalRule. For running statistics use BatchNorm, and turn off a layer's own."
+    else:
+        problem = (
+            f"{name} carries state from one batch into the next. Each process has its own, and no checkpoint holds "
+            "it, so the run depends on the number of processes and on stops."
+        )
+        fix = "Start it afresh inside `forward`, time loop included. A counter belongs in register_buffer."
+    return Finding("state", _state_location(model, path.split(".")), problem, fix)
+
+
+def _state_location(model: nn.Module, path: list[str]) -> SourceLocation | None:
+    """Return where the user's code changes the attribute at `path`, or else where it builds the module that has it."""
+    owners = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+    for owner in reversed(owners):
+        location = attribute_location(owner, path[-1], in_constructor=False)
+        if location:
+            return location
+    for owner, name in zip(reversed(owners), reversed(path), strict=True):
+        location = attribute_location(owner, name, in_constructor=True)
+        if location:
+            return location
+    return None
+
+
+def coupling(runner: DryRunner, call: RecipeCall, name: str) -> Finding:
+    """Explain why the sum called `name` changes when a batch is split."""
+    first = runner.inputs(call, FIRST_HALF)
+    second = runner.inputs(call, SECOND_HALF)
+    is_padded = any(first[key].shape[1:] != second[key].shape[1:] for key in first.keys() & second.keys())
+
+    # The cause may be the collate function.
+    if runner.recipe.collate and not is_padded:
+        whole = runner.inputs(call, WHOLE)
+        joined = {key: torch.cat([first[key], second[key]]) for key in whole if whole[key].shape[:1] == (len(WHOLE),)}
+        if runner.differences(joined, whole):
+            problem = (
+                "The collate draws random numbers or mixes samples, so batches change with the number of processes."
+            )
+            fix = "Do that in the dataset or `augment`."
+            return Finding("coupling", definition_location(runner.recipe.collate), problem, fix)
+
+    # It may be NumPy or `random`, if a larger batch draws more numbers from them.
+    coverage = BranchCoverage()
+    runner.run(call, FIRST_HALF, tracer=coverage)
+    state_after_half = comparable_host_rng_state()
+    first_trace, second_trace, whole_trace = (_trace(runner, call, rows) for rows in (FIRST_HALF, SECOND_HALF, WHOLE))
+    if coverage.host_rng_lines and state_after_half != comparable_host_rng_state():
+        return unkeyed_randomness(coverage.host_rng_lines[0])
+
+    # Otherwise it is the first tensor whose halves do not fit the whole.
+    first_share = len(FIRST_HALF) / len(WHOLE)
+    location, function = whole_trace.first_coupling(first_trace, second_trace, first_share, is_padded=is_padded)
+    if DROPOUT_FUNCTIONS.search(function) or function.startswith(RANDOM_FUNCTIONS):
+        return unkeyed_randomness(location)
+    if is_padded:
+        problem = "Padding, or another sample, reaches a sample's result here"
+        fix = "Mask the padding out, or pad every batch to one fixed length."
+    elif call.role == "statistics":
+        problem = "The statistics are not plain sums over the samples"
+        fix = "Return sums, and divide or normalize them in the rule's `change`."
+    else:
+        problem = "A sample's result depends on the rest of its batch here"
+        fix = f"{RETURN_PER_SAMPLE} Compare samples only in the `combine` of an anyrank.CoupledLoss."
+    return Finding("coupling", location, f"{problem}, so the {name} changes with the number of processes.", fix)
+
+
+def _trace(runner: DryRunner, call: RecipeCall, samples: tuple[int, ...]) -> TensorTrace:
+    trace = TensorTrace(runner.dtype)
+    runner.run(call, samples, tracer=trace)
+    return trace

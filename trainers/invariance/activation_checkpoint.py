@@ -1,0 +1,170 @@
+"""Activation checkpointing, also called gradient checkpointing, for any model.
+
+The model's blocks keep only their inputs, and run again during backward. That second run must equal the first and
+leave no trace. So it gets the module state, the random numbers and the torch function modes that the first had, and
+whatever it changes, such as BatchNorm's running statistics, is thrown away.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils.parametrize import is_parametrized
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils.checkpoint import checkpoint
+
+from ..batching.rng import HostRNGState, fork_global_rngs
+from .micro_batch import MicroBatchContext
+from .random_ops import Tape
+
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+# Each entry is a dict that holds a module's attributes or buffers, and a copy of its contents.
+ModuleState = list[tuple[dict[str, Any], dict[str, Any]]]
+
+
+@contextmanager
+def activation_checkpointing(model: nn.Module, context: MicroBatchContext) -> Iterator[bool]:
+    """Checkpoint the model's blocks until the context ends, and yield whether it has any.
+
+    A model without blocks is checkpointed as a whole, which saves memory only if the loss calls it several times.
+    """
+    new_forwards = dict(_find_blocks(model, context))
+    has_blocks = bool(new_forwards)
+    if not has_blocks:
+        new_forwards[model] = partial(_run_checkpointed, model.forward, [model], context)
+
+    for module, forward in new_forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield has_blocks
+    finally:
+        for module in new_forwards:
+            del vars(module)["forward"]
+
+
+def _find_blocks(module: nn.Module, context: MicroBatchContext) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+    """Yield each module to patch, with its new `forward`.
+
+    A block is a module of several layers that holds no list of blocks, or a segment of a Sequential's layers.
+    """
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+        segments = _segments(list(module))
+        if any(len(segment) > 1 for segment in segments):
+            yield module, partial(_run_segments, segments, context)
+
+    for child in module.children():
+        if _is_layer(child):
+            continue
+        if isinstance(child, CONTAINERS) or any(map(_is_list_of_blocks, child.modules())) or _starts_in_place(child):
+            yield from _find_blocks(child, context)
+        else:
+            yield child, partial(_run_checkpointed, child.forward, [child], context)
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm) or is_parametrized(module) or not list(module.children())
+
+
+def _is_list_of_blocks(module: nn.Module) -> bool:
+    return isinstance(module, CONTAINERS) and not all(map(_is_layer, module.children()))
+
+
+def _starts_in_place(module: nn.Module) -> bool:
+    """Such a module overwrites the input that its second run would need."""
+    first_layer = next(filter(_is_layer, module.modules()))
+    return bool(getattr(first_layer, "inplace", False))
+
+
+def _has_weight_matrix(layer: nn.Module) -> bool:
+    return any(parameter.dim() > 1 for parameter in layer.parameters())
+
+
+def _segments(modules: Sequence[nn.Module]) -> list[list[nn.Module]]:
+    """Group each layer that has a weight matrix with the norms, activations and pools that follow it."""
+    segments: list[list[nn.Module]] = []
+    is_open = False  # Whether the latest segment begins with a weight matrix, and so may grow.
+    for module in modules:
+        if is_open and _is_layer(module) and not _has_weight_matrix(module):
+            segments[-1].append(module)
+        else:
+            segments.append([module])
+            is_open = _is_layer(module) and _has_weight_matrix(module)
+    return segments
+
+
+def _run_segments(segments: Sequence[Sequence[nn.Module]], context: MicroBatchContext, x: Any) -> Any:
+    for layers in segments:
+        if len(layers) > 1:
+            x = _run_checkpointed(partial(_run_in_order, layers), layers, context, x)
+        else:
+            x = layers[0](x)
+    return x
+
+
+def _run_in_order(layers: Sequence[nn.Module], x: Any) -> Any:
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
+@torch.compiler.disable
+def _run_checkpointed(
+    forward: Callable[..., Any], modules: Sequence[nn.Module], context: MicroBatchContext, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled() or not context.batch_norm.enabled:
+        return forward(*args, **kwargs)
+
+    module_state = _copy_module_state(modules)
+    host_rng_state = HostRNGState.capture()  # `checkpoint` itself restores torch's generators.
+    function_modes = _get_current_function_mode_stack()
+    tape: Tape = []
+
+    @contextmanager
+    def second_run() -> Iterator[None]:
+        with (
+            _using_module_state(module_state),
+            fork_global_rngs(),
+            context.rng_mode.replaying(tape),
+            ExitStack() as stack,
+        ):
+            host_rng_state.restore()
+            for mode in function_modes:
+                stack.enter_context(mode)
+            yield
+
+    def make_contexts() -> tuple[Any, Any]:
+        return context.rng_mode.taping(tape), second_run()
+
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=make_contexts)
+
+
+def _copy_module_state(modules: Sequence[nn.Module]) -> ModuleState:
+    state = []
+    for module in modules:
+        for submodule in module.modules():
+            for members in (vars(submodule), submodule._buffers):
+                state.append((members, {name: _clone_if_state(value) for name, value in members.items()}))
+    return state
+
+
+def _clone_if_state(value: Any) -> Any:
+    if isinstance(value, Tensor) and not value.requires_grad:
+        return value.clone()
+    return value
+
+
+@contextmanager
+def _using_module_state(state: ModuleState) -> Iterator[None]:
+    current = [(members, dict(members)) for members, _ in state]
+    for members, contents in state:
+        members.update(contents)
+    try:
+        yield
+    finally:
+        for members, contents in current:
+            members.update(contents)

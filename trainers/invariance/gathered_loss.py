@@ -1,0 +1,111 @@
+"""A loss that compares samples, such as a contrastive loss, computed on the embeddings of the whole global batch.
+
+Every micro-batch computes the loss of the whole batch, but backpropagates only into its own embeddings. The sum of
+those gradients is the gradient of the whole batch. With gradient accumulation, a first pass without gradients
+caches the embeddings of all micro-batches.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map
+
+from ..batching.loader import Batch, MicroBatch
+from ..distributed.context import DistributedContext
+from ..errors import UsageError
+from ..recipe import CoupledLoss, RecipeFunction, Terms
+from .micro_batch import MicroBatchContext
+from .terms import Sums, add_to, per_sample_terms
+
+
+class GatheredLoss:
+    """Makes a `CoupledLoss` look like any other loss to the training step."""
+
+    def __init__(self, loss: CoupledLoss, context: MicroBatchContext, distributed: DistributedContext) -> None:
+        self.embed = RecipeFunction(loss.embed)
+        self.combine = loss.combine
+        self.context = context
+        self.distributed = distributed
+        self._cached: Any = None
+
+    @torch.no_grad()
+    def cache_embeddings(self, batch: Batch) -> None:
+        """Call this before each global batch. Without gradient accumulation, there is nothing to cache."""
+        self._cached = None
+        if len(batch) == 1:
+            return
+        model = self.context.model
+        embeddings = []
+        with preserve_buffers(model):
+            for micro_batch in batch:
+                with self.context.running(micro_batch) as data, self.distributed.accelerator.autocast():
+                    embeddings.append(self.embed(model, data, keys=micro_batch.keys))
+        self._cached = self._all_gather(batch, embeddings)
+
+    def __call__(self, model: nn.Module, data: Any, keys: Tensor) -> Terms:
+        return self._combine(model, self.embed(model, data, keys=keys))
+
+    @torch.compiler.disable
+    def _combine(self, model: nn.Module, local_embeddings: Any) -> Terms:
+        micro_batch = self.context.micro_batch
+        global_embeddings = self._cached
+        if global_embeddings is None:
+            global_embeddings = self._all_gather([micro_batch], [local_embeddings])
+
+        def attach_gradient(gathered: Tensor, local: Tensor) -> Tensor:
+            if not local.requires_grad:
+                return gathered
+            # This is zero, but carries the gradient back into this micro-batch's own rows.
+            zeros = local - local.detach()
+            # The step weights each micro-batch by its share of the global batch. That is right for parameters
+            # that `combine` uses itself, which every micro-batch sees. No other sees these rows, so it is undone.
+            zeros = zeros * (micro_batch.global_batch_size / len(local))
+            return gathered + _pad_to_global_batch(zeros.to(gathered.dtype), micro_batch)
+
+        # `combine` is cheap and sensitive to rounding, so it runs in full precision.
+        with self.context.suspended(), torch.autocast(self.distributed.device.type, enabled=False):
+            result = self.combine(model, tree_map(attach_gradient, global_embeddings, local_embeddings))
+        terms = per_sample_terms(result, micro_batch.keys.new_empty(micro_batch.global_batch_size))
+        return {name: values.mean(dtype=torch.float64) for name, values in terms.items()}
+
+    def _all_gather(self, batch: Batch, embeddings: Sequence[Any]) -> Any:
+        """Return all ranks' embeddings in the order of the global batch.
+
+        Ranks hold unequal numbers of rows. So each puts its rows among zeros, and an all-reduce adds them up.
+        """
+        sums: Sums = {}
+        for micro_batch, nested in zip(batch, embeddings, strict=True):
+            tensors, structure = tree_flatten(nested)
+            for number, tensor in enumerate(tensors):
+                if not isinstance(tensor, Tensor) or tensor.shape[:1] != micro_batch.keys.shape:
+                    raise UsageError("A coupled loss's `embed` must return tensors with a row for each sample.")
+                rows = torch.zeros_like(tensor) if micro_batch.is_padding else tensor.detach()
+                add_to(sums, {str(number): _pad_to_global_batch(rows.double(), micro_batch)})
+
+        totals = self.distributed.all_reduce_sum(sums)
+        gathered = []
+        for number, tensor in enumerate(tensors):
+            dtype = self.distributed.dtype if tensor.is_floating_point() else tensor.dtype
+            gathered.append(totals[str(number)].to(dtype))
+        return structure.unflatten(gathered)
+
+
+@contextmanager
+def preserve_buffers(model: nn.Module) -> Iterator[None]:
+    """Undo what an extra forward pass does to buffers, such as BatchNorm's running statistics."""
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    try:
+        yield
+    finally:
+        for name, buffer in model.named_buffers():
+            if name in before and buffer.shape == before[name].shape:
+                buffer.data.copy_(before[name])
+
+
+def _pad_to_global_batch(rows: Tensor, micro_batch: MicroBatch) -> Tensor:
+    """Put a micro-batch's rows where they stand in the global batch, among zeros."""
+    zeros = rows.new_zeros(micro_batch.global_batch_size, *rows.shape[1:])
+    return zeros.slice_scatter(rows, dim=0, start=micro_batch.offset, end=micro_batch.offset + len(rows))

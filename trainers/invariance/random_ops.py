@@ -1,0 +1,305 @@
+"""Per-sample dropout: torch's random ops are intercepted, and their values are drawn again from the samples' keys.
+
+A random op does not say which of its axes is the batch. The dry run learns that for each call site, by running the
+recipe on two batch sizes. An op without a batch axis is left alone, since the ranks share a seed and so agree on it.
+
+Call sites are numbered in the order in which they are first seen, and that number goes into the noise. A resumed
+run must see the same noise, so this order is part of the stored format.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.special import ndtri
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..batching.rng import fold_in, rand_by_position
+from ..findings import Finding, SourceLocation, recipe_frames, user_location
+
+USE_KEYS = "Take a parameter `keys`, and draw with anyrank.rand(keys, shape) or anyrank.randn(keys, shape)."
+
+# How to make each distribution from uniform noise `u`, given the arguments of torch's operator by name.
+FROM_UNIFORM: dict[str, Callable[[Tensor, Mapping[str, Any]], Tensor]] = {
+    "rand": lambda u, args: u,
+    "uniform": lambda u, args: args["from"] + u * (args["to"] - args["from"]),
+    "randn": lambda u, args: ndtri(u),
+    "normal": lambda u, args: args["mean"] + args["std"] * ndtri(u),
+    "bernoulli": lambda u, args: u < args.get("p", args["self"]),
+    "native_dropout": lambda u, args: u < 1 - args["p"],
+    "exponential": lambda u, args: -u.log() / args["lambd"],
+    "randint": lambda u, args: (args.get("low", 0) + u * (args["high"] - args.get("low", 0))).floor(),
+}
+DROPOUT_FUNCTIONS = re.compile("drop|stochastic_depth|attention_forward")
+
+# Frames in these modules come and go with hooks, modes and --recompute, so they are no part of a call site.
+IGNORED_MODULES = {
+    __name__,
+    f"{__package__}.activation_checkpoint",
+    "torch._compile",
+    "torch._dynamo.eval_frame",
+    "torch._tensor",
+    "torch.nn.functional",
+    "torch.nn.modules.container",
+    "torch.nn.modules.module",
+    "torch.overrides",
+    "torch.utils.checkpoint",
+}
+IRREGULAR = -1  # In place of a batch axis: the shape changes with the batch size, but not along one axis.
+
+CallSite = tuple[Any, ...]  # An operator, followed by the chain of calls that led to it.
+GeneratorStates = list[tuple[torch.Generator, Tensor]]
+
+
+class RandomOp(NamedTuple):
+    """One call to a random operator."""
+
+    site: CallSite
+    shape: torch.Size
+    location: SourceLocation | None
+    can_be_keyed: bool
+    is_dropout: bool
+
+
+@dataclass
+class SitePlan:
+    """How to draw at one call site."""
+
+    op: RandomOp
+    number: int
+    batch_axis: int | None  # With None, the op is left alone.
+    repeats: int = 1  # How often that axis holds the whole batch, as it does for two views that are concatenated.
+
+
+class NoiseSpec(NamedTuple):
+    """The keys and the layout of the noise for one call."""
+
+    keys: Tensor
+    batch_axis: int
+    repeats: int
+
+
+Tape = list[NoiseSpec | None]
+
+
+class PerSampleRNGMode(TorchDispatchMode):
+    """Replaces the output of each random op. It does nothing until `learn` has been shown the recipe's ops."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.plans: dict[CallSite, SitePlan] = {}
+        self.unkeyed_ops: list[RandomOp] = []  # They depend on the batch size, but cannot be drawn from the keys.
+        self.on_unknown_op: Callable[[Finding], None] | None = None
+        self.keys: Tensor | None = None
+        self._has_unknown_ops = False
+        self._calls: Counter[CallSite] = Counter()
+        self._recorded_ops: list[RandomOp] | None = None
+        self._tape: Tape | None = None
+        self._replay: Iterator[NoiseSpec | None] | None = None
+
+    @contextmanager
+    def using_keys(self, keys: Tensor) -> Iterator[None]:
+        """Draw from `keys` inside this context."""
+        self.keys = keys
+        self._calls = Counter()
+        if self.plans or self._has_unknown_ops or self._recorded_ops is not None:
+            with self:
+                yield
+        elif self.on_unknown_op:
+            # Intercepting every operator is slow, so a recipe without random ops only has its generators watched.
+            states = _generator_states()
+            yield
+            self._has_unknown_ops = _any_advanced(states)
+        else:
+            yield
+
+    def recording(self, ops: list[RandomOp]) -> AbstractContextManager[None]:
+        """Append each random op to `ops`, and leave its output alone."""
+        return self._temporarily("_recorded_ops", ops)
+
+    def learn(self, ops_of_two: list[RandomOp], ops_of_three: list[RandomOp]) -> None:
+        """Find each call site's batch axis from the ops that batches of two and of three samples made."""
+        op_by_site = {op.site: op for op in ops_of_two + ops_of_three}
+        for site, op in op_by_site.items():
+            shapes_of_two = [other.shape for other in ops_of_two if other.site == site]
+            shapes_of_three = [other.shape for other in ops_of_three if other.site == site]
+            axis = _common_batch_axis(shapes_of_two, shapes_of_three)
+            if axis == IRREGULAR or (axis is not None and not op.can_be_keyed):
+                axis = None
+                self.unkeyed_ops.append(op)
+            self.plans.setdefault(site, SitePlan(op, len(self.plans), axis))
+
+    def is_keyed(self, op: RandomOp) -> bool:
+        return op.site in self.plans and self.plans[op.site].batch_axis is not None
+
+    def try_repeats(self, ops: list[RandomOp], batch_size: int) -> Iterator[None]:
+        """Adopt, one after another, each guess at how often the batch axes repeat the batch.
+
+        Stop iterating to keep a guess. The last one is that nothing is repeated.
+        """
+        rows_per_sample = []
+        for op in filter(self.is_keyed, ops):
+            plan = self.plans[op.site]
+            rows_per_sample.append((plan, op.shape[plan.batch_axis or 0] // batch_size))
+
+        guesses = {2} | {rows for _, rows in rows_per_sample}
+        for repeats in [*sorted(guesses - {1}), 1]:
+            for plan, rows in rows_per_sample:
+                plan.repeats = repeats if rows % repeats == 0 else 1
+            if any(plan.repeats > 1 for plan, _ in rows_per_sample):
+                yield
+
+    def taping(self, tape: Tape) -> AbstractContextManager[None]:
+        """Note each op's keys, so that activation checkpointing can draw the same noise again during backward."""
+        return self._temporarily("_tape", tape)
+
+    @contextmanager
+    def replaying(self, tape: Tape) -> Iterator[None]:
+        with self._temporarily("_replay", iter(tape)), self if tape else nullcontext():
+            yield
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.keys is None or torch.Tag.nondeterministic_seeded not in operator.tags:
+            return operator(*args, **kwargs)
+
+        states = _generator_states()
+        result = operator(*args, **kwargs)
+        has_generator = bool(kwargs.get("generator"))
+        if not has_generator and not _any_advanced(states):
+            return result  # The op drew nothing, like attention without dropout.
+        output = result[0] if isinstance(result, tuple) else result
+
+        if self._recorded_ops is not None:
+            self._recorded_ops.append(_describe(operator, output, has_generator=has_generator))
+            # Reseed, so that later draws, and the branches that they choose, do not depend on the batch size.
+            for generator, _ in states:
+                generator.manual_seed((generator.initial_seed() + 1) % 2**63)
+            return result
+
+        if self._replay:
+            spec = next(self._replay)
+        else:
+            spec = self._noise_spec(operator, output, self.keys)
+        if self._tape is not None:
+            self._tape.append(spec)
+        if spec:
+            for generator, state in states:
+                generator.set_state(state)
+            noise = _uniform_noise(spec, like=output)
+            _overwrite(result, _distribution(operator), noise, _args_by_name(operator, args, kwargs))
+        return result
+
+    def _noise_spec(self, operator: Any, output: Tensor, keys: Tensor) -> NoiseSpec | None:
+        site = _call_site(operator)
+        if site not in self.plans:
+            op = _describe(operator, output, has_generator=False)
+            self.plans[site] = SitePlan(op, len(self.plans), batch_axis=None)
+            if self.on_unknown_op:
+                problem = "This random draw did not come up in the dry run, so the run may depend on the ranks."
+                self.on_unknown_op(Finding("randomness", op.location, problem, USE_KEYS))
+
+        plan = self.plans[site]
+        if plan.batch_axis is None or output.shape[plan.batch_axis] % (len(keys) * plan.repeats):
+            return None
+        self._calls[site] += 1
+        site_keys = fold_in(keys, ~plan.number)
+        return NoiseSpec(fold_in(site_keys, self._calls[site]), plan.batch_axis, plan.repeats)
+
+    @contextmanager
+    def _temporarily(self, attribute: str, value: Any) -> Iterator[None]:
+        setattr(self, attribute, value)
+        try:
+            yield
+        finally:
+            setattr(self, attribute, None)
+
+
+def _call_site(operator: Any) -> CallSite:
+    calls = []
+    for frame in recipe_frames():
+        if frame.f_globals.get("__name__") not in IGNORED_MODULES and frame.f_code.co_name != "__torch_function__":
+            calls.append((frame.f_code, frame.f_lineno))
+    return (operator, *calls)
+
+
+def _distribution(operator: Any) -> str:
+    """Return "randn" for `randn_like`, "normal" for `normal_`, and so on."""
+    return operator.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
+
+
+def _describe(operator: Any, output: Tensor, *, has_generator: bool) -> RandomOp:
+    frames = list(recipe_frames())
+    # The user's own `torch.utils.checkpoint` runs the op again during backward, outside of this mode.
+    is_checkpointed = any(frame.f_globals is vars(checkpoint) for frame in frames)
+    return RandomOp(
+        site=_call_site(operator),
+        shape=output.shape,
+        location=user_location(),
+        can_be_keyed=_distribution(operator) in FROM_UNIFORM and not is_checkpointed and not has_generator,
+        is_dropout=any(DROPOUT_FUNCTIONS.search(frame.f_code.co_name) for frame in frames),
+    )
+
+
+def _common_batch_axis(shapes_of_two: list[torch.Size], shapes_of_three: list[torch.Size]) -> int | None:
+    """Return the batch axis that all calls at one site agree on."""
+    if len(shapes_of_two) != len(shapes_of_three):
+        return IRREGULAR
+    axes = set(map(_batch_axis, shapes_of_two, shapes_of_three))
+    return axes.pop() if len(axes) == 1 else IRREGULAR
+
+
+def _batch_axis(two: torch.Size, three: torch.Size) -> int | None:
+    """Return the one axis that grows in proportion to the batch size, or None if no axis grows."""
+    if two == three:
+        return None
+    if len(two) != len(three):
+        return IRREGULAR
+    changed = [axis for axis in range(len(two)) if two[axis] != three[axis]]
+    if len(changed) == 1 and 3 * two[changed[0]] == 2 * three[changed[0]]:
+        return changed[0]
+    return IRREGULAR
+
+
+def _uniform_noise(spec: NoiseSpec, like: Tensor) -> Tensor:
+    """Return uniform noise of the shape of `like`. In each repeat, every sample has equally many rows."""
+    shape = like.movedim(spec.batch_axis, 0).shape
+    rows_per_sample = shape[0] // len(spec.keys) // spec.repeats
+    dtype = torch.float64 if like.element_size() == 8 else torch.float32
+    noise = rand_by_position(spec.keys.to(like.device), (spec.repeats, rows_per_sample, *shape[1:]), dtype)
+    return noise.transpose(0, 1).reshape(shape).movedim(0, spec.batch_axis)
+
+
+def _args_by_name(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    positional = dict(zip(defaults, args, strict=False))
+    return {**defaults, **positional, **kwargs}
+
+
+def _overwrite(result: Any, distribution: str, uniform: Tensor, args: Mapping[str, Any]) -> None:
+    values = FROM_UNIFORM[distribution](uniform, args)
+    if distribution == "native_dropout":  # This is what dropout becomes on a GPU.
+        output, mask = result
+        mask.copy_(values)
+        output.copy_(args["input"] * mask / (1 - args["p"]))
+        return
+    result.copy_(values)
+    if distribution == "rand":
+        result.clamp_(max=1 - torch.finfo(result.dtype).eps / 2)  # bf16 would round up to 1.
+
+
+def _generator_states() -> GeneratorStates:
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():
+        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    return [(generator, generator.get_state()) for generator in generators]
+
+
+def _any_advanced(states: GeneratorStates) -> bool:
+    return not all(torch.equal(generator.get_state(), state) for generator, state in states)

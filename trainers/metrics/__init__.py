@@ -1,0 +1,1 @@
+"""Logging to the console, metrics.jsonl, wandb and the HTML report."""

@@ -1,0 +1,270 @@
+"""Logging a run. Every rank measures, and the main rank shows and records what they found."""
+
+import logging
+import math
+import operator
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from ..checkpoint.progress import Progress, Scores
+from ..checkpoint.run_folder import REPORT, RunFolder, read_metrics
+from ..distributed.context import DistributedContext
+from ..errors import RunError, warn
+from ..options import Options
+from ..recipe import Pictures, Recipe, all_phases
+from .console import Console, format_scores
+from .memory import ResourceWarnings, read_rank_stats, stats_columns
+from .pictures import image_grids
+from .report import render_pictures, render_report
+from .trackers import WandbLogger
+
+WARMUP_STEPS = 3  # The first steps of a job are slow, and do not count in its speed.
+
+
+class StepTotals(NamedTuple):
+    """Totals over some training steps, without the time for validating and saving between them."""
+
+    steps: int = 0
+    samples: int = 0
+    samples_with_loss: int = 0  # A local rule need not have a loss.
+    loss: float = 0.0
+    compute_seconds: float = 0.0
+    data_seconds: float = 0.0  # Spent waiting for the loader.
+
+    def plus(self, other: "StepTotals") -> "StepTotals":
+        return StepTotals._make(map(operator.add, self, other))
+
+    def since(self, earlier: "StepTotals") -> "StepTotals":
+        return StepTotals._make(map(operator.sub, self, earlier))
+
+    @property
+    def seconds(self) -> float:
+        return self.compute_seconds + self.data_seconds
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.samples / self.seconds if self.steps else 0.0
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / self.samples_with_loss if self.samples_with_loss else math.nan
+
+
+class MetricsLogger:
+    """All ranks must call `log_row` and `finish` together. Only the main rank has a `folder`, and writes."""
+
+    def __init__(
+        self, options: Options, distributed: DistributedContext, folder: RunFolder | None, progress: Progress
+    ) -> None:
+        self.options = options
+        self.distributed = distributed
+        self.folder = folder
+        self.progress = progress
+        self.console = Console()
+        self.resource_warnings = ResourceWarnings()
+        self.wandb = WandbLogger(distributed.accelerator, self.warn)
+
+        # The totals of this job so far, and what they were at three earlier moments.
+        self._totals = StepTotals()
+        self._after_warmup = StepTotals()
+        self._at_epoch_start = StepTotals()
+        self._at_last_row = StepTotals()
+
+        self._started_at = time.monotonic()
+        self._peak_memory = [0.0] * distributed.world_size
+        self._warnings: list[str] = []
+        device = distributed.device
+        self._device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+    def start(self, recipe: Recipe, steps_per_epoch: int) -> None:
+        self.recipe = recipe
+        if not self.folder:
+            return
+        options = self.options
+        progress = self.progress
+        self.folder.write_config(options)
+        self.folder.truncate_metrics(progress.rows, progress.step)
+        self.folder.write_summary(self._summary("running"))
+
+        splits = {"train": recipe.train, "val": recipe.val, "test": recipe.test}
+        parameter_count = sum(parameter.numel() for parameter in recipe.model.parameters())
+        epochs = {phase.name: phase.epochs or options.epochs for phase in all_phases(recipe)}
+        epochs_text = ", ".join(f"{count} {name}" if recipe.phases else str(count) for name, count in epochs.items())
+        ranks_text = f"{self.distributed.world_size} x {self._device_name}, {self.distributed.threads} thread(s) each"
+        resumed_text = f", resumed at step {progress.step}" if progress.step else ""
+        self.console.print_labelled(
+            {
+                "model": f"{options.title}, {parameter_count:,} parameters",
+                "data": recipe.description,
+                "samples": ", ".join(f"{len(dataset):,} {name}" for name, dataset in splits.items() if dataset),
+                "epochs": f"{epochs_text}; {steps_per_epoch} steps each, in batches of {options.batch_size}",
+                "ranks": f"{ranks_text}, {options.precision}",
+                "folder": f"{self.folder.path}{resumed_text}",
+                "wandb": self.wandb.start(options, self.folder.path, progress.run_id),
+            }
+        )
+
+        steps_left = (sum(epochs.values()) - progress.epoch) * steps_per_epoch - progress.batch
+        last_step = progress.step + steps_left
+        self.console.start(progress.step, min(last_step, options.max_steps or last_step))
+
+    @contextmanager
+    def showing_log_records(self) -> Iterator[None]:
+        """Show what the package logs through `logging`, such as which kernel a model has chosen."""
+        package_logger = logging.getLogger("anyrank")
+        level = package_logger.level
+        handler = _LogHandler(self)
+        package_logger.setLevel(logging.INFO)
+        package_logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            package_logger.removeHandler(handler)
+            package_logger.setLevel(level)
+
+    def count_step(self, title: str, step: StepTotals) -> None:
+        self._totals = self._totals.plus(step)
+        if self._totals.steps == WARMUP_STEPS:
+            self._after_warmup = self._totals
+        if self.folder and self.console.is_refresh_due():
+            self._show_step(title)
+
+    def log_row(self, phase: str, lr: float, val: Scores) -> None:
+        """Write a row of metrics for the steps since the last row."""
+        totals = self._totals.since(self._at_last_row)
+        self._at_last_row = self._totals
+        stats = self.distributed.all_gather_object(read_rank_stats(self.distributed.device, totals.data_seconds))
+        self._update_peak_memory([rank_stats.peak_mib for rank_stats in stats])
+        if not self.folder:
+            return
+
+        row = {"step": self.progress.step, "epoch": self.progress.epoch + 1, "phase": phase, "lr": lr}
+        row |= {f"train/{name}": value for name, value in self.progress.training_means().items()}
+        row |= {f"val/{name}": value for name, value in val.items()}
+        row |= {"samples_per_s": totals.samples_per_second or None}
+        row |= stats_columns(stats, totals.seconds)
+        self.folder.append_metrics(row)
+        self.wandb.log(row)
+
+        for warning in self.resource_warnings.check(stats, totals.seconds):
+            self.warn(warning)
+        diagnosis = self.recipe.diagnose(row) if self.recipe.diagnose else None
+        if diagnosis:
+            self.warn(diagnosis)
+
+    def show_epoch(self, title: str, val: Scores, is_best: bool) -> None:
+        if self.folder:
+            self._show_step(title)
+            self.console.show_epoch(title, self._totals.since(self._at_epoch_start).mean_loss, val, is_best)
+        self._at_epoch_start = self._totals
+
+    def finish(self, status: str, val: Scores, pictures: Pictures) -> None:
+        """Write the summary and the report, print the results, and close the wandb run."""
+        peak_mib = read_rank_stats(self.distributed.device).peak_mib
+        self._update_peak_memory(self.distributed.all_gather_object(peak_mib))
+        if not self.folder:
+            return
+        self.console.close()
+        summary = self._summary(status) | {"val": val}
+        self.folder.write_summary(summary)
+        report = render_report(
+            title=self.folder.path.resolve().name,
+            summary=summary,
+            rows=read_metrics(self.folder.path),
+            pictures=render_pictures(pictures),
+            options=self.options.stored(),
+        )
+        self.folder.write(REPORT, report)
+        self._print_results(summary, self.folder)
+
+        if self.options.wandb_images:
+            self.wandb.log_images(image_grids(pictures))
+        self.wandb.finish(summary, timeout=3 if status == "stopped" else 120)
+
+    def record_failure(self, message: str) -> None:
+        """Record a failure, as far as that is still possible. This is not a collective."""
+        if self.folder:
+            self.console.close()
+            summary = self._summary("failed") | {"error": message}
+            with suppress(RunError):
+                self.folder.write_summary(summary)
+            self.wandb.finish(summary, timeout=3)
+
+    def warn(self, warning: object) -> None:
+        """Show a warning once, and keep it for the summary."""
+        text = str(warning)
+        if self.folder and text not in self._warnings:
+            self._warnings.append(text)
+            warn(text)
+
+    def _show_step(self, title: str) -> None:
+        epoch = self._totals.since(self._at_epoch_start)
+        if epoch.steps:
+            self.console.show_step(self.progress.step, title, epoch.mean_loss, epoch.samples_per_second)
+
+    def _update_peak_memory(self, peaks: list[float]) -> None:
+        self._peak_memory = [max(old, new) for old, new in zip(self._peak_memory, peaks, strict=True)]
+
+    def _summary(self, status: str) -> dict[str, Any]:
+        speed = self._totals.since(self._after_warmup).samples_per_second or self._totals.samples_per_second
+        return {
+            "status": status,
+            "steps": self.progress.step,
+            "epochs": self.progress.epoch,
+            "processes": self.distributed.world_size,
+            "device": self._device_name,
+            "threads": self.distributed.threads,
+            "seconds": round(time.monotonic() - self._started_at, 1),
+            "samples_per_s": speed,
+            "peak_memory_mib": [round(peak, 1) for peak in self._peak_memory],
+            "best_epoch": self.progress.best_epoch,
+            "val": self.progress.val,
+            "test": self.progress.test or {},
+            "warnings": [*self.progress.changes, *self._warnings],
+            "skipped": dict(self.recipe.skipped),
+        }
+
+    def _print_results(self, summary: dict[str, Any], folder: RunFolder) -> None:
+        status = summary["status"]
+        progress_text = f"at step {summary['steps']}, after {summary['seconds']:.0f} s"
+        if self._totals.steps:
+            progress_text += f", at {summary['samples_per_s']:.0f} samples/s"
+        val_text = format_scores(summary["val"])
+        if val_text and status == "done" and summary["best_epoch"]:
+            val_text += f" (best weights, epoch {summary['best_epoch']})"
+
+        lines = {
+            status: progress_text,
+            "val": val_text,
+            "test": format_scores(summary["test"]),
+            "memory": f"peak {', '.join(f'{peak:.0f}' for peak in self._peak_memory)} MiB",
+            "report": str(folder.path / REPORT),
+        }
+        if status != "done":
+            lines["resume"] = self.options.how_to_resume(folder.path)
+        self.console.print("")
+        self.console.print_labelled(lines)
+
+
+class _LogHandler(logging.Handler):
+    """Shows every rank's warnings, and each of the main rank's other messages once."""
+
+    def __init__(self, logger: MetricsLogger) -> None:
+        super().__init__()
+        self.logger = logger
+        self.shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        distributed = self.logger.distributed
+        if record.levelno >= logging.WARNING and distributed.is_main:
+            self.logger.warn(text)
+        elif record.levelno >= logging.WARNING:
+            warn(f"rank {distributed.rank}: {text}")
+        elif distributed.is_main and text not in self.shown:
+            self.shown.add(text)
+            self.logger.console.print_labelled({"using": text})

@@ -1,0 +1,83 @@
+"""Naming the samples behind a loss or a gradient that is NaN or infinite."""
+
+from collections.abc import Iterator, Mapping
+from enum import IntEnum
+from typing import Any
+
+from torch import Tensor
+
+from ..batching.loader import MicroBatch
+from ..distributed.context import DistributedContext
+from ..errors import RunError
+from ..invariance.terms import StepOutputs
+
+MAX_NAMED_SAMPLES = 16
+
+
+class Evidence(IntEnum):
+    """A bad input weighs most, since BatchNorm spreads one sample's NaN to the losses of all the others."""
+
+    NONE = 0
+    BAD_LOSS = 1
+    BAD_INPUT = 2
+
+
+HEADINGS = {
+    Evidence.NONE: "Samples in the batch",
+    Evidence.BAD_LOSS: "Samples with such a loss",
+    Evidence.BAD_INPUT: "Samples whose input is not finite",
+}
+
+
+def non_finite_error(
+    culprit: str, step: int, outputs: StepOutputs, dataset: Any, distributed: DistributedContext
+) -> RunError:
+    """Return the error for a step whose "loss" or "gradient" is not finite. All ranks must call this together."""
+    evidence: dict[int, Evidence] = {}
+    for rank_evidence in distributed.all_gather_object(_local_evidence(outputs)):
+        evidence |= rank_evidence
+    strongest = max(evidence.values())
+    suspects = sorted(index for index, strength in evidence.items() if strength == strongest)
+
+    names = ", ".join(_describe_sample(dataset, index) for index in suspects[:MAX_NAMED_SAMPLES])
+    if len(suspects) > MAX_NAMED_SAMPLES:
+        names += f" and {len(suspects) - MAX_NAMED_SAMPLES} more"
+    return RunError(
+        f"The {culprit} of step {step} is not finite, so the step was not taken. {HEADINGS[strongest]}: {names}.\n"
+        "Check those samples, or run again with --resume and a lower --lr."
+    )
+
+
+def _local_evidence(outputs: StepOutputs) -> dict[int, Evidence]:
+    """Return what speaks against each of this rank's samples, by its index in the dataset."""
+    evidence = {}
+    for number, micro_batch in enumerate(outputs.batch):
+        if micro_batch.is_padding:
+            continue
+        for row, index in enumerate(micro_batch.indices.tolist()):
+            if not _has_finite_inputs(micro_batch, row):
+                evidence[index] = Evidence.BAD_INPUT
+            elif outputs.losses and not outputs.losses[number][row].isfinite():
+                evidence[index] = Evidence.BAD_LOSS
+            else:
+                evidence[index] = Evidence.NONE
+    return evidence
+
+
+def _has_finite_inputs(micro_batch: MicroBatch, row: int) -> bool:
+    per_sample = [tensor for tensor in _tensors_in(micro_batch.data) if tensor.shape[:1] == micro_batch.keys.shape]
+    return all(tensor[row].isfinite().all() for tensor in per_sample)
+
+
+def _tensors_in(data: Any) -> Iterator[Tensor]:
+    if isinstance(data, Tensor):
+        yield data
+    elif isinstance(data, Mapping):
+        yield from _tensors_in(list(data.values()))
+    elif isinstance(data, list | tuple):
+        for item in data:
+            yield from _tensors_in(item)
+
+
+def _describe_sample(dataset: Any, index: int) -> str:
+    return f"{index} ({dataset.sample_name(index)})" if hasattr(dataset, "sample_name") else str(index)

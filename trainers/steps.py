@@ -1,0 +1,244 @@
+"""The training step. `BackpropStep.train_step` is the heart of anyrank, and docs/the-loop.md explains each line."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .batching.loader import Batch, MicroBatch
+from .checkpoint.progress import Scores
+from .distributed.context import DistributedContext
+from .errors import UsageError
+from .invariance.gathered_loss import GatheredLoss
+from .invariance.micro_batch import MicroBatchContext
+from .invariance.terms import StepOutputs, Sums, add_to, per_sample_terms
+from .optim import load_optimizer_state, make_optimizer, optimizer_state
+from .options import Options
+from .recipe import CoupledLoss, Loss, Phase, Recipe, RecipeFunction
+
+# Takes this rank's outputs and the gradient's norm, and returns the sum of each term over all ranks.
+# If the loss or the gradient is not finite, it raises on every rank.
+StepCheck = Callable[[StepOutputs, Tensor], Scores]
+# Is shown the per-sample terms of each micro-batch during evaluation.
+TermsHook = Callable[[MicroBatch, Sums], object]
+
+
+class TrainStep(ABC):
+    """How one phase learns from a global batch: by backpropagation, or by a local rule without gradients."""
+
+    optimizer: Optimizer
+
+    def __init__(self, distributed: DistributedContext, context: MicroBatchContext) -> None:
+        self.distributed = distributed
+        self.accelerator = distributed.accelerator
+        self.context = context
+
+    @abstractmethod
+    def train_step(self, batch: Batch, check_finite: StepCheck) -> Scores:
+        """Update the weights from one global batch, and return the sum of each term over all its samples."""
+
+    @abstractmethod
+    def eval_step(self, batch: Batch, on_terms: TermsHook) -> Sums:
+        """Return the sum of each term over this rank's samples, without learning."""
+
+    def skips_overflow(self) -> bool:
+        """Whether the optimizer skips a gradient that is not finite, as fp16 does while it finds its loss scale."""
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = self.accelerator.scaler
+        return optimizer_state(self.optimizer) | {"scaler": scaler.state_dict() if scaler else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        load_optimizer_state(self.optimizer, state)
+        if self.accelerator.scaler:
+            self.accelerator.scaler.load_state_dict(state["scaler"])
+
+
+class BackpropStep(TrainStep):
+    """The usual step: forward, backward, gradient clipping and an optimizer step. It serves every precision."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        phase: Phase,
+        options: Options,
+        distributed: DistributedContext,
+        context: MicroBatchContext,
+    ) -> None:
+        super().__init__(distributed, context)
+        self.max_grad_norm = options.clip or math.inf
+        self.parameters = [parameter for parameter in recipe.model.parameters() if parameter.requires_grad]
+        if not self.parameters:
+            raise UsageError(f"The phase {phase.name!r} has a loss, but no parameter needs a gradient.")
+
+        assert phase.loss
+        self.loss = (
+            GatheredLoss(phase.loss, context, distributed) if isinstance(phase.loss, CoupledLoss) else phase.loss
+        )
+        self.model_with_loss = ModelWithLoss(recipe.model, self.loss, keep_shapes=recipe.summarize is not None)
+        optimizer = make_optimizer(recipe.model, self.parameters, phase, options)
+
+        # `prepare` wraps the model in DDP and in autocast, and gives the optimizer fp16's gradient scaler.
+        # The DataLoader goes through `prepare` too, in batching/loader.py.
+        self.prepared_model, self.optimizer = self.accelerator.prepare(self.model_with_loss, optimizer)
+
+    def train_step(self, batch: Batch, check_finite: StepCheck) -> Scores:
+        accelerator = self.accelerator
+        model = self.prepared_model
+        outputs = StepOutputs(batch)
+        self._cache_embeddings(batch)
+
+        for micro_batch in batch:
+            # Gradient accumulation: only the last micro-batch makes DDP all-reduce the gradients.
+            with nullcontext() if micro_batch.sync_gradients else accelerator.no_sync(model):
+                # The context gives each sample its own random numbers, and BatchNorm the statistics of all ranks.
+                with self.context.running(micro_batch) as data:
+                    terms = model(data, micro_batch.keys)
+
+                # Ranks may hold unequal numbers of samples, so divide the sum by the size of the global batch.
+                # A rank without a sample runs a padding sample with weight 0, so that it joins every all-reduce.
+                loss = terms["loss"].sum() * micro_batch.weight / micro_batch.global_batch_size
+
+                # This is `loss.backward()`, with the loss scaling that fp16 needs.
+                accelerator.backward(loss)
+            outputs.add(terms, micro_batch)
+
+        # DDP has averaged the gradients over the ranks, but the loss above needs their sum.
+        scale_gradients(self.parameters, accelerator.num_processes)
+
+        # Gradient clipping comes after the all-reduce, so that it sees the gradient of the whole batch.
+        grad_norm = accelerator.clip_grad_norm_(self.parameters, self.max_grad_norm)
+
+        # If any rank has met a NaN, all ranks stop here, before it reaches the weights.
+        totals = check_finite(outputs, grad_norm)
+
+        # Every rank has the same gradient, so the same update keeps their weights equal.
+        self.optimizer.step()
+        model.zero_grad()
+        return totals
+
+    def eval_step(self, batch: Batch, on_terms: TermsHook) -> Sums:
+        outputs = StepOutputs(batch)
+        self._cache_embeddings(batch)
+        for micro_batch in batch:
+            with self.context.running(micro_batch) as data:
+                terms = self.model_with_loss(data, micro_batch.keys)
+            on_terms(micro_batch, terms)
+            outputs.add(terms, micro_batch)
+        return outputs.sums
+
+    def skips_overflow(self) -> bool:
+        scaler = self.accelerator.scaler
+        return scaler is not None and scaler.get_scale() >= 1
+
+    def _cache_embeddings(self, batch: Batch) -> None:
+        """A loss that compares samples needs the embeddings of all micro-batches before the first backward pass."""
+        if isinstance(self.loss, GatheredLoss):
+            self.loss.cache_embeddings(batch)
+
+
+class ModelWithLoss(nn.Module):
+    """The model and its loss as one module.
+
+    DDP prepares the all-reduce only in calls to its own `forward`. With the loss inside the wrapper, the loss may
+    call any method of the model, any number of times.
+    """
+
+    def __init__(self, model: nn.Module, loss: Loss, *, keep_shapes: bool) -> None:
+        super().__init__()
+        self.model = model
+        self.loss = RecipeFunction(loss)
+        self.keep_shapes = keep_shapes
+
+    def forward(self, data: object, keys: Tensor) -> Sums:
+        result = self.loss(self.model, data, keys=keys)
+        return per_sample_terms(result, keys, keep_shapes=self.keep_shapes)
+
+
+def scale_gradients(parameters: Iterable[nn.Parameter], factor: int) -> None:
+    """Multiply the gradients in place.
+
+    Multiplying the loss would be the same in exact arithmetic. But layers that compute in a lower precision than
+    their weights would then round differently on each number of processes.
+    """
+    if factor != 1:
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        torch._foreach_mul_(gradients, factor)
+
+
+class LocalRuleStep(TrainStep):
+    """A step of a rule without gradients, such as a Hebbian one.
+
+    There is no gradient to all-reduce or to scale, so `accelerator.prepare` has nothing to do here.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        phase: Phase,
+        options: Options,
+        distributed: DistributedContext,
+        context: MicroBatchContext,
+    ) -> None:
+        super().__init__(distributed, context)
+        assert phase.rule
+        self.model = recipe.model
+        self.statistics = RecipeFunction(phase.rule.statistics)
+        self.change = phase.rule.change
+        self.parameters = dict(self.model.named_parameters())
+        self.has_custom_optimizer = phase.optimizer is not None
+        self.optimizer = make_optimizer(self.model, list(self.parameters.values()), phase, options)
+
+    @torch.no_grad()
+    def train_step(self, batch: Batch, check_finite: StepCheck) -> Scores:
+        outputs = StepOutputs(batch)
+        statistics = self._sum_statistics(batch)
+        if "loss" in statistics:
+            outputs.sums["loss"] = statistics.pop("loss").double()
+
+        # Sum the raw statistics over the ranks first. Normalizing them on each rank would depend on the split.
+        statistics = self.distributed.all_reduce_sum(statistics)
+        changes = self.change(self.model, statistics, batch[0].global_batch_size)
+        unknown = changes.keys() - self.parameters.keys()
+        if unknown:
+            raise UsageError(f"The rule changes {min(unknown)!r}, but the model has {', '.join(self.parameters)}.")
+
+        totals = check_finite(outputs, nn.utils.get_total_norm(changes.values()))
+
+        if self.has_custom_optimizer:
+            for name, change in changes.items():
+                self.parameters[name].grad = -change
+            self.optimizer.step()
+            self.model.zero_grad()
+        else:
+            for name, change in changes.items():
+                self.parameters[name].add_(change, alpha=self.optimizer.param_groups[0]["lr"])
+        return totals
+
+    def eval_step(self, batch: Batch, on_terms: TermsHook) -> Sums:
+        statistics = self._sum_statistics(batch)
+        return {"loss": statistics["loss"].double()} if "loss" in statistics else {}
+
+    def _sum_statistics(self, batch: Batch) -> Sums:
+        totals: Sums = {}
+        for micro_batch in batch:
+            with self.context.running(micro_batch) as data:
+                statistics = self.statistics(self.model, data, keys=micro_batch.keys)
+            if micro_batch.is_padding:
+                statistics = {name: torch.zeros_like(value) for name, value in statistics.items()}
+            add_to(totals, statistics)
+        return totals
+
+
+def make_train_step(
+    recipe: Recipe, phase: Phase, options: Options, distributed: DistributedContext, context: MicroBatchContext
+) -> TrainStep:
+    if phase.rule:
+        return LocalRuleStep(recipe, phase, options, distributed, context)
+    return BackpropStep(recipe, phase, options, distributed, context)
