@@ -241,7 +241,7 @@ def _require_disjoint_splits(subjects: np.ndarray, split_of_scan: np.ndarray) ->
         if split != first_split:
             leaks.add(f"{subject}: {first_split} and {split}")
     if leaks:
-        raise DataError(f"Some subjects are in two parts, which would flatter the scores:{listing(sorted(leaks))}")
+        raise DataError(f"Some subjects are in two splits, which would flatter the scores:{listing(sorted(leaks))}")
 
 
 def _target_values(columns: list[tuple[Target, np.ndarray]], rows: list[int | None]) -> tuple[np.ndarray, list[str]]:

@@ -67,12 +67,12 @@ def split_folders(root: Path) -> dict[str, Path]:
         if split is None:
             continue
         if split in folders:
-            raise DataError(f"Both {folders[split]} and {folder} could be the {split} part. Rename one.")
+            raise DataError(f"Both {folders[split]} and {folder} could be the {split} part of the data. Rename one.")
         folders[split] = folder
     if folders and "train" not in folders:
         raise DataError(
             f"{root} has a {' and a '.join(folders)} folder but no train folder. "
-            "Add one or, only to score a part, name that part's folder."
+            "Add one or, only to score a split, name that split's folder."
         )
     return folders or {"train": root}
 

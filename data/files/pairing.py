@@ -38,7 +38,7 @@ def find_pairs(root: Path, bad_files: BadFiles) -> dict[str, dict[Path, Mask]]:
         for split, files in files_by_split.items():
             pairs[split] = _pair_files(files, folder, bad_files)
     if "train" not in pairs:
-        raise DataError(f"{root} has a {' and a '.join(pairs)} part but no train part. Add one.")
+        raise DataError(f"{root} has a {' and a '.join(pairs)} split but no train split. Add one.")
     return pairs
 
 

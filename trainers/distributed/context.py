@@ -105,7 +105,7 @@ class DistributedContext:
         return broadcast_object_list([value])[0]
 
     def barrier(self) -> None:
-        self.all_gather_object(None)
+        self.accelerator.wait_for_everyone()
 
     def destroy_process_group(self) -> None:
         self.accelerator.state.destroy_process_group()

@@ -89,7 +89,11 @@ class Watchdog:
         self._fail(status, message)
 
     def _close(self) -> None:
-        """No rank may exit while another's watchdog would still take that for a crash."""
+        """No rank may exit while another's watchdog would still take that for a crash.
+
+        Ending on a barrier also lets gloo's threads free the tensors of earlier collectives. If they did so while
+        Python was exiting, the process would abort.
+        """
         self.distributed.barrier()
         self._closed.set()
         self._thread.join()

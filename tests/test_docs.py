@@ -1,0 +1,49 @@
+"""The manual shows the code that runs, and its links lead somewhere."""
+
+import inspect
+import re
+import textwrap
+
+import pytest
+from jobs import ROOT
+
+from anyrank.trainers.steps import BackpropStep
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LOOP_PAGE = (ROOT / "docs/the-loop.md").read_text()
+STEP = textwrap.dedent(inspect.getsource(BackpropStep.train_step))
+
+
+def test_the_loop_page_shows_the_whole_step():
+    assert f"```python\n{STEP}```" in LOOP_PAGE
+
+
+def test_each_excerpt_on_the_loop_page_is_in_the_file_that_is_linked_before_it():
+    excerpts = list(re.finditer(r"```python\n(.*?)```", LOOP_PAGE, re.DOTALL))
+    assert len(excerpts) == 5
+    for excerpt in excerpts:
+        file = re.findall(r"\]\(\.\./(\S+\.py)\)", LOOP_PAGE[: excerpt.start()])[-1]
+        assert without_indentation(excerpt[1]) in without_indentation((ROOT / file).read_text())
+
+
+def without_indentation(code):
+    return re.sub(r"(?m)^ +", "", code)
+
+
+def test_the_loop_page_explains_the_lines_of_the_step_in_their_order():
+    positions = [STEP.index(code) for code in re.findall(r"(?m)^### `(.*)`$", LOOP_PAGE)]
+    assert len(positions) == 10
+    assert positions == sorted(positions)
+
+
+def anchors(page):
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings_that_exist(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
