@@ -132,7 +132,7 @@ def _add_option_flags(parser: Parser, model: str | None, helps: Mapping[str, str
         help_text = helps.get(name) or field.description or ""
         if not helps and defaults[name] not in (None, "", []):
             help_text += f" Default: {defaults[name]}."
-        kwargs: dict[str, Any] = {"help": help_text}
+        kwargs: dict[str, Any] = {"help": help_text.replace("%", "%%")}  # argparse formats it with `%`.
         if field.annotation is bool:
             kwargs["action"] = argparse.BooleanOptionalAction
         else:

@@ -4,12 +4,20 @@ import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from .errors import DataError
+
+
+class SizedDataset(Protocol):
+    """Any map-style dataset with a length, such as a `TensorDataset` or the readers' own `Samples`."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 class Samples(Dataset):
@@ -52,9 +60,9 @@ class Parts:
     `notes` describe the files as they were before decoding. `skipped` maps each file that was left out to the reason.
     """
 
-    train: Samples
-    val: Samples | None
-    test: Samples | None
+    train: SizedDataset
+    val: SizedDataset | None
+    test: SizedDataset | None
     shape: tuple[int, ...]
     classes: Sequence[str]
     description: str

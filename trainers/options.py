@@ -79,7 +79,7 @@ class Options(BaseModel):
     batch_size: PositiveInt = 32
     """The global batch size: the samples in one optimizer step, over all processes together."""
     accumulate: Annotated[PositiveInt, Tag.WARN_IF_CHANGED] = 1
-    """Gradient accumulation: split the global batch into this many micro-batches. BatchNorm sees one at a time."""
+    """Gradient accumulation: split the global batch into this many steps. BatchNorm sees one step at a time."""
     recompute: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
     """Gradient checkpointing: save memory by running each block again during backward. The result is the same."""
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"

@@ -39,7 +39,7 @@ class TrainStep(ABC):
         self.context = context
 
     @abstractmethod
-    def train_step(self, batch: Batch, check_finite: StepCheck) -> Scores:
+    def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
         """Update the weights from one global batch, and return the sum of each term over all its samples."""
 
     @abstractmethod
@@ -88,7 +88,7 @@ class BackpropStep(TrainStep):
         # The DataLoader goes through `prepare` too, in batching/loader.py.
         self.prepared_model, self.optimizer = self.accelerator.prepare(self.model_with_loss, optimizer)
 
-    def train_step(self, batch: Batch, check_finite: StepCheck) -> Scores:
+    def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
         accelerator = self.accelerator
         model = self.prepared_model
         outputs = StepOutputs(batch)
@@ -99,6 +99,7 @@ class BackpropStep(TrainStep):
             with nullcontext() if micro_batch.sync_gradients else accelerator.no_sync(model):
                 # The context gives each sample its own random numbers, and BatchNorm the statistics of all ranks.
                 with self.context.running(micro_batch) as data:
+                    # The wrapped model includes the loss. The keys are the samples' random seeds.
                     terms = model(data, micro_batch.keys)
 
                 # Ranks may hold unequal numbers of samples, so divide the sum by the size of the global batch.
@@ -115,8 +116,8 @@ class BackpropStep(TrainStep):
         # Gradient clipping comes after the all-reduce, so that it sees the gradient of the whole batch.
         grad_norm = accelerator.clip_grad_norm_(self.parameters, self.max_grad_norm)
 
-        # If any rank has met a NaN, all ranks stop here, before it reaches the weights.
-        totals = check_finite(outputs, grad_norm)
+        # Sum the logged terms over the ranks. If any rank has met a NaN, all stop before it reaches the weights.
+        totals = reduce_and_check(outputs, grad_norm)
 
         # Every rank has the same gradient, so the same update keeps their weights equal.
         self.optimizer.step()
@@ -196,7 +197,7 @@ class LocalRuleStep(TrainStep):
         self.optimizer = make_optimizer(self.model, list(self.parameters.values()), phase, options)
 
     @torch.no_grad()
-    def train_step(self, batch: Batch, check_finite: StepCheck) -> Scores:
+    def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
         outputs = StepOutputs(batch)
         statistics = self._sum_statistics(batch)
         if "loss" in statistics:
@@ -209,7 +210,7 @@ class LocalRuleStep(TrainStep):
         if unknown:
             raise UsageError(f"The rule changes {min(unknown)!r}, but the model has {', '.join(self.parameters)}.")
 
-        totals = check_finite(outputs, nn.utils.get_total_norm(changes.values()))
+        totals = reduce_and_check(outputs, nn.utils.get_total_norm(changes.values()))
 
         if self.has_custom_optimizer:
             for name, change in changes.items():

@@ -108,7 +108,7 @@ class Trainer:
     def _train_batch(self, batch: Batch) -> None:
         started = time.perf_counter()
         self.lr_schedule.set_step(self._steps_in_phase())
-        totals = self.step.train_step(batch, self._check_finite)
+        totals = self.step.train_step(batch, self._reduce_and_check)
 
         samples = batch[0].global_batch_size
         self.progress.count_step(totals, samples)
@@ -122,7 +122,7 @@ class Trainer:
         )
         self.logger.count_step(self._epoch_title(), step_totals)
 
-    def _check_finite(self, outputs: StepOutputs, grad_norm: Tensor) -> Scores:
+    def _reduce_and_check(self, outputs: StepOutputs, grad_norm: Tensor) -> Scores:
         """Sum the step's terms over the ranks, and raise on all of them if the loss or the gradient is not finite.
 
         This is the only place where a step waits for the device.

@@ -15,6 +15,7 @@ from anyrank.data.errors import listing
 from anyrank.data.parts import digest
 from anyrank.inference.masks import save_png
 from anyrank.trainers import Options, UsageError
+from anyrank.trainers.batching.rng import seeded_for_building
 from anyrank.trainers.metrics.pictures import image_grid
 from anyrank.trainers.recipe import sample_name
 from anyrank.zoo import ZOO
@@ -31,7 +32,8 @@ def inspect_data(options: Options) -> int:
         raise UsageError("inspect reads the zoo's data. For your own recipe, use `anyrank check`.")
     zoo_model = ZOO[options.model].load()
     reading_options = options.model_copy(update={"skip_bad": True, **zoo_model.without_augmentation})
-    data: Parts = zoo_model.load_data(reading_options, {})
+    with seeded_for_building(options.seed):
+        data: Parts = zoo_model.load_data(reading_options, {})
 
     lines = [("data", data.description)]
     lines += [(f"{name} read", text) for name, text in data.notes.items()]

@@ -45,6 +45,9 @@ class ZooOptions(Options):
 
     model: Annotated[str, Tag.SHAPES_NETWORK]
     """What to train."""
+    # The built-in models take all their noise from the samples' keys, so their `defaults` turn the dry run off.
+    rehearse: bool = True
+    """Start with a dry run on a few samples, which makes dropout per-sample and warns of what depends on the ranks."""
 
 
 class UVAEOptions(ZooOptions):
@@ -93,6 +96,7 @@ class UVAEOptions(ZooOptions):
             "warmup": 20,
             "clip": 1.0,
             "val_fraction": 0.2,
+            "rehearse": False,
         }
         if chosen.is_demo:
             defaults |= {"size": 64, "epochs": 20, "lr": 5e-3}
@@ -137,7 +141,7 @@ class SNNOptions(ZooOptions):
 
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
-        defaults = {"epochs": 15, "lr": 5e-3, "schedule": "cosine"}
+        defaults = {"epochs": 15, "lr": 5e-3, "schedule": "cosine", "rehearse": False}
         if chosen.is_demo:
             defaults |= {"epochs": 8, "time_steps": 15, "batch_size": 8, "beta": 0.9, "lr": 2e-3}
         return defaults
@@ -209,7 +213,14 @@ class HebbianOptions(ZooOptions):
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
         epochs = chosen.epochs if "epochs" in chosen.model_fields_set else 20
-        defaults = {"epochs": epochs, "hebbian_epochs": 3 * epochs, "lr": 1e-2, "schedule": "cosine", "log_every": 100}
+        defaults = {
+            "epochs": epochs,
+            "hebbian_epochs": 3 * epochs,
+            "lr": 1e-2,
+            "schedule": "cosine",
+            "log_every": 100,
+            "rehearse": False,
+        }
         defaults |= HEBBIAN_PRESETS[chosen.preset]
         if chosen.is_demo:
             defaults["batch_size"] = 25
@@ -283,6 +294,7 @@ class BarlowOptions(ZooOptions):
             "schedule": "cosine",
             "warmup": 10,
             "val_fraction": 0.2,
+            "rehearse": False,
         }
         if chosen.is_demo:
             defaults |= {"size": 24, "epochs": 30, "projection": 256, "target": ["age", "sex"]}

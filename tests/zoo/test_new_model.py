@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from jobs import ROOT, spawn, summary
+from jobs import ROOT, largest_gap, spawn, summary, weights
 from toys import SMALL_DATA
 
 from anyrank import cli, zoo
@@ -30,8 +30,8 @@ def mlp(tmp_path_factory):
     def run(*args, processes=1):
         return spawn(with_the_new_model, folder, args, processes=processes, cwd=folder).wait().output
 
-    data = SMALL_DATA["hebbian"]
-    run("train", "--model", "mlp", "--data", data, "--hidden", 7, "--epochs", 2, "--wandb", "disabled", processes=2)
+    flags = ["--data", SMALL_DATA["hebbian"], "--hidden", 7, "--epochs", 2, "--precision", "fp64"]
+    run("train", "--model", "mlp", *flags, "--wandb", "disabled", processes=2)
     return run, folder / "runs/mlp"
 
 
@@ -49,6 +49,13 @@ def test_it_is_exported_reported_and_checked(mlp):
     assert "inputs (batch, 1, 28, 28) to logits" in run("export", out)
     assert "No new pictures" not in run("report", out)
     assert "No faults found" in run("check", "mlp")
+
+
+def test_its_dropout_is_per_sample_and_its_help_is_shown(mlp):
+    run, out = mlp
+    run("train", "--config", out / "config.yaml", "--out", out.with_name("alone"))
+    assert largest_gap(weights(out), weights(out.with_name("alone"))) < 1e-9
+    assert "such as 0.2 for 20%" in " ".join(run("train", "--model", "mlp", "--help").split())
 
 
 def test_only_the_zoo_names_its_models():
