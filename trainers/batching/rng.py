@@ -30,6 +30,7 @@ def make_key(*parts: int | str) -> int:
     return int.from_bytes(digest, signed=True)
 
 
+@torch.compiler.disable  # The hash relies on int64 overflow, which is undefined in the C++ that Inductor generates.
 def fold_in(key: Tensor | int, counter: Tensor | int) -> Tensor:
     """Return new keys, unrelated to `key` and to those of any other `counter`. One of the two must be a tensor."""
     if isinstance(counter, Tensor):

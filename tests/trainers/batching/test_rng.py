@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from jobs import spawn
 from toys import Noisy, toy_recipe
 
 from anyrank.trainers.batching.loader import MicroBatchDataset
@@ -37,6 +38,18 @@ def test_noise_has_the_right_distribution_even_from_consecutive_keys():
 
 def test_uniform_noise_never_rounds_up_to_one():
     assert rand(torch.arange(100), 1000, dtype=torch.bfloat16).max() < 1
+
+
+def compare_compiled_noise():
+    keys = torch.arange(4)
+    compiled = torch.compile(lambda keys: 2 * rand(keys, 8586))
+    for _ in range(3):
+        assert torch.equal(compiled(keys), 2 * rand(keys, 8586))
+
+
+@pytest.mark.slow
+def test_compiling_changes_no_noise():
+    spawn(compare_compiled_noise).wait()
 
 
 def test_a_datasets_draws_follow_the_key_and_leave_the_global_generators_alone():
