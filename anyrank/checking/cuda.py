@@ -25,6 +25,7 @@ def pretend_cuda(gpu: PretendGPU) -> Iterator[None]:
             stack.enter_context(patch(name, _only_for_user_code(replacement, real=pkgutil.resolve_name(name))))
         for prefix in TENSOR_TYPES:
             stack.enter_context(patch.object(torch.cuda, f"{prefix}Tensor", _cuda_tensor_type(f"{prefix}Tensor")))
+        stack.enter_context(patch("torch.serialization.default_restore_location", _storage_restorer(gpu)))
         stack.enter_context(patch.dict(os.environ, LOCAL_RANK=str(OWN_GPU.index)))
 
         # CPU tensors ignore CUDA's autocast, but the flag shows where the code turns it off.
@@ -45,7 +46,8 @@ def _replacements(gpu: PretendGPU) -> dict[str, Callable[..., Any]]:
     def load(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(map_location, str | torch.device):
             gpu.check_device(map_location)
-        return real_load(file, "cpu", *args, **kwargs)
+            map_location = "cpu"
+        return real_load(file, map_location, *args, **kwargs)
 
     def from_numpy(array: Any) -> Tensor:
         tensor = real_from_numpy(array)
@@ -66,6 +68,26 @@ def _replacements(gpu: PretendGPU) -> dict[str, Callable[..., Any]]:
         "torch.load": load,
         "torch.from_numpy": from_numpy,
     }
+
+
+def _storage_restorer(gpu: PretendGPU) -> Callable[[Any, str], Any]:
+    """Return a replacement for the function with which `torch.load` puts each storage on its device.
+
+    That device is the one it was saved from, unless `map_location` has chosen another. Libraries get the replacement
+    too, since they load files on behalf of the user's code.
+    """
+    real_restore = torch.serialization.default_restore_location
+
+    def restore(storage: Any, device_name: str) -> Any:
+        if not str(device_name).startswith("cuda"):
+            return real_restore(storage, device_name)
+        device = torch.device(device_name)
+        if device.index not in (None, OWN_GPU.index):
+            gpu.faults.loaded_onto(user_location(), device)
+        storage.pretend_placement = Placement(on_gpu=True, origin=user_location())
+        return storage
+
+    return restore
 
 
 def _only_for_user_code(replacement: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:

@@ -26,8 +26,9 @@ MOVES = (Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.type, Tensor.type_as)
 # CUDA lets these take their other tensors from any device, and the result follows the first.
 MIXED_DEVICES_ALLOWED = {
     *("copy_", "expand_as", "view_as", "reshape_as", "is_same_size", "tensor_split", "new_tensor", "ctc_loss"),
-    *("__set__", "_has_compatible_shallow_copy_type", "grad", "lstm", "gru", "rnn_tanh", "rnn_relu"),
+    *("__set__", "_has_compatible_shallow_copy_type", "grad"),
 }
+RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 PACKING = {"_pack_padded_sequence", "_pad_packed_sequence"}  # Their lengths stay on the CPU.
 INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
 
@@ -183,6 +184,8 @@ class PretendGPU(TorchFunctionMode):
 
     def _placement_of_result(self, name: str, tensors: list[Tensor]) -> Placement:
         """Return where the result of an operation on `tensors` would be, and report tensors on the wrong device."""
+        if name in RECURRENT:  # The batch sizes of a packed sequence belong on the CPU, but a first state does not.
+            tensors = [tensor for tensor in tensors if tensor.is_floating_point()]
         if not tensors:
             return Placement(origin=user_location())
         placements = [placement_of(tensor) or Placement(origin=user_location()) for tensor in tensors]

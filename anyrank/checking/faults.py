@@ -36,6 +36,30 @@ class Faults:
         )
         self.add(Finding("hard-coded device", location, problem, FOLLOW_THE_INPUT))
 
+    def loaded_onto(self, location: SourceLocation | None, device: torch.device) -> None:
+        problem = (
+            f"Every process would load this file onto {device}, whichever GPU is its own. That GPU fills up, and a "
+            'machine without it fails with "Attempting to deserialize object on a CUDA device".'
+        )
+        fix = 'Pass map_location="cpu". Without it, torch.load puts each tensor on the device it was saved from.'
+        self.add(Finding("hard-coded device", location, problem, fix))
+
+    def collective(self, location: SourceLocation) -> None:
+        problem = (
+            "This calls torch.distributed itself. One process has no process group. On several, a collective sees "
+            "only one micro-batch of each rank, counts padding samples, and may carry no gradient."
+        )
+        fix = (
+            "Remove it: the loop already sums losses, metrics and gradients over the ranks. For a loss that needs "
+            "the whole batch, use anyrank.CoupledLoss, whose `combine` gets the rows of all ranks."
+        )
+        self.add(Finding("collective", location, problem, fix))
+
+    def needs_process_group(self, location: SourceLocation | None) -> None:
+        problem = 'On one process this fails with "Default process group has not been initialized".'
+        fix = "Remove it. A recipe needs to know neither its rank nor the number of processes."
+        self.add(Finding("process group", location, problem, fix))
+
     def bare_cuda(self, location: SourceLocation | None) -> None:
         problem = '"cuda" follows each process\'s GPU, but fails or is left behind when the model runs on CPU.'
         self.add(Finding("named device", location, problem, FOLLOW_THE_INPUT, is_error=False))

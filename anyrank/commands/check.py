@@ -9,11 +9,12 @@ import torch
 import torch._dynamo  # It inspects torch while it loads, and must see the real one.
 
 from anyrank.checking.attributes import inspect_attributes
+from anyrank.checking.collectives import PretendGroup
 from anyrank.checking.cuda import pretend_cuda
 from anyrank.checking.devices import CPU, OWN_GPU, PretendGPU
 from anyrank.checking.faults import Faults
 from anyrank.recipes import build_recipe
-from anyrank.trainers import CoupledLoss, Options, RecipeWarning, RunError
+from anyrank.trainers import CoupledLoss, Options, Recipe, RecipeWarning, RunError
 from anyrank.trainers.batching.rng import seeded_for_building
 from anyrank.trainers.dry_run.checks import run_checks
 from anyrank.trainers.dry_run.runner import FIRST_HALF, DryRunner, initialize_lazy_modules, recipe_calls
@@ -26,10 +27,19 @@ def find_faults(options: Options) -> list[Finding]:
     """Return the findings in the order of their lines. A warning is left out if its line also has an error."""
     faults = Faults()
     gpu = PretendGPU(faults)
-    with warnings.catch_warnings(record=True) as caught, pretend_cuda(gpu), seeded_for_building(options.seed):
+    group = PretendGroup(faults)
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        pretend_cuda(gpu),
+        group.installed(),
+        seeded_for_building(options.seed),
+    ):
         warnings.simplefilter("always", RecipeWarning)
         try:
-            _check_in_fp32(options, gpu)
+            options = options.model_copy(update={"precision": "fp32"})
+            recipe = build_recipe(options)
+            with group.watching():
+                _check_in_fp32(recipe, options, gpu)
         except RunError:
             raise
         except Exception as error:
@@ -68,9 +78,7 @@ def _format_finding(finding: Finding) -> str:
     return "\n".join(lines)
 
 
-def _check_in_fp32(options: Options, gpu: PretendGPU) -> None:
-    options = options.model_copy(update={"precision": "fp32"})
-    recipe = build_recipe(options)
+def _check_in_fp32(recipe: Recipe, options: Options, gpu: PretendGPU) -> None:
     with gpu.loading_data():
         for call in recipe_calls(recipe):
             DryRunner(recipe, CPU, torch.float32).fetch(call, FIRST_HALF)

@@ -13,8 +13,9 @@ from anyrank.commands.check import find_faults
 
 EXAMPLES = sorted(file for file in (ROOT / "examples/faults").glob("*.py") if file.stem != "toy")
 PREAMBLE = """
-import random
+import io, random
 import numpy as np, snntorch, torch, torchvision
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 import anyrank
@@ -71,7 +72,78 @@ def in_forward(line, setup="pass"):
     """
 
 
+def with_first_state(layer, arguments):
+    return in_forward(f"self.rnn({arguments})  # fault: made on the CPU", f"self.rnn = nn.{layer}(4, 2)")
+
+
+def loading(line, saved_on="cuda:0"):
+    """A recipe that runs `line`, in which `file` holds a tensor that was saved from the device `saved_on`."""
+    return f"""
+    from unittest.mock import patch
+    def recipe():
+        file = io.BytesIO()
+        with patch("torch.serialization.location_tag", lambda storage: "{saved_on}"):
+            torch.save(torch.ones(3), file)
+        file.seek(0)
+        bias = {line}
+        model = nn.Linear(4, 3)
+        model.load_state_dict(dict(bias=bias), strict=False)
+        return make(model)
+    """
+
+
+def in_loss(line, imports="pass"):
+    return f"""
+    {imports}
+    class Tagged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return super().__torch_function__(function, types, args, kwargs)
+    def loss(model, batch):
+        y = model(batch[0])
+        {line}
+        return y.square().sum(1)
+    def recipe(): return make(nn.Linear(4, 3), loss)
+    """
+
+
 CASES = {
+    "an lstm's first state": with_first_state(
+        "LSTM", "x[None], (x.new_zeros(1, len(x), 2), torch.zeros(1, len(x), 2))"
+    ),
+    "a gru's first state": with_first_state("GRU", "x[None], torch.zeros(1, len(x), 2)"),
+    "a packed rnn's first state": with_first_state(
+        "RNN", "nn.utils.rnn.pack_padded_sequence(x[None], [1] * len(x)), torch.zeros(1, len(x), 2)"
+    ),
+    "an lstm cell's first state": with_first_state("LSTMCell", "x, (torch.zeros(len(x), 2),) * 2"),
+    "a gru cell's first state": with_first_state("GRUCell", "x, torch.zeros(len(x), 2)"),
+    "an rnn cell's first state": with_first_state("RNNCell", "x, torch.zeros(len(x), 2)"),
+    "a first state beside the input": in_forward(
+        "self.rnn(x[None]); self.rnn(x[None], x.new_zeros(1, len(x), 2))", "self.rnn = nn.GRU(4, 2)"
+    ),
+    "loaded where it was saved": loading("torch.load(file)  # fault: hard-coded device"),
+    "loaded by a library": loading("torch.storage._load_from_bytes(file.read())  # fault: hard-coded device"),
+    "mapped to another gpu": loading("torch.load(file, {'cuda:0': 'cuda:1'})  # fault: hard-coded device"),
+    "mapped to the cpu": loading("torch.load(file, map_location='cpu')"),
+    "mapped by a function": loading("torch.load(file, map_location=lambda storage, _: storage)"),
+    "saved from the cpu": loading("torch.load(file)", saved_on="cpu"),
+    "all_reduce": in_loss("dist.all_reduce(y)  # fault: collective"),
+    "all_reduce of a subclass": in_loss("dist.all_reduce(y.as_subclass(Tagged))  # fault: collective"),
+    "all_gather if there are ranks": in_loss(
+        "if is_initialized() and dist.get_world_size() > 1: all_gather([y, y], y)  # fault: collective",
+        "from torch.distributed import all_gather, is_initialized",
+    ),
+    "a collective with a gradient": in_loss(
+        "all_gather(y)  # fault: collective", "from torch.distributed.nn.functional import all_gather"
+    ),
+    "a collective without tensors": in_loss("dist.barrier()  # fault: collective"),
+    "the rank without a group": in_loss("dist.get_rank()  # fault: process group"),
+    "the rank if there is a group": in_loss("dist.is_initialized() and dist.get_rank()"),
+    "ddp if there is a group": """
+    def recipe():
+        model = nn.Linear(4, 3)
+        return make(nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model)
+    """,
     "resnet": "def recipe(): return make(torchvision.models.resnet18(num_classes=3), shape=(3, 32, 32))",
     "vit": """
     def recipe():
@@ -208,6 +280,17 @@ def test_finds_exactly_the_marked_lines(case, tmp_path):
     assert located(findings) == marked(file), findings
     assert torch.cuda.device_count() < 64
     assert not torch.is_autocast_enabled("cuda")
+
+
+@pytest.mark.slow
+def test_a_collective_on_monai_tensors_is_blamed_on_the_user_and_offered_a_coupled_loss(tmp_path):
+    pytest.importorskip("monai")
+    text = in_loss("dist.all_reduce(MetaTensor(y))  # fault: collective", "from monai.data import MetaTensor")
+    file = tmp_path / "case.py"
+    file.write_text(PREAMBLE + textwrap.dedent(text))
+    findings = check("--model", file)
+    assert located(findings) == marked(file)
+    assert "anyrank.CoupledLoss" in findings[0].fix
 
 
 @pytest.mark.slow
