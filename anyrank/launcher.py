@@ -8,6 +8,7 @@ import json
 import linecache
 import os
 import tempfile
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -62,13 +63,16 @@ def run_rank(exchange: Path) -> int:
         (exchange / "failure").write_text(message, "utf-8", errors="replace")
 
     exit_with_launcher()
-    options, notebook_sources = pickling.load(exchange / "options")
-    linecache.cache.update(notebook_sources)
     try:
+        options, notebook_sources = pickling.load(exchange / "options")
+        linecache.cache.update(notebook_sources)
         result = run_job(build, options, report_failure)
     except RunError as error:  # This was found before the ranks had joined.
         report_failure(str(error))
         return error.status
+    except Exception:  # The job reports its own failures, so this one came before or after it.
+        report_failure(f"Rank {os.environ['RANK']} failed outside of training.\n{traceback.format_exc().rstrip()}")
+        return RunError.status
     if os.environ["RANK"] == "0":
         (exchange / "result").write_text(json.dumps([result.exit_status, str(result.folder)]))
     return result.exit_status
