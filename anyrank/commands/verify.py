@@ -1,8 +1,12 @@
-"""`anyrank verify`: a short run in fp64, repeated on other numbers of processes and through a stop and resume."""
+"""`anyrank verify`: a short run in fp64, repeated on other numbers of processes and through a stop and resume.
+
+`lockstep.py` makes all runs take each step from the same weights, so that rounding cannot grow from step to step.
+"""
 
 import io
 import math
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, redirect_stderr, redirect_stdout
@@ -15,6 +19,7 @@ import torch
 from accelerate.utils import patch_environment
 from torch.utils.data import Subset
 
+from anyrank.commands.lockstep import Directions, Lockstep, read_directions
 from anyrank.launcher import train_in_subprocesses
 from anyrank.recipes import RecipeSource, build_recipe
 from anyrank.run import Run
@@ -24,14 +29,16 @@ from anyrank.trainers.checkpoint.serialization import read_checkpoint
 from anyrank.trainers.distributed.context import uses_gpu
 from anyrank.trainers.distributed.launch import is_launched_rank
 
-TOLERANCE = 1e-9  # It is relative to a value's size, or absolute for values under 1.
+TOLERANCE = 1e-9  # It is relative to a value's size. `_gaps` says what counts as the size of a small value.
+SMALLEST_GRADIENT = 1e-2  # As a share of the model's largest. A smaller gradient is measured as if it had this size.
+RANKS_DIFFER = "differs between the ranks"  # The words with which a run warns that its ranks hold unequal weights.
 EPOCHS = 2  # For each phase.
 SHORT_RUN = {"precision": "fp64", "epochs": EPOCHS, "patience": None, "resume": False, "processes": None}
 RECORD_EVERY_STEP = {"checkpoint_every": 1, "keep_checkpoints": 10**6, "log_every": 1, "wandb": "disabled"}
 
 
 class Gap(NamedTuple):
-    """How far one weight, buffer or score differs between two runs after one step."""
+    """How far one gradient, weight, buffer or score differs between two runs after one step."""
 
     step: int
     name: str
@@ -55,45 +62,62 @@ def find_mismatch(options: Options, world_sizes: Sequence[int], source: RecipeSo
 
 
 def _compare_runs(options: Options, source: RecipeSource, world_sizes: Sequence[int], folder: Path) -> str | None:
-    train = partial(_train_briefly, options, source)
     first_size, *other_sizes = world_sizes
-    reference = train(folder / "reference", first_size)
+    reference = _train_briefly(options, source, None, folder / "reference", first_size)
     steps = reference.summary["steps"]
     print(f"{options.title}: {steps} steps in fp64 on {reference.summary['device']}, against {_processes(first_size)}")
-    for warning in reference.summary["warnings"]:
-        print(f"warning: {warning}")
+    shown: set[str] = set()
+    _show_new_warnings(reference.summary["warnings"], shown)
+    mismatches = [_ranks_mismatch(_processes(first_size), reference.summary["warnings"])]
 
-    mismatches = []
+    train = partial(_train_briefly, options, source, reference.folder, folder / "other")
     for world_size in other_sizes:
-        run = train(folder / "other", world_size)
-        mismatches.append(_compare(_processes(world_size), reference, run))
+        run = train(world_size)
+        mismatches.append(_compare(_processes(world_size), reference, run, run.summary["warnings"], shown))
         shutil.rmtree(run.folder)
 
     stop_step = max(1, 2 * steps // 3)
-    train(folder / "other", first_size, max_steps=stop_step)
-    run = train(folder / "other", first_size, resume=True)
-    mismatches.append(_compare(f"a stop at step {stop_step}", reference, run))
+    paused = train(first_size, max_steps=stop_step)
+    run = train(first_size, steps_done=stop_step, resume=True)
+    warnings = paused.summary["warnings"] + run.summary["warnings"]
+    mismatches.append(_compare(f"a stop at step {stop_step}", reference, run, warnings, shown))
     return next(filter(None, mismatches), None)
 
 
-def _train_briefly(options: Options, source: RecipeSource, out: Path, world_size: int, **changes: Any) -> Run:
+def _train_briefly(
+    options: Options,
+    source: RecipeSource,
+    reference_folder: Path | None,
+    out: Path,
+    world_size: int,
+    steps_done: int = 0,
+    **changes: Any,
+) -> Run:
     options = options.model_copy(update={"out": out, **changes})
+    build = partial(_shortened_recipe, source=source, lockstep=Lockstep(out, reference_folder, steps_done))
     output = io.StringIO()
     try:
         with redirect_stdout(output), redirect_stderr(output):
-            status, _ = train_in_subprocesses(partial(_shortened_recipe, source=source), options, world_size)
+            status, _ = train_in_subprocesses(build, options, world_size)
+        _require_success(status)
     except RunError as error:
         print(output.getvalue(), end="")
         raise type(error)(f"On {_processes(world_size)}: {error}") from None
-    if status:
-        raise KeyboardInterrupt
     return Run(out)
 
 
-def _shortened_recipe(options: Options, source: RecipeSource) -> Recipe:
+def _require_success(status: int) -> None:
+    """A job that a signal has stopped exits with 128 plus the signal's number. Only Ctrl-C is an interrupt."""
+    if status == 128 + signal.SIGINT:
+        raise KeyboardInterrupt
+    if status:
+        raise RunError(f"The run was stopped by {signal.Signals(status - 128).name} before it could be compared.")
+
+
+def _shortened_recipe(options: Options, source: RecipeSource, lockstep: Lockstep) -> Recipe:
     """An epoch has three steps. The last has two samples, which leaves a third process without any."""
     recipe = build_recipe(options, source)
-    return replace(
+    shortened = replace(
         recipe,
         train=_subset(recipe.train, 2 * options.batch_size + 2),
         val=_subset(recipe.val, options.batch_size + 2),
@@ -101,39 +125,81 @@ def _shortened_recipe(options: Options, source: RecipeSource) -> Recipe:
         phases=[replace(phase, epochs=EPOCHS) for phase in recipe.phases],
         pictures=None,
     )
+    return lockstep.attach(shortened)
 
 
 def _subset(dataset: Any, count: int) -> Any:
     return Subset(dataset, evenly_spaced(len(dataset), count)) if dataset else None
 
 
-def _compare(title: str, reference: Run, run: Run) -> str | None:
-    """Print one line about `run`. If it differs from the reference, return where it first does."""
+def _compare(title: str, reference: Run, run: Run, warnings: Sequence[str], shown: set[str]) -> str | None:
+    """Print one line about `run`, and its new warnings. If it differs, return where it first does."""
     gaps = list(_gaps(reference, run))
     too_large = [gap for gap in gaps if gap.size > TOLERANCE]
+    ranks_mismatch = _ranks_mismatch(title, warnings)
     largest = max(gaps, key=lambda gap: gap.size)
-    verdict = "DIFFERS" if too_large else "same"
+    verdict = "DIFFERS" if too_large or ranks_mismatch else "same"
     where = f" in {largest.name}" if largest.size else ""
     print(f"  {title:18} {verdict:8} largest gap {largest.size:.1e}{where}", flush=True)
+    _show_new_warnings(warnings, shown)
     if not too_large:
-        return None
+        return ranks_mismatch
 
     first = too_large[0]
-    if reference.summary["warnings"]:
+    if warnings:
         cause = "The warnings above may say why."
-    elif first.size < 100 * TOLERANCE:
-        cause = "A gap that starts so small may be rounding, which BatchNorm over a few values and Adam can magnify."
     else:
         cause = "Look for a result that depends on other samples: `anyrank check` finds those that five samples show."
     return f"With {title}, the run first differs at step {first.step}, in {first.name}, by {first.size:.1e}. {cause}"
 
 
+def _show_new_warnings(warnings: Sequence[str], shown: set[str]) -> None:
+    for warning in warnings:
+        if warning not in shown:
+            shown.add(warning)
+            print(f"warning: {warning}", flush=True)
+
+
+def _ranks_mismatch(title: str, warnings: Sequence[str]) -> str | None:
+    """A checkpoint holds only the main rank's weights, so no gap shows whether the other ranks have the same."""
+    for warning in warnings:
+        if RANKS_DIFFER in warning:
+            return f"With {title}, the ranks do not keep the same model. {warning}"
+    return None
+
+
 def _gaps(reference: Run, run: Run) -> Iterator[Gap]:
+    """Yield the gaps of each step: first those of every rank's gradients, and then those of what the step left."""
+    first_sizes: dict[str, float] = {}  # The largest gradient in the first step of each phase.
     for expected_row, row in zip(reference.history, run.history, strict=True):
-        expected = _values_after_step(reference, expected_row)
-        actual = _values_after_step(run, row)
-        for name, value in expected.items():
-            yield Gap(row["step"], name, _gap(value, actual[name]))
+        step = row["step"]
+        expected = read_directions(reference.folder, step)
+
+        # Some gradients are nothing but rounding, such as that of a bias before BatchNorm, so their own size is no
+        # measure for them. That can be true of a whole step, which is why the phase's first step counts too.
+        size = max(map(_largest_value, expected.values()), default=0.0)
+        first_size = first_sizes.setdefault(row["phase"], size)
+        smallest_size = SMALLEST_GRADIENT * max(size, first_size)
+        for rank in range(run.summary["processes"]):
+            yield from _direction_gaps(step, expected, read_directions(run.folder, step, rank), smallest_size)
+
+        expected_values = _values_after_step(reference, expected_row)
+        values = _values_after_step(run, row)
+        for name in expected_values | values:
+            yield Gap(step, name, _gap(expected_values.get(name), values.get(name)))
+
+
+def _direction_gaps(step: int, expected: Directions, actual: Directions, smallest_size: float) -> Iterator[Gap]:
+    """A gradient's gap is relative to its largest element, however small, since Adam scales small gradients up."""
+    for name, tensor in (expected | actual).items():
+        zeros = torch.zeros_like(tensor)  # They stand for a gradient that one of the runs does not have.
+        wanted = expected.get(name, zeros)
+        size = max(_largest_value(wanted), smallest_size)
+        yield Gap(step, name, _gap(wanted, actual.get(name, zeros), smallest_size=size))
+
+
+def _largest_value(tensor: torch.Tensor) -> float:
+    return float(tensor.to_dense().abs().max()) if tensor.numel() else 0.0
 
 
 def _values_after_step(run: Run, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -143,18 +209,36 @@ def _values_after_step(run: Run, row: Mapping[str, Any]) -> dict[str, Any]:
     return checkpoint["model"] | scores
 
 
-def _gap(expected: Any, actual: Any) -> float:
-    """Return the largest difference between two tensors or numbers. A NaN in only one of them counts as infinite."""
-    a = _as_tensor(expected)
-    b = _as_tensor(actual)
+def _gap(expected: Any, actual: Any, smallest_size: float = 1) -> float:
+    """Return the largest difference between two values, relative to the first or else to `smallest_size`.
+
+    A NaN in only one of them counts as infinite. So does any difference in what is not a number, which a module's
+    extra state may hold.
+    """
+    if isinstance(expected, Mapping) and isinstance(actual, Mapping):
+        if expected.keys() != actual.keys():
+            return math.inf
+        return _gap(list(expected.values()), [actual[key] for key in expected], smallest_size)
+    if isinstance(expected, list | tuple) and isinstance(actual, list | tuple):
+        if len(expected) != len(actual):
+            return math.inf
+        return max((_gap(a, b, smallest_size) for a, b in zip(expected, actual, strict=True)), default=0.0)
+
+    try:
+        a = _as_tensor(expected)
+        b = _as_tensor(actual)
+    except (TypeError, ValueError):
+        return 0.0 if type(expected) is type(actual) and expected == actual else math.inf
+    if a.shape != b.shape:
+        return math.inf
     differs = (a != b) & ~(a.isnan() & b.isnan())
-    gaps = (a - b).abs() / a.abs().clamp(min=1)
+    gaps = (a - b).abs() / a.abs().clamp(min=smallest_size)
     return float(gaps.nan_to_num(math.inf)[differs].max()) if differs.any() else 0.0
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
     """metrics.jsonl stores NaN as null. complex128 holds the values of every other dtype."""
-    return torch.as_tensor(math.nan if value is None else value, dtype=torch.complex128)
+    return torch.as_tensor(math.nan if value is None else value, dtype=torch.complex128).to_dense()
 
 
 def _processes(count: int) -> str:

@@ -1,0 +1,97 @@
+"""Keeping the runs of `verify` in step, so that each takes every step from the same weights.
+
+Training magnifies rounding, so two sound runs drift apart until they look like a faulty pair. Here each run writes
+down the gradients that it has computed, and then hands its optimizer those of the reference run instead. Equal
+gradients give equal weights and an equal optimizer state. So a gap holds the rounding of one step and no more.
+
+Nothing but the gradients is replaced. An optimizer that loses its state in a stop still shows in the weights.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+
+from anyrank.trainers import Phase, Recipe
+from anyrank.trainers.distributed import pickling
+
+# What a step would move the weights along, by name: the gradients, or the changes that a local rule asks for.
+Directions = dict[str, Tensor]
+
+
+def read_directions(run_folder: Path, step: int, rank: int = 0) -> Directions:
+    """Return what one rank of a run has computed for a step."""
+    return pickling.load(_file(run_folder, step, rank))
+
+
+def _file(run_folder: Path, step: int, rank: int) -> Path:
+    return run_folder / "directions" / f"step-{step}-rank-{rank}.pt"
+
+
+class Lockstep:
+    """Each rank of a job has one. The reference run has no `reference_folder`, and keeps its own gradients."""
+
+    def __init__(self, run_folder: Path, reference_folder: Path | None, steps_done: int) -> None:
+        self.run_folder = run_folder
+        self.reference_folder = reference_folder
+        self.step = steps_done
+
+    def attach(self, recipe: Recipe) -> Recipe:
+        """Return the recipe to train. This changes Accelerate for good, so call it only in a process of the job."""
+        # torch's own step hooks would also run for an optimizer inside another, and for one that fits a probe.
+        # Accelerate's wrapper steps exactly once in each step of backpropagation.
+        real_step = AcceleratedOptimizer.step
+
+        def step(optimizer: AcceleratedOptimizer, *args: Any, **kwargs: Any) -> Any:
+            self._replace_gradients(recipe.model)
+            return real_step(optimizer, *args, **kwargs)
+
+        AcceleratedOptimizer.step = step
+        return replace(recipe, phases=[self._attach_to_rule(phase) for phase in recipe.phases])
+
+    def _attach_to_rule(self, phase: Phase) -> Phase:
+        rule = phase.rule
+        if rule is None:
+            return phase
+
+        def change(model: nn.Module, sums: Mapping[str, Tensor], batch_size: int) -> Directions:
+            changes = rule.change(model, sums, batch_size)
+            chosen = self._exchange({f"the change of {name}": value for name, value in changes.items()})
+            return dict(zip(changes, chosen, strict=True))
+
+        return replace(phase, rule=replace(rule, change=change))
+
+    @torch.no_grad()
+    def _replace_gradients(self, model: nn.Module) -> None:
+        parameters = []
+        gradients = {}
+        for name, parameter in model.named_parameters():
+            if parameter.grad is not None:
+                parameters.append(parameter)
+                gradients[f"{name}.grad"] = parameter.grad
+        for parameter, gradient in zip(parameters, self._exchange(gradients), strict=True):
+            parameter.grad = gradient
+
+    def _exchange(self, own: Directions) -> list[Tensor]:
+        """Write down this step's directions, and return the ones to follow in their place."""
+        self.step += 1
+        file = _file(self.run_folder, self.step, int(os.environ["RANK"]))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        pickling.save({name: tensor.detach().clone() for name, tensor in own.items()}, file)
+
+        reference = read_directions(self.reference_folder, self.step) if self.reference_folder else {}
+        return [_in_place_of(tensor, reference.get(name)) for name, tensor in own.items()]
+
+
+def _in_place_of(own: Tensor, reference: Tensor | None) -> Tensor:
+    """Return the reference's values on this rank's device, and in the memory format that a fused optimizer expects."""
+    if reference is None or reference.shape != own.shape:
+        return own
+    if own.is_sparse:
+        return reference.to(own.device)
+    return torch.empty_like(own).copy_(reference.to_dense())

@@ -1,0 +1,189 @@
+"""`anyrank verify` tells a fault from the growth of rounding, and says why one of its runs has failed."""
+
+import math
+import os
+import re
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import anyrank
+from anyrank import LocalRule, Phase, Recipe
+from anyrank.commands import verify
+from anyrank.commands.verify import TOLERANCE, _direction_gaps, _gap
+from anyrank.configuration import options_from_keywords
+from anyrank.launcher import train_in_subprocesses
+
+
+def samples(count=10):
+    return torch.rand(count, 4), torch.arange(count) % 3
+
+
+def cross_entropy(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+
+def classifier(loss=cross_entropy, **more):
+    return Recipe(model=nn.Linear(4, 3), train=samples(), val=samples(5), loss=loss, **more)
+
+
+def largest_gaps(output):
+    return [float(gap) for gap in re.findall(r"largest gap (\S+)", output)]
+
+
+def ill_conditioned_vae():
+    """BatchNorm gets as few as two values, and Adam turns the rounding in the biases before it into updates."""
+
+    def block(inputs, outputs):
+        return nn.Sequential(nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.Tanh())
+
+    def loss(model, batch, keys):
+        mean, log_variance = model["encoder"](batch[0]).chunk(2, dim=1)
+        latent = mean + anyrank.randn(keys, 2) * (log_variance / 2).exp()
+        error = (model["decoder"](latent) - batch[0]).square().sum(1)
+        divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
+        return 100 * error + divergence
+
+    encoder = nn.Sequential(block(4, 8), block(8, 8), nn.Linear(8, 4))
+    decoder = nn.Sequential(block(2, 8), block(8, 8), nn.Linear(8, 4))
+    model = nn.ModuleDict({"encoder": encoder, "decoder": decoder})
+    return Recipe(model=model, train=samples(), val=samples(5), loss=loss)
+
+
+@pytest.mark.slow
+def test_a_sound_model_passes_although_its_free_runs_drift_apart(tmp_path, capsys):
+    options = {"batch_size": 4, "lr": 0.05}
+    free = {"precision": "fp64", "epochs": 2, "wandb": "disabled"}
+    one = anyrank.train(ill_conditioned_vae, out=tmp_path / "one", **options, **free)
+    two = anyrank.train(ill_conditioned_vae, out=tmp_path / "two", processes=2, **options, **free)
+    assert _gap(one.weights, two.weights) > 100 * TOLERANCE
+
+    anyrank.verify(ill_conditioned_vae, processes=[1, 2], **options)
+    assert capsys.readouterr().out.count(" same ") == 2
+
+
+def faintly_coupled():
+    """The loss is small, so only a relative measure sees the fault. Its value hides it too, since that is zero."""
+
+    def loss(model, batch):
+        coupled = model(batch[0]).mean(0).square().sum()
+        return 1e-4 * (cross_entropy(model, batch) + 1e-6 * (coupled - coupled.detach()))
+
+    return classifier(loss)
+
+
+@pytest.mark.slow
+def test_a_fault_of_one_in_a_million_fails_at_the_first_step():
+    with pytest.raises(anyrank.RunError, match=r"With 2 processes, the run first differs at step 1, in weight\.grad"):
+        anyrank.verify(faintly_coupled, processes=[1, 2], batch_size=4)
+
+
+def rule_that_depends_on_the_ranks_after_a_sound_phase():
+    def statistics(model, batch):
+        inputs = batch[0] + 1e-6 * batch[0].mean(0)
+        return {"hebb": model(inputs).T @ inputs}
+
+    def change(model, sums, batch_size):
+        return {"weight": sums["hebb"] / batch_size}
+
+    rule = LocalRule(statistics=statistics, change=change)
+    phases = [Phase(name="sound", loss=cross_entropy), Phase(name="faulty", rule=rule)]
+    return replace(classifier(), loss=None, phases=phases)
+
+
+@pytest.mark.slow
+def test_a_faint_fault_in_a_local_rule_fails_at_its_first_step(capsys):
+    with pytest.raises(anyrank.RunError, match="first differs at step 7, in the change of weight"):
+        anyrank.verify(rule_that_depends_on_the_ranks_after_a_sound_phase, processes=[1, 2], batch_size=4)
+    assert largest_gaps(capsys.readouterr().out)[-1] == 0
+
+
+@pytest.mark.slow
+def test_an_optimizer_that_loses_its_state_in_a_stop_still_fails():
+    def recipe():
+        class ForgetfulSGD(torch.optim.SGD):
+            def load_state_dict(self, state_dict):
+                pass
+
+        return classifier(optimizer=lambda parameters: ForgetfulSGD(parameters, 0.1, momentum=0.9))
+
+    with pytest.raises(anyrank.RunError, match="With a stop at step 4, the run first differs at step 5, in weight, "):
+        anyrank.verify(recipe, processes=[1], batch_size=4)
+
+
+def warns_on_several_processes():
+    def diagnose(row):
+        return "codebook differs between the ranks." if os.environ["WORLD_SIZE"] != "1" else None
+
+    return classifier(diagnose=diagnose)
+
+
+@pytest.mark.slow
+def test_a_warning_that_the_ranks_differ_is_shown_and_fails(capsys):
+    with pytest.raises(anyrank.RunError, match=r"With 2 processes, .* codebook differs between the ranks"):
+        anyrank.verify(warns_on_several_processes, processes=[1, 2], batch_size=4)
+    output = capsys.readouterr().out
+    assert output.count("warning: codebook differs") == 1
+    assert output.count("DIFFERS") == 1
+    assert max(largest_gaps(output)) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: 1 / 0, "ZeroDivisionError"),
+        (lambda: signal.raise_signal(signal.SIGTERM), "stopped by SIGTERM"),
+        (lambda: os._exit(3), "status 3"),
+    ],
+    ids=["exception", "signal", "exit"],
+)
+def test_a_child_that_fails_is_reported_with_its_error(fault, message):
+    def recipe():
+        return classifier(diagnose=lambda row: fault())
+
+    with pytest.raises(anyrank.RunError, match=rf"(?s)On 1 process: .*{message}"):
+        anyrank.verify(recipe, processes=[1], batch_size=4)
+
+
+@pytest.mark.slow
+def test_a_child_that_fails_before_its_job_is_reported_with_its_error():
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    options = options_from_keywords({"model": "hebbian"}).model_copy(update={"seed": Unloadable()})
+    with pytest.raises(anyrank.RunError, match=r"ValueError.*no number"):
+        train_in_subprocesses(print, options, 1)
+
+
+@pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, anyrank.RunError)])
+def test_only_ctrl_c_is_an_interrupt(number, error, monkeypatch):
+    monkeypatch.setattr(verify, "train_in_subprocesses", lambda *_: (128 + number, None))
+    with pytest.raises(error):
+        anyrank.verify(classifier)
+
+
+def test_a_gradients_gap_is_relative_to_its_size_unless_it_is_only_rounding():
+    expected = {"small": torch.tensor([1e-5, 0], dtype=torch.float64), "rounding": torch.tensor([1e-21])}
+    actual = {"small": expected["small"] + 1e-11, "rounding": torch.tensor([-1e-21]), "extra": torch.ones(1)}
+    gaps = {gap.name: gap.size for gap in _direction_gaps(1, expected, actual, smallest_size=1e-7)}
+    assert gaps["small"] == pytest.approx(1e-6)
+    assert gaps["rounding"] < TOLERANCE
+    assert gaps["extra"] > 1
+
+
+def test_a_gap_covers_complex_and_sparse_tensors_and_extra_state():
+    assert _gap(torch.tensor([0.5j]), torch.tensor([0.25j])) == 0.25
+    assert _gap(torch.eye(2).to_sparse(), torch.eye(2) / 2) == 0.5
+    state = {"name": "a", "seen": [torch.ones(2), 0.5], "nothing": None, "labels": {1, 2}}
+    assert _gap(state, dict(state)) == 0
+    assert _gap(state, state | {"seen": [torch.ones(2), 0.75]}) == 0.25
+    assert _gap(state, state | {"name": "b"}) == math.inf
+    assert _gap(state, state | {"seen": [torch.ones(3), 0.5]}) == math.inf
+    assert _gap(state, state | {"more": 1}) == math.inf
+    assert _gap(state, None) == math.inf
