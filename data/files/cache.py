@@ -1,9 +1,11 @@
 """Files are decoded once, into the user's cache. Every rank and worker then memory-maps the same data from there."""
 
 import hashlib
+import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +20,11 @@ from ..errors import DataError, listing, reason_for
 from ..parts import digest
 
 VERSION = 3  # Increase this whenever a decoder's output changes.
+MANIFEST = ".complete"  # In a download or an unpacked archive, this file lists the size of every other file.
+
+
+class CacheError(DataError):
+    """An entry has to be written, but the cache is read-only or full."""
 
 
 class Arrays:
@@ -69,20 +76,53 @@ class Arrays:
         return self.values.reshape(len(self), -1, *self.values.shape[1:])
 
 
-@contextmanager
-def cache_entry(*names: str) -> Iterator[Path]:
-    """Yield a path in the cache under a file lock, so that the first process fills it while the others wait."""
-    root = Path(os.environ.get("ANYRANK_CACHE") or platformdirs.user_cache_dir("anyrank")).expanduser()
-    entry = root.absolute().joinpath(*names)
+def cache_root() -> Path:
+    return Path(os.environ.get("ANYRANK_CACHE") or platformdirs.user_cache_dir("anyrank")).expanduser().absolute()
+
+
+def ensure_entry(folder: Path, is_whole: Callable[[Path], bool], fill: Callable[[Path], object]) -> None:
+    """Unless the entry in `folder` is whole, call `fill` on an empty folder, which then takes its place.
+
+    A whole entry is only read, so the cache may be read-only. Otherwise the first process to get the file lock fills
+    the entry, and the others find it whole when their turn comes.
+    """
+    if is_whole(folder):
+        return
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock")):
-            yield entry
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not is_whole(folder):
+                with atomic_folder(folder) as partial:
+                    fill(partial)
     except OSError as error:
-        raise DataError(
-            f"Cannot use the cache in {root}: {reason_for(error)}. "
+        raise CacheError(
+            f"Cannot use the cache in {cache_root()}: {reason_for(error)}. It has no whole entry for this data. "
             "Free some space, or set ANYRANK_CACHE to a writable folder."
         ) from error
+
+
+def write_manifest(folder: Path, sizes: Mapping[str, int] | None = None) -> None:
+    """Record the `sizes` that the files in `folder` must have. By default, they are the present ones."""
+    if sizes is None:
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+    (folder / MANIFEST).write_text(json.dumps(sizes))
+
+
+def read_manifest(folder: Path) -> dict[str, int] | None:
+    """Return what `write_manifest` recorded, or None if that record is missing or damaged."""
+    try:
+        return json.loads((folder / MANIFEST).read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def has_files(folder: Path, sizes: Mapping[str, int]) -> bool:
+    """Return whether each of the named files is in `folder`, and has its size."""
+    try:
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except OSError:
+        return False
 
 
 @contextmanager
@@ -125,22 +165,39 @@ def decode_readable(
         except Exception as error:  # Decoders raise all kinds of errors on a damaged file.
             return reason_for(error) or type(error).__name__
 
+    failures: dict[int, str] = {}
+
+    def is_whole(folder: Path) -> bool:
+        failed_before = _read_failed(folder)
+        if failed_before is None:
+            return False
+        # The files that failed are tried again, since a missing decoder may have been installed by now.
+        for index in failed_before:
+            result = try_decode(files[index])
+            if not isinstance(result, str):
+                return False
+            failures[index] = result
+        return True
+
+    def fill(folder: Path) -> None:
+        failures.clear()
+        failures.update(_store(_map_in_threads(try_decode, files), folder))
+
     key = digest(VERSION, decode.__qualname__, kwargs, [stamp(file) for file in files])
-    with cache_entry("decoded", key) as folder:
-        if folder.exists():
-            # The files that failed are tried again, since a missing decoder may have been installed by now.
-            with np.load(folder / "index.npz") as saved:
-                failed_before = saved["failed"].tolist()
-            failures = {}
-            for index in failed_before:
-                result = try_decode(files[index])
-                if isinstance(result, str):
-                    failures[index] = result
-            if len(failures) == len(failed_before):
-                return Arrays.open(folder), failures
-        with atomic_folder(folder) as partial:
-            failures = _store(_map_in_threads(try_decode, files), partial)
-        return Arrays.open(folder), failures
+    folder = cache_root() / "decoded" / key
+    ensure_entry(folder, is_whole, fill)
+    return Arrays.open(folder), failures
+
+
+def _read_failed(folder: Path) -> list[int] | None:
+    """Return the indices of the files that a decoded entry left out, or None if the entry is missing or damaged."""
+    try:
+        with (folder / "index.npz").open("rb") as stream, np.load(stream) as index:
+            failed = index["failed"].tolist()
+        Arrays.open(folder)  # Mapping the values fails if their file is missing or too short.
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+        return None
+    return failed
 
 
 def stamp(source: Any) -> tuple[object, ...]:
@@ -150,8 +207,11 @@ def stamp(source: Any) -> tuple[object, ...]:
     except OSError:
         stats = []
     name = str(Path(str(source)).absolute())
-    versions = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-    return name, *versions
+    root = f"{cache_root()}{os.sep}"
+    if name.startswith((f"{root}unpacked{os.sep}", f"{root}downloads{os.sep}")):
+        # Making the cache read-only changes the ctime of its own files, and must not outdate what was decoded.
+        return name, *[(stat.st_size, stat.st_mtime_ns) for stat in stats]
+    return name, *[(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
 
 
 def _paths(source: Any) -> Sequence[Path]:

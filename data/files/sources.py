@@ -1,6 +1,7 @@
 """Turning `--data` into a folder: the user's own, an unpacked archive, or a named dataset that is downloaded once."""
 
 import contextlib
+import shutil
 import sys
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -9,7 +10,7 @@ from pathlib import Path
 from ..errors import DataError
 from ..formats.idx import write_idx
 from . import archives
-from .cache import cache_entry
+from .cache import MANIFEST, CacheError, cache_root, ensure_entry, has_files, read_manifest, write_manifest
 from .folders import unwrap
 
 Download = Callable[[Path], object]
@@ -33,20 +34,43 @@ def locate(data: str | Path, downloads: Mapping[str, Download], lone: Collection
 
 
 def _download_once(name: str, download: Download) -> Path:
-    with cache_entry("downloads", name) as folder:
-        done = folder / ".complete"
-        if not done.exists():
-            print(f"Downloading {name} to {folder}", file=sys.stderr)
-            try:
-                with contextlib.redirect_stdout(sys.stderr):
-                    download(folder)
-            except (OSError, RuntimeError) as error:
-                raise DataError(
-                    f"Cannot download {name}: {str(error).strip()}\n"
-                    "Check the connection, or pass a folder that holds the data."
-                ) from error
-            done.touch()
-        return folder
+    entry = cache_root() / "downloads" / name
+
+    def fill(folder: Path) -> None:
+        _copy_archives(entry, folder)
+        print(f"Downloading {name} to {entry}", file=sys.stderr)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                download(folder)
+        except (OSError, RuntimeError) as error:
+            raise DataError(
+                f"Cannot download {name}: {str(error).strip()}\n"
+                "Check the connection, or pass a folder that holds the data."
+            ) from error
+        write_manifest(folder)
+
+    try:
+        ensure_entry(entry, _is_whole, fill)
+    except CacheError:
+        # Earlier releases marked a finished download with an empty manifest.
+        if not has_files(entry, {MANIFEST: 0}):
+            raise
+        print(f"Using {entry} unchecked: it has no list of its files, and cannot be written again.", file=sys.stderr)
+    return entry
+
+
+def _is_whole(entry: Path) -> bool:
+    sizes = read_manifest(entry)
+    return sizes is not None and has_files(entry, sizes)
+
+
+def _copy_archives(old_entry: Path, folder: Path) -> None:
+    """Keep a damaged entry's archives. torchvision and tonic fetch one again only if its checksum is wrong."""
+    for file in old_entry.rglob("*"):
+        if file.suffix in (".gz", ".zip"):
+            copy = folder / file.relative_to(old_entry)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
 
 
 def _download_idx(name: str, folder: Path) -> None:

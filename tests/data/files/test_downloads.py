@@ -16,7 +16,7 @@ from files import nmnist_bytes, noise
 from jobs import start_training, train
 from torchvision import datasets
 
-from anyrank.data import DataError, load_events
+from anyrank.data import DataError, load_events, load_images
 from anyrank.data.formats.idx import write_idx
 
 
@@ -106,6 +106,18 @@ def test_a_named_set_is_downloaded_once_by_any_number_of_ranks(model, name, sour
     fetched = list(server.fetched)
     train(tmp_path / "second", *flags, hook=hook)
     assert server.fetched == fetched
+
+
+def test_a_damaged_download_is_rebuilt_and_only_a_damaged_archive_is_fetched_again(server, tmp_path, monkeypatch):
+    for attribute, value in serve_idx(server, tmp_path).items():
+        monkeypatch.setattr(datasets.MNIST, attribute, value)
+    expected = load_images("mnist").train.fingerprint
+    server.fetched.clear()
+    for name in ("train-images-idx3-ubyte", "t10k-labels-idx1-ubyte.gz"):
+        file = tmp_path / "cache/downloads/mnist/MNIST/raw" / name
+        file.write_bytes(file.read_bytes()[:20])
+    assert load_images("mnist").train.fingerprint == expected
+    assert set(server.fetched) == {"t10k-labels-idx1-ubyte.gz"}
 
 
 def test_a_failed_download_is_explained(server, tmp_path):
