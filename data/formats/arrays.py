@@ -5,14 +5,15 @@ import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy
 
 from ..errors import DataError
 from ..files.folders import entries, split_named_in
 from .idx import read_idx
-from .limits import require_within
+from .limits import cut_short, require_within
 
 SUFFIXES = {".npy", ".npz"}
 IDX = re.compile(r"[-._]idx\d[-._]ubyte(\.gz)?$", re.IGNORECASE)
@@ -43,6 +44,7 @@ def read_array(stored: Stored) -> np.ndarray:
         num_arrays = len(_keys(stored.file))
         if num_arrays != 1:
             raise ValueError(f"it holds {num_arrays} arrays, not one")
+    _require_all_values(stored)
     try:
         loaded = np.load(stored.file, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
@@ -53,6 +55,31 @@ def read_array(stored: Stored) -> np.ndarray:
         if re.search("pickle|Python objects", str(error)):
             raise ValueError("it is no plain array, and pickles are never loaded. Save it with np.save") from None
         raise
+
+
+def _require_all_values(stored: Stored) -> None:
+    """Compare an array's header with the size of its file, or of its member of a .npz file."""
+    if stored.file.suffix.lower() != ".npz":
+        with stored.file.open("rb") as stream:
+            _require_promised_bytes(stream, stored.file.stat().st_size)
+        return
+    with zipfile.ZipFile(stored.file) as archive:
+        for member in archive.infolist():
+            if stored.key in (None, member.filename.removesuffix(".npy")):
+                with archive.open(member) as member_stream:
+                    _require_promised_bytes(member_stream, member.file_size)
+
+
+def _require_promised_bytes(stream: IO[bytes], file_size: int) -> None:
+    try:
+        major_version, _ = npy.read_magic(stream)
+        read_header = npy.read_array_header_1_0 if major_version == 1 else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
+    except ValueError:
+        return  # np.load will say what is wrong with this header.
+    num_bytes = math.prod(shape) * dtype.itemsize
+    if not dtype.hasobject and stream.tell() + num_bytes > file_size:
+        raise cut_short(num_bytes)
 
 
 def find_labelled(root: Path) -> dict[str, tuple[Stored, Stored]]:

@@ -27,6 +27,10 @@ COLUMN_NAMES = {
     "polarity": ("p", "pol", "polarity", "on", "ps"),
 }
 PROPHESEE_EVENT_BYTES = {"dat": 8, "evt2": 4, "evt3": 2}
+PROPHESEE_FILLER = {"evt2": b"\0\0\0\xe0", "evt3": b"\0\xe0"}  # A word of the type OTHERS, which holds no event.
+CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+LAST_HEADER_LINES = (b"#end of ascii header", b"#!end-header", b"% end")
+AEDAT2_EVENT = np.dtype([("address", ">u4"), ("time", ">u4")])
 AEDAT3_HEADER_BYTES = 28
 AEDAT3_POLARITY_PACKET = 1
 
@@ -109,10 +113,25 @@ def _select_columns(columns: Mapping[str, np.ndarray]) -> Events:
     return x, y, time, polarity
 
 
+def _header_lines(file: Path, prefix: bytes) -> list[bytes]:
+    """Return the lines of text that begin a file, each of which starts with `prefix`.
+
+    The first event may start with the same bytes by chance. It gives itself away by bytes that no text has.
+    """
+    lines = []
+    with file.open("rb") as stream:
+        for line in stream:
+            if not line.startswith(prefix) or not line.endswith(b"\n") or CONTROL_CHARACTER.search(line[:8]):
+                break
+            lines.append(line)
+            if line.strip().lower() in LAST_HEADER_LINES:
+                break
+    return lines
+
+
 def _read_prophesee(file: Path) -> Events:
     suffix = file.suffix.lower()
-    with file.open("rb") as stream:
-        header = re.match(rb"(?:% .*\n)*", stream.read(2**16))[0]  # type: ignore[index]
+    header = b"".join(_header_lines(file, b"% "))
     num_bytes = file.stat().st_size - len(header)
     if suffix == ".raw":
         version = re.search(rb"evt ?([23])(?:\.0)?(?![.\d])", header, re.IGNORECASE)
@@ -126,12 +145,16 @@ def _read_prophesee(file: Path) -> Events:
         raise ValueError("it holds no events")
     _require_whole_events(num_bytes, PROPHESEE_EVENT_BYTES[encoding])
 
-    with tempfile.TemporaryDirectory() as folder:
-        # expelliarmus follows links, and then accepts only a file with the right suffix in lowercase.
-        if not file.resolve().name.endswith(suffix):
-            copy = Path(folder, f"copy{suffix}")
-            shutil.copyfile(file, copy)
-            file = copy
+    with tempfile.TemporaryDirectory() as folder, file.open("rb") as stream:
+        stream.seek(len(header))
+        # expelliarmus would take a first word that starts with % for a header line, so a filler goes before it.
+        filler = PROPHESEE_FILLER.get(encoding, b"") if stream.peek(1).startswith(b"%") else b""
+        # It also follows links, and then accepts only a file with the right suffix in lowercase.
+        if filler or not file.resolve().name.endswith(suffix):
+            file = Path(folder, f"copy{suffix}")
+            with file.open("wb") as copy:
+                copy.write(header + filler)
+                shutil.copyfileobj(stream, copy)
         events = _import_optional("expelliarmus").Wizard(encoding).read(file)
     if events is None:
         raise ValueError("it holds no events")
@@ -152,10 +175,9 @@ def _read_aedat(file: Path) -> Events:
 
 
 def _read_aedat2(file: Path) -> Events:
-    tonic_io = _import_optional("tonic").io
-    version, data_start, _ = tonic_io.read_aedat_header_from_file(str(file))
-    _require_whole_events(file.stat().st_size - data_start, 8)
-    records = tonic_io.get_aer_events_from_file(str(file), version, data_start)
+    start = _aedat2_start(file)
+    _require_whole_events(file.stat().st_size - start, AEDAT2_EVENT.itemsize)
+    records = np.fromfile(file, AEDAT2_EVENT, offset=start)
     address = records["address"]
     if (address < 2**16).all():
         # The camera is a DVS128. The top bit of its 16-bit address marks a trigger.
@@ -171,12 +193,26 @@ def _read_aedat2(file: Path) -> Events:
         x = (address >> 12) & 0x3FF
         y = (address >> 22) & 0x1FF
         polarity = (address >> 11) & 1
-    return x, y, records["timeStamp"][is_event], polarity
+    return x, y, records["time"][is_event], polarity
+
+
+def _aedat2_start(file: Path) -> int:
+    """Return where the events begin. A DAVIS event in the rows 140 to 143 starts with #, as a header line does."""
+    lines = _header_lines(file, b"#")
+    start = sum(len(line) for line in lines)
+    if not lines or len(lines[-1]) >= AEDAT2_EVENT.itemsize:
+        return start
+    # So short a line may be the start of an event that has a line feed among its bytes. It is one if reading from
+    # there gives whole events whose times do not decrease.
+    earlier_start = start - len(lines[-1])
+    is_whole = (file.stat().st_size - earlier_start) % AEDAT2_EVENT.itemsize == 0
+    first_events = np.fromfile(file, AEDAT2_EVENT, count=8, offset=earlier_start)
+    return earlier_start if is_whole and _is_sorted(first_events["time"]) else start
 
 
 def _read_aedat3(file: Path) -> Events:
-    _, data_start, _ = _import_optional("tonic").io.read_aedat_header_from_file(str(file))
-    address, time = _polarity_packets(file.read_bytes()[data_start:])
+    start = sum(len(line) for line in _header_lines(file, b"#"))
+    address, time = _polarity_packets(file.read_bytes()[start:])
     x = (address >> 17) & 0x7FFF
     y = (address >> 2) & 0x7FFF
     polarity = (address >> 1) & 1

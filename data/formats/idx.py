@@ -11,6 +11,7 @@ from .limits import require_within
 
 UNSIGNED_BYTES = b"\0\0\x08"
 GZIP_MAGIC = b"\x1f\x8b"
+PIECE_BYTES = 2**20
 
 
 def read_idx(file: Path) -> np.ndarray:
@@ -27,10 +28,17 @@ def read_idx(file: Path) -> np.ndarray:
         shape = np.frombuffer(shape_bytes, ">u4").tolist()
         size = math.prod(shape)
         require_within(size, "bytes of arrays")
-        raw = stream.read(size + 1)  # The extra byte shows whether the file is too long.
-    if len(raw) != size:
-        actual = len(raw) if len(raw) < size else "more"
-        raise ValueError(f"its header promises {size} values, but it holds {actual}")
+        # Reading in pieces takes only as much memory as the file holds, whatever its header says.
+        raw = bytearray()
+        while len(raw) <= size:
+            piece = stream.read(PIECE_BYTES)
+            if not piece:
+                break
+            raw += piece
+    if len(raw) < size:
+        raise ValueError(f"it is cut short: its header promises {size} values, but it holds {len(raw)}")
+    if len(raw) > size:
+        raise ValueError(f"its header promises {size} values, but it holds more")
     if not shape or 0 in shape:
         raise ValueError("it holds no samples")
     return np.frombuffer(raw, np.uint8).reshape(shape)

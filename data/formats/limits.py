@@ -14,3 +14,8 @@ LIMITS = {
 def require_within(count: int, unit: str) -> None:
     if count > LIMITS[unit]:
         raise ValueError(f"it has {count:,} {unit}, and the limit is {LIMITS[unit]:,}")
+
+
+def cut_short(promised_bytes: int) -> ValueError:
+    """Return the error for a file that holds less than its header says. Check that before allocating the memory."""
+    return ValueError(f"it is cut short: its header promises {promised_bytes:,} bytes of values")

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from ..errors import DataError
 from ..files.folders import entries, subfolders
 from .arrays import Stored, read_array
-from .limits import require_within
+from .limits import cut_short, require_within
 
 Shape = tuple[int, int, int]
 
@@ -122,5 +122,24 @@ def _read_voxels(scan: Scan) -> np.ndarray:
 
     image: Any = nibabel.load(scan.file)
     require_within(math.prod(int(side) for side in image.shape), "voxels")
+    _require_all_voxels(image)
     # In the canonical orientation, the axes run to the right, the front and the top.
     return nibabel.as_closest_canonical(image).get_fdata()
+
+
+def _require_all_voxels(image: Any) -> None:
+    """Look for the last voxel, because nibabel fills a buffer of the promised size before it reads the first."""
+    from nibabel.openers import ImageOpener
+
+    stored = image.dataobj
+    num_bytes = math.prod(int(side) for side in stored.shape) * stored.dtype.itemsize
+    if num_bytes <= 0:
+        raise ValueError(f"its header gives the impossible shape {tuple(int(side) for side in stored.shape)}")
+    with ImageOpener(stored.file_like) as stream:
+        try:
+            stream.seek(int(stored.offset) + num_bytes - 1)  # A compressed file is unpacked in small pieces for this.
+            last_byte = stream.read(1)
+        except EOFError:
+            last_byte = b""
+    if not last_byte:
+        raise cut_short(num_bytes)
