@@ -14,7 +14,7 @@ from . import demo
 from .errors import DataError, format_counts, listing
 from .files.bad_files import BadFiles
 from .files.cache import Arrays
-from .files.folders import entries, split_folders
+from .files.folders import entries, normalize_name, split_folders, unify_spellings
 from .files.sources import locate
 from .formats.scans import BIDS_SUBJECT, SUFFIX, TRAILER, Scan, Shape, decode_scan, find_scans, fit
 from .formats.tables import SUFFIXES, Table, Target
@@ -109,17 +109,27 @@ def load_volumes(
     )
 
 
-def name_subjects(scans: list[Scan], root: Path, group: str | None, named: str | None = None) -> list[str]:
-    """Return each scan's subject as in training, by the `named` table or the one beside the scans, if either fits."""
-    candidates = [None] if named is None else [named, None]
-    for table_file in candidates:
-        try:
-            table = _find_table(root, table_file, needed=True)
-            rows, _ = _match_rows(scans, root, table, columns=[])
-            return _subjects(scans, root, table, rows, group).tolist()
-        except DataError:
-            continue
+def name_subjects(scans: list[Scan], root: Path, group: str | None, table_file: str | None = None) -> list[str]:
+    """Return each scan's subject as in training. A `table_file` must fit the scans.
+
+    Without one, the table beside the scans is used if there is one that fits.
+    """
+    try:
+        table = _find_table(root, table_file, needed=True)
+        rows, _ = _match_rows(scans, root, table, columns=[])
+        return _subjects(scans, root, table, rows, group).tolist()
+    except DataError:
+        if table_file:
+            raise
     return _subjects(scans, root, table=None, rows=[None] * len(scans), group=None).tolist()
+
+
+def unlisted_remarks(scans: list[Scan], root: Path, table_file: str) -> list[str]:
+    """Return a remark on the scans that the table does not list, or an empty list if it lists them all."""
+    table = _find_table(root, table_file, needed=True)
+    rows, _ = _match_rows(scans, root, table, columns=[])
+    names = [scan.file.name for scan, row in zip(scans, rows, strict=True) if row is None]
+    return _remark(names, f"scan(s) have no row in {table_file}")
 
 
 def _from_demo(size: Shape, target_names: Sequence[str], val_fraction: float, seed: int) -> VolumeParts:
@@ -196,8 +206,9 @@ def _match_rows(
 
 def _find_row(scan: Scan, root: Path, row_of_id: dict[str, int]) -> int | None:
     for name in _possible_ids(scan, root):
-        if name in row_of_id:
-            return row_of_id[name]
+        row = row_of_id.get(normalize_name(name))
+        if row is not None:
+            return row
     return None
 
 
@@ -218,19 +229,20 @@ def _subjects(
 ) -> np.ndarray:
     """Return each scan's subject: its `group` column, else BIDS's sub-NAME, else its id in the table, else its path."""
     groups = table.column(group) if table and group else None
-    subjects = []
+    subjects: list[str] = []
     for scan, row in zip(scans, rows, strict=True):
         path = str(scan).removeprefix(str(_folder_of(root)))
         bids_match = BIDS_SUBJECT.search(path)
-        if groups and row is not None and groups[row]:
-            subjects.append(groups[row])
+        group_name = groups[row] if groups and row is not None else None
+        if group_name:
+            subjects.append(group_name)
         elif bids_match and scan.row is None:
             subjects.append(bids_match[0])
         elif table and row is not None and table.ids[row]:
             subjects.append(table.ids[row])
         else:
             subjects.append(SUFFIX.sub("", path).lstrip("/\\"))
-    return np.array(subjects)
+    return np.array(unify_spellings(subjects))
 
 
 def _require_disjoint_splits(subjects: np.ndarray, split_of_scan: np.ndarray) -> None:

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyrank.data import load_volumes, random_view, view_noise
+from anyrank.data import DataError, load_volumes, random_view, view_noise
 from anyrank.data.formats.scans import TRAILER, Scan, decode_scan, find_scans
-from anyrank.data.volumes import VolumeParts, name_subjects
+from anyrank.data.volumes import VolumeParts, name_subjects, unlisted_remarks
 from anyrank.inference.exporting import export_onnx
 from anyrank.inference.inputs import find_inputs
 from anyrank.inference.request import PredictRequest
 from anyrank.inference.tables import write_csv
 from anyrank.inference.trained import Trained
 from anyrank.models import TwinNet, barlow_terms, cross_correlation, linear_probe, spread, y_aware_loss
-from anyrank.trainers import CoupledLoss, Probe, Recipe, RecipeWarning, Terms, UsageError, rand
+from anyrank.trainers import CoupledLoss, Probe, Recipe, RecipeWarning, Terms, UsageError, rand, warn
+from anyrank.trainers.checkpoint.run_folder import stored_options
 
 from .common import Batch, Facts, StateDict, as_rgb, data_fields, reader_kwargs
 from .model import ZooModel
@@ -187,13 +188,35 @@ def _find_scans(options: BarlowOptions, request: PredictRequest) -> tuple[dict[P
 
     def list_scans(root: Path) -> list[Path]:
         scans = find_scans(root, options.pattern)
-        subjects.update(zip(scans, name_subjects(scans, root, options.group, options.table), strict=True))
+        subjects.update(zip(scans, _name_subjects(scans, root, options), strict=True))
         return [scan.file for scan in scans]
 
     names = find_inputs(request.inputs, list_scans)
     for file in names.keys() - {scan.file for scan in subjects}:  # These were given one by one, not in a folder.
         list_scans(file)
     return names, subjects
+
+
+def _name_subjects(scans: list[Scan], root: Path, options: BarlowOptions) -> list[str]:
+    """A table that was named for these scans must fit them. The table of the run's training data need not."""
+    if not options.table:
+        return name_subjects(scans, root, options.group)
+    try:
+        subjects = name_subjects(scans, root, options.group, options.table)
+    except DataError:
+        if not _is_table_of_training(options):
+            raise
+        warn(f"The run's table {options.table} does not fit the scans in {root}, so it does not name their subjects.")
+        return name_subjects(scans, root, options.group)
+    for remark in unlisted_remarks(scans, root, options.table):
+        warn(remark)
+    return subjects
+
+
+def _is_table_of_training(options: BarlowOptions) -> bool:
+    weights = Path(options.init or "")
+    run_folder = weights if weights.is_dir() else weights.parent
+    return options.table == stored_options(run_folder).get("table")
 
 
 def options_from_weights(weights: StateDict) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Finding splits, classes and files in a folder."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -112,10 +113,10 @@ def number_classes(
 
     All splits share that list: the `known_classes`, or else every name that occurs. Errors name the `source`.
     """
-    all_names = {name for names in class_names.values() for name in names}
+    all_names = set(unify_spellings({name for names in class_names.values() for name in names}))
     if known_classes:
         classes = list(known_classes)
-        unknown = all_names - set(classes)
+        unknown = set(map(normalize_name, all_names)) - set(map(normalize_name, classes))
         if unknown:
             raise DataError(f"{source} has the class {min(unknown)!r}, but the model knows only {', '.join(classes)}.")
     else:
@@ -123,10 +124,10 @@ def number_classes(
             raise DataError(f"{source} has one class, {all_names.pop()!r}. Expected two or more.")
         classes = sorted(all_names, key=_class_order)
 
-    label_of = {name: label for label, name in enumerate(classes)}
+    label_of = {normalize_name(name): label for label, name in enumerate(classes)}
     labels = {}
     for split, names in class_names.items():
-        labels[split] = np.array([label_of[name] for name in names], np.int64)
+        labels[split] = np.array([label_of[normalize_name(name)] for name in names], np.int64)
     return labels, classes
 
 
@@ -139,3 +140,13 @@ def _class_order(name: str) -> tuple[int, str]:
 def normalize_name(name: str) -> str:
     """Return a file name in one Unicode form, because macOS stores an accent as a separate character."""
     return unicodedata.normalize("NFC", name)
+
+
+def unify_spellings(names: Iterable[str]) -> list[str]:
+    """Return `names`, with each name that occurs in several Unicode forms in just one of them.
+
+    The other names stay as they are, because their sorted order decides the labels and the validation split.
+    """
+    names = list(names)
+    num_forms = Counter(normalize_name(name) for name in set(names))
+    return [normalize_name(name) if num_forms[normalize_name(name)] > 1 else name for name in names]

@@ -13,6 +13,7 @@ import numpy as np
 from bs4.dammit import UnicodeDammit
 
 from ..errors import DataError, listing, reason_for
+from ..files.folders import normalize_name, unify_spellings
 
 SUFFIXES = (".csv", ".tsv")
 DELIMITERS = ("\t", ";", ",")
@@ -20,6 +21,11 @@ ENCODINGS = ("utf-8", "cp1252", "latin-1")  # These are tried in order on a file
 ID_COLUMNS = ("participant_id", "subject_id", "subject", "participant", "id", "file", "filename")
 MISSING = {"", "n/a", "na", "nan", "null", "none", "#n/a", "-", "?"}
 NUMBER = re.compile(r"([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?)\+?")  # A final + is for capped ages, as in 89+.
+THOUSAND_OR_FRACTION = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}\+?")  # 1,234 and 1.234 can each be read in two ways.
+GROUPED_NUMBER = re.compile(r"[-+]?\d{1,3}(?:[.,'\u2019\s]\d{2,3})*[.,'\u2019\s]\d{3}(?:[.,]\d+)?")  # As in 1 234,5.
+NUMBER_WITH_UNIT = re.compile(r"([$€£]?) ?[-+]?\d[\d.,]*\s?([%$€£°]|[^\W\d].*)?")
+MAX_CLASSES_WITH_UNIT = 10  # A few values such as 1.5T and 3T are classes, but many are a quantity.
+SUMMARY_IDS = {"total", "totals", "grand total", "sum", "mean", "average"}
 
 
 class Target(NamedTuple):
@@ -32,9 +38,11 @@ class Target(NamedTuple):
 class Table:
     def __init__(self, file: Path) -> None:
         self.file = file
-        self.header, *self.rows = _read_rows(file)
+        rows, self.delimiter = _read_rows(file)
+        self.header, *self.rows = rows
         id_column = self._find_id_column()
-        self.ids = [row[id_column] for row in self.rows]
+        self._drop_units_and_totals(id_column)
+        self.ids = unify_spellings(row[id_column] for row in self.rows)
 
     def _find_id_column(self) -> int:
         """Return the index of a column with one of the names in `ID_COLUMNS`, or else of the first that has text."""
@@ -46,18 +54,28 @@ class Table:
         has_text = [any(cells) for cells in columns]
         return has_text.index(True)
 
+    def _drop_units_and_totals(self, id_column: int) -> None:
+        """Leave out a row of units below the header, and a spreadsheet's sums at the end. They are no subjects."""
+        while len(self.rows) > 1 and self.rows[-1][id_column].lower().rstrip(":") in SUMMARY_IDS:
+            self.rows.pop()
+        first, *others = self.rows
+        is_only_row_without_id = not first[id_column] and all(row[id_column] for row in others)
+        if others and is_only_row_without_id and all(_parse_number(cell) is None for cell in first):
+            self.rows = others
+
     def column(self, name: str) -> list[str | None]:
         """Return a column's cells, with None for missing values. The case of `name` need not match."""
-        lowercase_header = [title.lower() for title in self.header]
+        lowercase_header = [normalize_name(title).lower() for title in self.header]
+        lowercase_name = normalize_name(name).lower()
         if name in self.header:
             index = self.header.index(name)
-        elif name.lower() in lowercase_header:
-            index = lowercase_header.index(name.lower())
+        elif lowercase_name in lowercase_header:
+            index = lowercase_header.index(lowercase_name)
         else:
             similar = difflib.get_close_matches(name, self.header, 1)
             fix = f"Did you mean {similar[0]!r}?" if similar else f"It has {', '.join(self.header)}."
             raise DataError(f"{self.file} has no column {name!r}. {fix}")
-        cells = [row[index] for row in self.rows]
+        cells = unify_spellings(row[index] for row in self.rows)
         return [None if cell.lower() in MISSING else cell for cell in cells]
 
     def target(self, name: str) -> tuple[Target, np.ndarray]:
@@ -66,6 +84,8 @@ class Table:
         number_of = {cell: _parse_number(cell) for cell in cells if cell is not None}
         if len(number_of) < 2:
             raise DataError(f"The column {name!r} of {self.file} has fewer than two values, so nothing to predict.")
+        self._require_plain_numbers(name, list(number_of))
+        self._require_no_unit(name, list(number_of))
         texts = [cell for cell, number in number_of.items() if number is None]
         if texts and 2 * len(texts) < len(number_of):
             raise DataError(f"The column {name!r} of {self.file} holds numbers, but also:{listing(texts)}")
@@ -75,19 +95,52 @@ class Table:
 
         # Different spellings, such as "f" and "F" or "1" and "1.0", are the same class.
         if texts:
-            class_of = {cell: cell.upper() for cell in number_of}
+            uppercase = unify_spellings(cell.upper() for cell in number_of)
+            class_of = dict(zip(number_of, uppercase, strict=True))
         else:
             class_of = {cell: f"{number:g}" for cell, number in number_of.items()}
         classes = tuple(sorted(set(class_of.values())))
         labels = [np.nan if cell is None else classes.index(class_of[cell]) for cell in cells]
         return Target(name, classes), np.array(labels)
 
+    def _require_plain_numbers(self, name: str, cells: list[str]) -> None:
+        """Refuse numbers in which a comma, a point or a space may separate the thousands."""
+        numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
+        ambiguous = [cell for cell in numbers if THOUSAND_OR_FRACTION.fullmatch(cell)]
+        # A number such as 20,5 shows the column's decimal mark. Without one, it is the mark that suits the delimiter.
+        telling = "".join(cell for cell in numbers if not THOUSAND_OR_FRACTION.fullmatch(cell))
+        marks = set(telling) & set(".,")
+        if not marks:
+            marks = {","} if self.delimiter == ";" else {"."}
+        if len(marks) == 2:
+            marks = set()
+        doubtful = [cell for cell in ambiguous if not marks & set(cell)]
+        doubtful += [cell for cell in cells if GROUPED_NUMBER.fullmatch(cell) and not NUMBER.fullmatch(cell)]
+        if doubtful:
+            raise DataError(
+                f"The column {name!r} of {self.file} has numbers that may have a separator of thousands. Write "
+                f"thousands without one (1234), or give fractions a fourth decimal (1.2340):{listing(doubtful)}"
+            )
+
+    def _require_no_unit(self, name: str, cells: list[str]) -> None:
+        """Refuse a column such as 31 years, 45 years and so on, in which each value would become a class."""
+        matches = [NUMBER_WITH_UNIT.fullmatch(cell) for cell in cells]
+        units = {match[1] or match[2] for match in matches if match}
+        if not all(matches) or len(units) != 1 or any(NUMBER.fullmatch(cell) for cell in cells):
+            return
+        is_symbol = units <= set("%$€£°")
+        if len(cells) > (2 if is_symbol else MAX_CLASSES_WITH_UNIT):
+            raise DataError(
+                f"The column {name!r} of {self.file} holds numbers with a unit, such as {cells[0]!r}. Remove the "
+                "unit or, if they are classes, begin each with a letter."
+            )
+
     def index(self, columns: Iterable[str]) -> dict[str, int]:
-        """Return each id's first row. An id may repeat only if its rows agree in `columns`."""
+        """Return each id's first row, by its `normalize_name`. An id may repeat only if its rows agree in `columns`."""
         compared = [self.column(name) for name in columns]
         row_of_id: dict[str, int] = {}
         for row, subject in enumerate(self.ids):
-            first_row = row_of_id.setdefault(subject, row)
+            first_row = row_of_id.setdefault(normalize_name(subject), row)
             if any(cells[first_row] != cells[row] for cells in compared):
                 raise DataError(
                     f"{self.file} has rows for {subject!r} that disagree. Give each scan a row under its file's "
@@ -96,16 +149,20 @@ class Table:
         return row_of_id
 
 
-def _read_rows(file: Path) -> list[list[str]]:
-    """Return the header and the rows, all of the same length, without blank rows and titles."""
+def _read_rows(file: Path) -> tuple[list[list[str]], str]:
+    """Return the header and the rows, all of the same length and without blank rows and titles, and the delimiter."""
     try:
         text = UnicodeDammit(file.read_bytes(), user_encodings=ENCODINGS).unicode_markup or ""
         text = re.sub(r"\Asep=.\r?\n", "", text)  # Excel may name the delimiter in a first line.
-        candidates = [_parse_csv(text, delimiter) for delimiter in DELIMITERS]
+        candidates = {delimiter: _parse_csv(text, delimiter) for delimiter in DELIMITERS}
     except (OSError, csv.Error) as error:
         raise DataError(f"Cannot read the table {file}: {reason_for(error)}.") from error
-    rows = max(candidates, key=_count_split_rows)  # The right delimiter is the one that splits the most rows.
+    # The right delimiter is the one that splits the most rows.
+    delimiter = max(DELIMITERS, key=lambda each: _count_split_rows(candidates[each]))
+    rows = candidates[delimiter]
     rows = rows[_find_header(rows) :]
+    if rows:
+        _require_closed_quotes(file, text, delimiter, width=len(rows[0]))
     if len(rows) < 2:
         raise DataError(f"{file} needs a row of column names, and below it a row for each subject.")
 
@@ -118,7 +175,7 @@ def _read_rows(file: Path) -> list[list[str]]:
         if name and count > 1:
             raise DataError(f"{file} has two columns called {name!r}. Rename one.")
     padding = [""] * width
-    return [(row + padding)[:width] for row in rows]
+    return [(row + padding)[:width] for row in rows], delimiter
 
 
 def _parse_csv(text: str, delimiter: str) -> list[list[str]]:
@@ -129,6 +186,23 @@ def _parse_csv(text: str, delimiter: str) -> list[list[str]]:
         if any(cells):
             rows.append(cells)
     return rows
+
+
+def _require_closed_quotes(file: Path, text: str, delimiter: str, width: int) -> None:
+    """Refuse a stray quotation mark, which makes one cell of everything up to the next mark or the end of the file."""
+    lines = [*io.StringIO(text, newline=""), "\n"]  # Only an open quotation makes this last line a part of a cell.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    start = 0
+    for row in reader:
+        is_never_closed = bool(row) and reader.line_num == len(lines)
+        # A quoted note may have several lines, but they do not look like whole rows.
+        whole_rows = [line for line in lines[start : reader.line_num] if line.count(delimiter) >= width - 1]
+        if is_never_closed or len(whole_rows) > 1:
+            raise DataError(
+                f'Line {start + 1} of {file} opens a quotation mark (") and does not close it, so the rows below '
+                f"would become part of one cell. Remove the mark or close it: {lines[start].strip()}"
+            )
+        start = reader.line_num
 
 
 def _count_split_rows(rows: list[list[str]]) -> int:
@@ -148,7 +222,7 @@ def _find_header(rows: list[list[str]]) -> int:
 
 
 def _parse_number(cell: str) -> float | None:
-    match = NUMBER.fullmatch(cell)
+    match = NUMBER.fullmatch(cell.replace("\N{MINUS SIGN}", "-"))
     if not match:
         return None
     return float(match[1].replace(",", "."))
