@@ -101,7 +101,7 @@ def random_view(
     """Apply each of `transforms` to each sample with `probability`. The flip swaps left and right, along x.
 
     `noise` is uniform in [0, 1), of shape (batch, view_noise(volumes.shape[1:])). A `strength` below 1 scales
-    down what the crop removes, both sigmas and the angles.
+    down what the crop removes, both sigmas and the angles. At 0, no transform changes anything.
     """
     unknown = set(transforms) - set(VIEW_TRANSFORMS)
     if unknown:
@@ -131,7 +131,8 @@ def _view(volumes: Tensor, noise: Tensor, transforms: Collection[str], probabili
 
     matrix_transforms = {"flip", "crop", "blur"} & set(transforms)
     if matrix_transforms == {"flip"} and len(volumes) == 1 and volumes.is_cpu:
-        volumes = volumes.flip(2)  # On a CPU, `random_view` passes only the transforms that were chosen.
+        if strengths["flip"].item() > 0:
+            volumes = volumes.flip(2)
     elif matrix_transforms:
         share = 1 - (1 - CROP_SHARE) * strengths["crop"]
         sigma = _sigma(blur_level) * strengths["blur"]

@@ -109,3 +109,10 @@ def test_a_views_noise_is_white_and_normal():
 def test_a_misspelt_transform_is_refused(volumes):
     with pytest.raises(ValueError, match="no transform 'blurr'"):
         random_view(volumes, noise_for(volumes), ["blurr"])
+
+
+def test_a_strength_of_zero_changes_nothing_on_either_path(volumes):
+    noise = noise_for(volumes)
+    for transforms in (["flip"], VIEW_TRANSFORMS):
+        assert_each(random_view(volumes, noise, transforms, probability=1, strength=0), volumes)
+        assert_each(_view(volumes, noise, transforms, 1.0, 0.0), volumes)
