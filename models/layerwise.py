@@ -1,6 +1,6 @@
 """Hebbian learning for chosen layers of any network."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -29,28 +29,15 @@ class Layerwise:
 
     def statistics(self, model: nn.Module, batch: Any) -> Terms:
         """Return the rules' sums over `batch`, or over its first item. The model runs only as far as needed."""
-        images = batch[0] if isinstance(batch, tuple | list) else batch
+        images = _images_of(batch)
         sums: dict[str, Any] = {"loss": 0}
-        waiting = set(self.rules)
 
-        def pre_hook(name: str, layer: Any, args: tuple[Tensor, ...]) -> None:
-            if name in waiting:  # A layer that is called several times learns only from its first call.
-                with torch.no_grad():
-                    inputs = _input_rows(layer, args[0])
-                    sums[name], distances = self.rules[name].statistics(layer.weight.flatten(1), inputs)
-                sums[f"{name}/samples"] = inputs.new_full((), len(inputs))
-                sums["loss"] += distances.mean() * len(images) / len(self.rules)
-                waiting.remove(name)
-            if not waiting:
-                raise _StopForward
+        def add_layer(name: str, weight: Tensor, inputs: Tensor) -> None:
+            sums[name], distances = self.rules[name].statistics(weight, inputs)
+            sums[f"{name}/samples"] = inputs.new_full((), len(inputs))
+            sums["loss"] += distances.mean() * len(images) / len(self.rules)
 
-        with ExitStack() as hooks, suppress(_StopForward):
-            for name, layer in self._layers(model).items():
-                handle = layer.register_forward_pre_hook(partial(pre_hook, name))
-                hooks.enter_context(handle)  # This removes the hook when the block ends.
-            model(images)
-        if waiting:
-            raise ModelError(f"The model's forward never calls {min(waiting)!r}, so that layer cannot learn.")
+        self._visit_layers(model, images, add_layer)
         return sums
 
     def change(self, model: nn.Module, sums: Terms, _samples: int) -> Terms:
@@ -69,6 +56,37 @@ class Layerwise:
             fractions[name] = self.rules[name].converged(layer.weight.flatten(1))
         return fractions
 
+    def wins(self, model: nn.Module, batch: Any) -> Terms:
+        """Return, by the layer's name, the share of each sample's patches that each unit wins: (batch, units)."""
+        images = _images_of(batch)
+        shares = {}
+
+        def add_layer(name: str, weight: Tensor, inputs: Tensor) -> None:
+            shares[name] = self.rules[name].wins(weight, inputs.unflatten(0, (len(images), -1)))
+
+        self._visit_layers(model, images, add_layer)
+        return {name: shares[name] for name in self.rules}
+
+    def _visit_layers(self, model: nn.Module, images: Tensor, visit: Callable[[str, Tensor, Tensor], None]) -> None:
+        """Run the model, and call `visit(name, weight, inputs)` for each layer, with both tensors as matrices."""
+        waiting = set(self.rules)
+
+        def pre_hook(name: str, layer: Any, args: tuple[Tensor, ...]) -> None:
+            if name in waiting:  # A layer that is called several times learns only from its first call.
+                with torch.no_grad():
+                    visit(name, layer.weight.flatten(1), _input_rows(layer, args[0]))
+                waiting.remove(name)
+            if not waiting:
+                raise _StopForward
+
+        with ExitStack() as hooks, suppress(_StopForward):
+            for name, layer in self._layers(model).items():
+                handle = layer.register_forward_pre_hook(partial(pre_hook, name))
+                hooks.enter_context(handle)  # This removes the hook when the block ends.
+            model(images)
+        if waiting:
+            raise ModelError(f"The model's forward never calls {min(waiting)!r}, so that layer cannot learn.")
+
     def _layers(self, model: nn.Module) -> dict[str, Any]:
         """Return the layers that have a rule, by their names."""
         usable = {name: layer for name, layer in model.named_modules() if _is_supported(layer)}
@@ -80,6 +98,10 @@ class Layerwise:
 
 class _StopForward(Exception):
     """Raised by a hook to skip the rest of the forward pass."""
+
+
+def _images_of(batch: Any) -> Tensor:
+    return batch[0] if isinstance(batch, tuple | list) else batch
 
 
 def _is_supported(layer: nn.Module) -> bool:

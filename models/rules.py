@@ -39,6 +39,18 @@ class HebbianRule(ABC):
         largest_magnitude = change.abs().max().clamp_min(1e-30)
         return change * (self.rate / largest_magnitude)
 
+    def currents(self, weight: Tensor, inputs: Tensor) -> Tensor:
+        """Return how strongly each input drives each unit, as (inputs, units)."""
+        return inputs @ weight.T
+
+    def wins(self, weight: Tensor, inputs: Tensor) -> Tensor:
+        """For `inputs` (batch, patches, size), return the share of each sample's patches that each unit wins."""
+        batch_size, num_patches, _ = inputs.shape
+        winners = self.currents(weight, inputs.flatten(0, 1)).argmax(1).view(batch_size, num_patches)
+        counts = winners.new_zeros(batch_size, len(weight))
+        counts.scatter_add_(1, winners, torch.ones_like(winners))
+        return counts.double() / num_patches
+
     def converged(self, weight: Tensor, tolerance: float = 0.01) -> Tensor:
         """Return the fraction of rows that have reached the rule's fixed point, which is a norm of 1."""
         is_converged = (self._norms(weight) - 1).abs() < tolerance
@@ -52,7 +64,7 @@ class _DenseRule(HebbianRule):
     """A rule in which every unit learns from every sample."""
 
     def statistics(self, weight: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        currents = inputs @ weight.T
+        currents = self.currents(weight, inputs)
         strongest, winners = currents.max(1)
         activity = self.activity(currents, winners)
         change = activity.T @ inputs
@@ -108,16 +120,18 @@ class KrotovRule(HebbianRule):
         """On a CPU the change is a sparse tensor. On a GPU it is dense, since counting its rows would synchronize."""
         if not 2 <= self.k <= len(weight):
             raise ModelError(f"k must be between 2 and the number of units, {len(weight)}, not {self.k}.")
-        signed_power = weight  # This is sign(W) |W|^(p - 1), which is W itself for p = 2.
-        if self.p != 2:
-            signed_power = weight.abs().pow_(self.p - 1).copysign_(weight)
-        currents = inputs @ signed_power.T
-        del signed_power  # It is as large as the weight, so its memory is freed before the change is allocated.
+        currents = self.currents(weight, inputs)
         if weight.is_cpu and currents.dtype in (torch.float32, torch.float64):
             from .kernels.krotov import sparse_change
 
             return sparse_change(weight, inputs, currents, float(self.p), self.k, float(self.delta))
         return self._dense_change(weight, inputs, currents.to(weight.dtype))
+
+    def currents(self, weight: Tensor, inputs: Tensor) -> Tensor:
+        signed_power = weight  # This is sign(W) |W|^(p - 1), which is W itself for p = 2.
+        if self.p != 2:
+            signed_power = weight.abs().pow_(self.p - 1).copysign_(weight)
+        return inputs @ signed_power.T
 
     def _dense_change(self, weight: Tensor, inputs: Tensor, currents: Tensor) -> tuple[Tensor, Tensor]:
         """Only two units learn from each sample, so `index_add_` can replace a second matrix product."""

@@ -1,7 +1,7 @@
 """Hebbian nets: the features learn in a phase without gradients, and then a readout learns by backpropagation."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -47,10 +47,17 @@ DRAWN_UNITS = 98
 # The initial norm of a unit's weights. Oja's rule diverges from a larger one.
 INITIAL_NORM = {"softhebb": 25, "frozen": 25, "krotov": 5, "oja": 1}
 
+# See `has_collapsed`.
+COLLAPSED_WINNING = 0.05
+COLLAPSED_TOP_SHARE = 0.8
+MIN_SAMPLES_TO_JUDGE = 20
+MIN_UNITS_TO_JUDGE = 4
+
 
 class FeatureLearning(NamedTuple):
     rule: LocalRule | None
     converged: Callable[[Any], Terms]  # It takes the model, and returns each layer's share of converged units.
+    wins: Callable[[Any, Batch], Terms] | None = None  # It returns each layer's wins, as (batch, units).
 
 
 def load_data(options: HebbianOptions, facts: Facts) -> Parts:
@@ -114,10 +121,18 @@ def recipe(options: HebbianOptions, data: Parts) -> Recipe:
         )
     phases.append(Phase(name="readout", loss=readout_loss))
 
+    def summarize(model: Net, means: Terms) -> Terms:
+        scores = dict(learning.converged(model))
+        if "accuracy" not in means:  # The winners change only in the Hebbian phase, which has no accuracy.
+            scores |= summarize_wins(means)
+        return scores
+
     return Recipe(
         model=network(options, data.facts),
         phases=phases,
-        summarize=lambda model, _means: learning.converged(model),
+        metrics=learning.wins if options.hebbian_epochs else None,
+        summarize=summarize,
+        diagnose=partial(warn_of_collapse, options=options, samples=len(data.val or []), classes=len(data.classes)),
         probe=_ridge_probe(options.probe_every, len(data.classes)) if options.probe_every else None,
         pictures=partial(draw, facts=data.facts),
         monitor="accuracy",
@@ -140,7 +155,11 @@ def _learn_one_layer(options: HebbianOptions) -> FeatureLearning:
     def converged(model: HebbianNet) -> Terms:
         return {"converged": rule.converged(model.weight)}
 
-    return FeatureLearning(LocalRule(statistics=statistics, change=change), converged)
+    def wins(model: HebbianNet, batch: Batch) -> Terms:
+        images, _ = batch
+        return {"wins": rule.wins(model.weight, images.flatten(1)[:, None])}  # The whole image is the only patch.
+
+    return FeatureLearning(LocalRule(statistics=statistics, change=change), converged, wins)
 
 
 def _learn_layer_by_layer(options: HebbianOptions) -> FeatureLearning:
@@ -156,7 +175,11 @@ def _learn_layer_by_layer(options: HebbianOptions) -> FeatureLearning:
         shares = layerwise.converged(model).values()
         return {f"converged_{number}": share for number, share in zip(rules, shares, strict=True)}
 
-    return FeatureLearning(LocalRule(statistics=layerwise.statistics, change=layerwise.change), converged)
+    def wins(model: HebbianStack, batch: Batch) -> Terms:
+        shares = layerwise.wins(model, batch).values()
+        return {f"wins_{number}": share for number, share in zip(rules, shares, strict=True)}
+
+    return FeatureLearning(LocalRule(statistics=layerwise.statistics, change=layerwise.change), converged, wins)
 
 
 def _make_rule(layer: Layer) -> HebbianRule:
@@ -165,6 +188,53 @@ def _make_rule(layer: Layer) -> HebbianRule:
     if layer.rule == "oja":
         return OjaRule(rate=layer.rate)
     return SoftHebbRule(layer.inverse_temperature, rate=layer.rate)
+
+
+def summarize_wins(means: Terms) -> Terms:
+    """For each layer, return the share of units that win at all, and the share of inputs that the top unit wins."""
+    scores = {}
+    for name, share_of_unit in means.items():
+        if name.startswith("wins"):
+            suffix = name.removeprefix("wins")
+            scores[f"winning{suffix}"] = (share_of_unit > 0).double().mean()
+            scores[f"top_share{suffix}"] = share_of_unit.max()
+    return scores
+
+
+def warn_of_collapse(row: Mapping[str, Any], options: HebbianOptions, samples: int, classes: int) -> str | None:
+    """Name the first layer in which a few units win all of the `samples` that validate."""
+
+    def is_collapsed(suffix: str, units: int) -> bool:
+        if f"val/winning{suffix}" not in row:
+            return False
+        num_winners = round(row[f"val/winning{suffix}"] * units)
+        return has_collapsed(num_winners, row[f"val/top_share{suffix}"], units, samples, classes)
+
+    if not options.layers and is_collapsed("", options.hidden):
+        return (
+            "The Hebbian layer has collapsed: a few units win nearly every sample (see val/winning and "
+            "val/top_share), so the readout has little to learn from. Try a lower --delta, such as 0.1, a higher "
+            "--k, or fewer --hebbian-epochs."
+        )
+    for number, layer in enumerate(parse_layers(options.layers), start=1):
+        # Under Oja's rule, units do not compete, and all of them are meant to become alike.
+        if layer.rule != "oja" and is_collapsed(f"_{number}", layer.units):
+            setting = "a lower delta, such as 0.1," if layer.rule == "krotov" else "another inverse_temperature"
+            return (
+                f"The Hebbian layer {number} has collapsed: a few units win nearly every input (see "
+                f"val/winning_{number} and val/top_share_{number}), so the readout has little to learn from. In its "
+                f"word of --layers, try {setting} or a lower rate. Or try fewer --hebbian-epochs."
+            )
+    return None
+
+
+def has_collapsed(num_winners: int, top_share: float, units: int, samples: int, classes: int) -> bool:
+    """Few winners are fine if the data has only a few clusters, but not if they cannot even tell the classes apart."""
+    if samples < MIN_SAMPLES_TO_JUDGE or units < MIN_UNITS_TO_JUDGE:
+        return False
+    possible_winners = min(units, samples)
+    has_few_winners = num_winners <= max(1, COLLAPSED_WINNING * possible_winners)
+    return has_few_winners and (top_share >= COLLAPSED_TOP_SHARE or num_winners < classes)
 
 
 def _ridge_probe(every: int, classes: int) -> Probe:

@@ -1,0 +1,69 @@
+"""The share of units that win, and the warning when a Hebbian layer collapses."""
+
+import pytest
+import torch
+
+from anyrank.data import load_images
+from anyrank.models import KrotovRule
+from anyrank.zoo import hebbian
+from anyrank.zoo.options import HebbianOptions
+
+
+@pytest.fixture(scope="module")
+def data():
+    return load_images(None)
+
+
+def build(data, **given):
+    torch.manual_seed(0)
+    return hebbian.recipe(HebbianOptions.resolve({"model": "hebbian", **given}), data)
+
+
+def validation_row(recipe):
+    wins = recipe.metrics(recipe.model.eval(), recipe.val.unseeded_batch(range(len(recipe.val))))
+    scores = recipe.summarize(recipe.model, {name: value.mean(0) for name, value in wins.items()})
+    return {f"val/{name}": float(value) for name, value in scores.items()}
+
+
+def collapse(weight):
+    weight.fill_(-1)
+    weight[3] = 1
+
+
+def test_wins_are_shares_of_each_samples_patches_by_the_rules_own_currents():
+    weight = torch.tensor([[1.0, 1.0], [1.6, 0.0], [-1.0, 0.0]])
+    inputs = torch.tensor([[[1.0, 1.0], [-1.0, 0.0]]])
+    assert KrotovRule(p=2).wins(weight, inputs).tolist() == [[0.5, 0, 0.5]]
+    assert KrotovRule(p=3).wins(weight, inputs).tolist() == [[0, 0.5, 0.5]]
+
+
+def test_a_collapse_of_krotovs_layer_is_named(data):
+    recipe = build(data)
+    assert recipe.diagnose(validation_row(recipe)) is None
+    collapse(recipe.model.weight)
+    row = validation_row(recipe)
+    assert (row["val/winning"], row["val/top_share"]) == (0.01, 1)
+    assert "--delta" in recipe.diagnose(row)
+    assert recipe.diagnose({"train/loss": 1.0}) is None
+
+
+@pytest.mark.parametrize(("rule", "advice"), [("krotov", "delta"), ("softhebb", "inverse_temperature"), ("oja", None)])
+def test_a_collapse_in_a_stack_names_its_layer(rule, advice, data):
+    recipe = build(data, layers=["conv,8,stride=4", f"linear,20,rule={rule}"])
+    assert recipe.diagnose(validation_row(recipe)) is None
+    collapse(recipe.model.blocks[1].synapses.weight)
+    row = validation_row(recipe)
+    assert row["val/winning_1"] > 0.5
+    assert row["val/winning_2"] == 0.05
+    warning = recipe.diagnose(row)
+    if advice:
+        assert "layer 2" in warning
+        assert advice in warning
+    else:
+        assert warning is None
+
+
+def test_few_samples_or_few_clusters_are_no_collapse():
+    assert not hebbian.has_collapsed(1, 1.0, units=400, samples=5, classes=2)
+    assert not hebbian.has_collapsed(2, 0.5, units=400, samples=1000, classes=2)
+    assert hebbian.has_collapsed(2, 0.5, units=400, samples=1000, classes=10)
