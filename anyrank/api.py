@@ -16,7 +16,12 @@ from .run import Run
 from .trainers import Options, RunError, UsageError
 from .trainers.distributed import pickling
 from .trainers.distributed.context import run_on_main_rank
-from .trainers.distributed.launch import exit_with_launcher, is_launched_rank, processes_to_start
+from .trainers.distributed.launch import (
+    exit_with_launcher,
+    is_launched_rank,
+    processes_to_start,
+    require_same_accumulation,
+)
 from .trainers.findings import recipe_frames
 from .trainers.job import run_job_in_process
 
@@ -28,6 +33,7 @@ def train(recipe: RecipeSource = None, /, **options: Any) -> Run:
     with the trained weights, on any number of processes. Ctrl-C saves, and then raises KeyboardInterrupt.
     """
     source, resolved = _resolve(recipe, options)
+    require_same_accumulation(resolved.accumulate)
     build = partial(build_recipe, source=source)
     world_size = processes_to_start(resolved.processes)
     if world_size > 1:

@@ -52,6 +52,7 @@ def parse_command(
     extra: Mapping[str, Mapping[str, Any]],
 ) -> tuple[Options, argparse.Namespace]:
     """Parse a command other than `train`. Returns the options, and the values of the command's `extra` arguments.
+    Beside those, `given_flags` has the names of the options that were on the command line.
 
     All of training's options are accepted, but the help lists only the `shown` ones, with the given text or their
     own. If `usage` begins with RUN, that is short for --init RUN, and the run's options are the defaults.
@@ -96,6 +97,7 @@ def _parse(
 
     flags = vars(parsed)
     extra_values = argparse.Namespace(**{name: flags.pop(name) for name in extra_names})
+    extra_values.given_flags = set(flags)
     return resolve_options(merge(flags) | unknown_options), extra_values
 
 

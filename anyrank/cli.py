@@ -14,7 +14,12 @@ from typing import Any, NoReturn
 from .arguments import Parser, parse_command, parse_training
 from .recipes import MODEL_CHOICES, bad_input_as_usage_error, build_recipe
 from .trainers import Options, RunError
-from .trainers.distributed.launch import exit_with_error, exit_with_launcher, processes_to_start
+from .trainers.distributed.launch import (
+    exit_with_error,
+    exit_with_launcher,
+    processes_to_start,
+    require_same_accumulation,
+)
 from .trainers.distributed.spawn import start_processes
 
 OVERWRITE: dict[str, Any] = {"action": "store_true", "default": False, "help": "Replace files that exist."}
@@ -23,6 +28,7 @@ OVERWRITE: dict[str, Any] = {"action": "store_true", "default": False, "help": "
 def train(args: Sequence[str]) -> int:
     """Train a model, or resume a run."""
     options = parse_training(args)
+    require_same_accumulation(options.accumulate)
     world_size = processes_to_start(options.processes)
     if world_size > 1:
         return start_processes(["-P", "-m", "anyrank", "train", *args], world_size)

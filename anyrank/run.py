@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from .custom.options import split_recipe_name
@@ -17,6 +18,7 @@ from .trainers.batching.rng import seeded_for_building
 from .trainers.checkpoint.run_folder import BEST_WEIGHTS, CONFIG, LAST_WEIGHTS, SUMMARY, read_metrics
 from .trainers.checkpoint.weights import Weights, load_weights, read_weights
 from .trainers.distributed.context import weight_dtype
+from .trainers.invariance.precision import cast_model, holds_half_weights
 from .trainers.metrics.report import curves_by_chart
 from .trainers.options import read_options
 from .zoo import ZOO
@@ -64,7 +66,8 @@ class Run:
             raise UsageError(f"The run in {self.folder} has not saved any weights.")
         with seeded_for_building(self._options.seed):
             model = self._build_model()
-        model.to("cpu", weight_dtype(self._options.precision))
+        dtype = weight_dtype(self._options.precision)
+        cast_model(model, torch.device("cpu"), dtype, keep_frozen_half=holds_half_weights(self.weights))
         load_weights(model, self.weights, self.folder)
         return model.eval()
 

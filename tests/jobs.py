@@ -18,16 +18,21 @@ from pathlib import Path
 from typing import ClassVar
 
 import psutil
+import torch
 from safetensors.torch import load_file
 
 from anyrank import cli
 from anyrank.trainers.distributed.launch import is_alive
+from anyrank.trainers.guards import guards
 
 ROOT = Path(__file__).parent.parent
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
 ANYRANK = [sys.executable, "-m", "anyrank"]
 DEADLINE = 180
 CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
+
+# The guards' first seconds would add up over hundreds of tiny jobs. They still check each job's first and last step.
+guards.BUDGET_SECONDS_PER_DOUBLING = 0
 
 FORKSERVER = multiprocessing.get_context("forkserver")
 FORKSERVER.set_forkserver_preload(
@@ -158,7 +163,7 @@ def weights(out, name="model"):
 
 def largest_gap(first, second):
     assert first.keys() == second.keys()
-    gaps = [(first[name].double() - second[name].double()).abs().max().item() for name in first]
+    gaps = [(first[name].to(torch.complex128) - second[name].to(torch.complex128)).abs().max().item() for name in first]
     assert all(gap >= 0 for gap in gaps), "a weight is NaN"
     return max(gaps)
 

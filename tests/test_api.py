@@ -1,9 +1,11 @@
 """`anyrank.train`, `load` and `verify`, from Python and from the command line."""
 
+import itertools
 import shutil
 import signal
 import sys
 import threading
+import warnings
 
 import own_recipes
 import pytest
@@ -41,6 +43,22 @@ def test_leaves_the_process_as_it_found_it(tmp_path):
         anyrank.load(tmp_path).model  # noqa: B018
     fresh = own_recipes.simple(own_recipes.mlp(torch.nn.BatchNorm1d(6)))
     assert largest_gap(anyrank.load(tmp_path, fresh).model.state_dict(), run.weights) == 0
+
+
+def test_leaves_denormals_warning_filters_and_sync_batch_norm_as_it_found_them(tmp_path):
+    def surviving_denormals():
+        return (torch.ones(2**20, dtype=torch.int32).view(torch.float32) * 1.5).view(torch.int32).count_nonzero()
+
+    recipe = own_recipes.simple(own_recipes.mlp(torch.nn.SyncBatchNorm(6)))
+    threads = torch.get_num_threads()
+    filters = list(warnings.filters)
+    anyrank.train(recipe, out=tmp_path, threads=3, **QUICK)
+    assert warnings.filters == filters
+    assert type(recipe.model[1]) is torch.nn.SyncBatchNorm
+    torch.set_num_threads(3)  # Each of OpenMP's threads has its own setting.
+    survivors = surviving_denormals()
+    torch.set_num_threads(threads)
+    assert survivors == 2**20
 
 
 def test_an_error_on_one_process_is_raised_as_it_is_and_recorded(tmp_path):
@@ -123,13 +141,12 @@ def test_verify_passes_the_zoo_and_the_example(model):
 
 
 def forgetful():
-    """Its count of steps is in no checkpoint."""
+    """Its count of steps is in an iterator, which no checkpoint can hold."""
 
     def loss(model, batch):
-        model.steps += model.training
-        return own_recipes.mean_loss(model, batch) * model.steps
+        return own_recipes.mean_loss(model, batch) * (next(model.steps) if model.training else 1)
 
-    (model := own_recipes.mlp()).steps = 0
+    (model := own_recipes.mlp()).steps = itertools.count(1)
     return own_recipes.simple(model, loss=loss)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from typing import TextIO
 
 from tqdm import tqdm
@@ -32,6 +33,7 @@ def write_line(text: str, stream: TextIO) -> None:
     try:
         tqdm.write(text, file=stream)
         stream.flush()
-    except BrokenPipeError:
-        # Ctrl-C also ends a `tee` that was reading the output, but the run still has to save.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    except OSError:
+        # The disk behind the output may be full, or Ctrl-C may have ended a `tee`. The run must still go on and save.
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,11 +1,13 @@
 """Scores and pictures of the validation and test splits. Every sample counts once, on any number of ranks."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import convert_to_fp32
 from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import Subset
@@ -15,6 +17,7 @@ from .batching.sampler import MicroBatchSpec, evenly_spaced
 from .checkpoint.progress import Scores
 from .distributed.context import DistributedContext
 from .invariance.micro_batch import MicroBatchContext
+from .invariance.precision import evaluation_autocast
 from .invariance.terms import StepOutputs, Sums, add_to, per_sample_terms
 from .options import Options
 from .recipe import Cases, Pictures, Probe, Recipe, RecipeFunction, SizedDataset, sample_name, signature_of
@@ -62,10 +65,11 @@ class Evaluator:
             self.after_batch()
 
         # Reduce sums and divide once. A mean of the ranks' means would be wrong for unequal shares.
-        totals = self.distributed.all_reduce_sum(sums)
+        totals = self.distributed.all_reduce_sum(sums, "scores")
         means = {name: total / len(dataset) for name, total in totals.items()}
         if self.recipe.summarize:
-            means |= self.recipe.summarize(self.model, means)
+            summary = self.recipe.summarize(self.model, means)
+            means |= {name: _as_tensor(value) for name, value in summary.items()}
         return {name: float(value) for name, value in means.items() if value.dim() == 0}
 
     def scores_and_cases(self, dataset: SizedDataset, step: TrainStep) -> tuple[Scores, Sums]:
@@ -113,7 +117,17 @@ class Evaluator:
 
         samples = MicroBatchDataset(dataset, self.distributed.dtype, self.recipe.collate)
         micro_batch = samples.fetch(MicroBatchSpec.from_indices(indices), self.distributed.device)
-        return draw(self.model.eval(), micro_batch.data, **kwargs)
+        with self._autocast():
+            return draw(self.model.eval(), micro_batch.data, **kwargs)
+
+    def _run(self, function: RecipeFunction, micro_batch: MicroBatch) -> Any:
+        """Run a function as the prepared model runs the loss: under autocast, with its results in float32."""
+        with self.context.running(micro_batch) as data, self._autocast():
+            result = function(self.model, data, keys=micro_batch.keys)
+        return convert_to_fp32(result) if self.distributed.autocast_dtype else result
+
+    def _autocast(self) -> AbstractContextManager[None]:
+        return evaluation_autocast(self.distributed.device, self.distributed.autocast_dtype)
 
     def _sum_metrics(self, batch: Batch, on_terms: TermsHook) -> Sums:
         if not self.recipe.metrics:
@@ -122,8 +136,7 @@ class Evaluator:
         keep_shapes = self.recipe.summarize is not None
         outputs = StepOutputs(batch)
         for micro_batch in batch:
-            with self.context.running(micro_batch) as data:
-                result = metrics(self.model, data, keys=micro_batch.keys)
+            result = self._run(metrics, micro_batch)
             terms = per_sample_terms(result, micro_batch.keys, default_name="metric", keep_shapes=keep_shapes)
             on_terms(micro_batch, terms)
             outputs.add(terms, micro_batch)
@@ -135,8 +148,7 @@ class Evaluator:
         local_embeddings = []
         for batch in self.loaders.get(dataset).batches():
             for micro_batch in batch:
-                with self.context.running(micro_batch) as data:
-                    embeddings = embed(self.model, data, keys=micro_batch.keys)
+                embeddings = self._run(embed, micro_batch)
                 if not micro_batch.is_padding:
                     local_embeddings.append((micro_batch.indices, tree_map(Tensor.cpu, embeddings)))
             self.after_batch()
@@ -145,6 +157,10 @@ class Evaluator:
         indices, chunks = zip(*gathered, strict=True)
         order = np.concatenate(indices).argsort()
         return tree_map(lambda *tensors: torch.cat(tensors)[order], *chunks)
+
+
+def _as_tensor(score: Any) -> Tensor:
+    return score if isinstance(score, Tensor) else torch.as_tensor(score, dtype=torch.float64)
 
 
 def _best_and_worst(scores: Tensor, count: int, *, maximize: bool) -> list[int]:

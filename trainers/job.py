@@ -7,9 +7,11 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .batching.loader import Loaders
@@ -18,17 +20,20 @@ from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.progress import Progress
 from .checkpoint.resume import describe_run, find_checkpoint, held_out_changes, require_same_run
 from .checkpoint.run_folder import RunFolder
-from .checkpoint.weights import Weights, copy_weights, load_weights, read_weights
+from .checkpoint.weights import Weights, copy_weights, load_weights, read_weights, savable_state_dict
 from .distributed.context import DistributedContext
+from .distributed.failures import join_deadline
 from .distributed.process_state import keep_freed_memory, preserve_process_state
 from .distributed.watchdog import Watchdog
 from .dry_run.checks import dry_run
-from .dry_run.runner import initialize_lazy_modules
+from .dry_run.runner import DryRunner, initialize_lazy_modules, runs_without_error
 from .errors import RecipeWarning, warn
 from .evaluation import Evaluator
-from .invariance.activation_checkpoint import activation_checkpointing
-from .invariance.batchnorm import CrossRankBatchNorm, sync_batch_norm
+from .findings import Finding
+from .invariance.activation_checkpoint import activation_checkpointing, without_reentrant_checkpoints
+from .invariance.batchnorm import CrossRankBatchNorm, sync_batch_norm, without_torchs_sync_batch_norm
 from .invariance.micro_batch import MicroBatchContext
+from .invariance.precision import cast_model, has_half_weights, holds_half_weights
 from .invariance.random_ops import PerSampleRNGMode
 from .metrics.logger import MetricsLogger
 from .options import Options
@@ -63,12 +68,11 @@ def run_job(
     in_process: bool = False,
 ) -> JobResult:
     """Train `build(options)` as one of the launcher's ranks. `Watchdog` explains the other arguments."""
-    distributed = DistributedContext(options)
+    distributed, watchdog = _join(options, report_failure, in_process=in_process)
     options = options.model_copy(update={"precision": distributed.precision})
     if distributed.device.type == "cpu" and not in_process:
         keep_freed_memory()
 
-    watchdog = Watchdog(distributed, options.timeout, report_failure, in_process=in_process)
     with ExitStack() as cleanup, watchdog:
         trainer, folder = _make_trainer(build, options, distributed, watchdog, cleanup)
         exit_status = trainer.run()
@@ -91,17 +95,16 @@ def evaluation_job(
 
     `same_data` says that the data should be what the weights were trained on.
     """
-    distributed = DistributedContext(options)
-    watchdog = Watchdog(distributed, options.timeout, print_failure, in_process=in_process)
+    distributed, watchdog = _join(options, print_failure, in_process=in_process)
     with ExitStack() as cleanup, watchdog:
-        recipe, context, remarks = _prepare_recipe(build, options, distributed, cleanup)
+        recipe, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup)
         load_weights(recipe.model, weights.tensors, options.init)
         changes = held_out_changes(weights.data, recipe) if same_data else []
         if changes:
             remarks.append(f"Since the run, {' and '.join(changes)}, so it may have trained on what is scored.")
         if distributed.is_main:
-            for remark in remarks:
-                warn(remark)
+            for remark in (*remarks, *findings):
+                warn(str(remark))
 
         loaders = Loaders(recipe.collate, options, distributed)
         cleanup.callback(loaders.close)
@@ -110,11 +113,19 @@ def evaluation_job(
     distributed.destroy_process_group()
 
 
+def _join(
+    options: Options, report_failure: Callable[[str], None], *, in_process: bool
+) -> tuple[DistributedContext, Watchdog]:
+    with join_deadline(options.timeout, report_failure):
+        distributed = DistributedContext(options)
+        return distributed, Watchdog(distributed, options.timeout, report_failure, in_process=in_process)
+
+
 def _make_trainer(
     build: BuildRecipe, options: Options, distributed: DistributedContext, watchdog: Watchdog, cleanup: ExitStack
 ) -> tuple[Trainer, Path]:
     """Return a trainer that stands where the run left off, with the same weights on every rank, and its folder."""
-    recipe, context, remarks = _prepare_recipe(build, options, distributed, cleanup)
+    recipe, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup)
     description = describe_run(recipe, options)
     require_same_run(distributed.all_gather_object(description))
 
@@ -123,6 +134,8 @@ def _make_trainer(
     checkpoint = distributed.broadcast_object(find_checkpoint(folder, description) if folder else None)
     if checkpoint:
         progress = Progress(**checkpoint["progress"])
+        if not holds_half_weights(checkpoint["model"]):  # The run has kept even its frozen weights in full precision.
+            cast_model(recipe.model, distributed.device, distributed.dtype, keep_frozen_half=False)
         load_weights(recipe.model, checkpoint["model"], "the checkpoint")
     else:
         progress = Progress()
@@ -139,10 +152,12 @@ def _make_trainer(
     checkpointer.stop_request.listen()
     watchdog.on_failure = logger.record_failure
     if options.rehearse:
-        context.rng_mode.on_unknown_op = logger.warn
+        context.rng_mode.on_unknown_op = trainer.guards.note
     cleanup.enter_context(logger.showing_log_records())
     for remark in remarks:
         logger.warn(remark)
+    for finding in findings:
+        trainer.guards.report(finding, during_training=False)
     logger.start(recipe, steps_per_epoch=len(trainer.train_loader))
 
     # This broadcast also makes the other ranks wait until the main rank has started its logging.
@@ -152,30 +167,42 @@ def _make_trainer(
 def _initial_weights(recipe: Recipe, options: Options) -> Mapping[str, Tensor]:
     if options.init:
         return read_weights(options.init).tensors
-    return copy_weights(recipe.model.state_dict())
+    return copy_weights(savable_state_dict(recipe.model, warn=lambda _text: None))
 
 
 def _prepare_recipe(
     build: BuildRecipe, options: Options, distributed: DistributedContext, cleanup: ExitStack
-) -> tuple[Recipe, MicroBatchContext, list[str]]:
-    """Build the recipe on this rank's device. Returns it with the context to run it in, and with any warnings.
+) -> tuple[Recipe, MicroBatchContext, list[str], list[Finding]]:
+    """Build the recipe on this rank's device. Also returns its context, warnings, and the dry run's findings.
 
-    `cleanup` undoes what is done to the model's layers.
+    `cleanup` undoes what is done to the model's layers and to the process.
     """
+    on_cpu = distributed.device.type == "cpu"
+    if not on_cpu:
+        cleanup.enter_context(torch.random.fork_rng(devices=[distributed.device]))
+    if distributed.world_size > 1:
+        cleanup.enter_context(distributed.collectives.watching_torch_distributed(on_cpu=on_cpu))
+        cleanup.enter_context(without_reentrant_checkpoints())
+
+    rng_mode = PerSampleRNGMode()
     with seeded_for_building(options.seed), _collect_recipe_warnings() as remarks:
         recipe = build(options)
-        recipe.model.to(distributed.device, distributed.dtype)
+        cleanup.enter_context(without_torchs_sync_batch_norm(recipe.model))
+        make_runner = partial(
+            DryRunner, recipe, distributed.device, distributed.dtype, rng_mode, distributed.autocast_dtype
+        )
+        cast_model(recipe.model, distributed.device, distributed.dtype)
         initialize_lazy_modules(recipe, distributed.device, distributed.dtype)
-        if options.rehearse:
-            rng_mode = dry_run(recipe, distributed.device, distributed.dtype)
-        else:
-            rng_mode = PerSampleRNGMode()
+        if has_half_weights(recipe.model) and not runs_without_error(make_runner()):
+            # The recipe gives float32 inputs to its frozen half-precision layers.
+            cast_model(recipe.model, distributed.device, distributed.dtype, keep_frozen_half=False)
+        findings = dry_run(make_runner()) if options.rehearse else []
 
     if distributed.world_size > 1:
         batch_norm = cleanup.enter_context(sync_batch_norm(recipe.model, distributed))
     else:
         batch_norm = CrossRankBatchNorm()  # It is not installed, so one process keeps torch's own BatchNorm.
-    context = MicroBatchContext(recipe, batch_norm, rng_mode, distributed.rank)
+    context = MicroBatchContext(recipe, batch_norm, rng_mode, distributed)
 
     if options.recompute:
         has_blocks = cleanup.enter_context(activation_checkpointing(recipe.model, context))
@@ -186,7 +213,7 @@ def _prepare_recipe(
         remarks.append(f"Skipped {len(recipe.skipped)} file(s), such as {file}: {cause}.")
     if options.compile and rng_mode.plans:
         remarks.append(NOT_COMPILED)
-    return recipe, context, remarks
+    return recipe, context, remarks, findings
 
 
 @contextmanager

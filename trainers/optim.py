@@ -1,21 +1,21 @@
-"""A phase's optimizer and its learning rate schedule, and what a checkpoint keeps of them."""
+"""A phase's optimizer and its learning rate schedule."""
 
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any, get_args
 
 import torch
-from accelerate.optimizer import AcceleratedOptimizer
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from .checkpoint.optimizer_state import LR_FIELDS, unwrap_optimizer
 from .errors import UsageError
 from .options import DEFAULT_LR, Options, Schedule
 from .recipe import MakeOptimizer, MakeScheduler, Phase, required_arguments, signature_of
-
-LR_FIELDS = ("lr", "initial_lr", "max_lr", "min_lr")
 
 
 def make_optimizer(model: nn.Module, parameters: list[nn.Parameter], phase: Phase, options: Options) -> Optimizer:
@@ -50,7 +50,17 @@ def _built_in_optimizer(model: nn.Module, parameters: list[nn.Parameter], lr: fl
     # torch's fused SGD refuses sparse gradients, such as those of nn.Embedding(sparse=True).
     if any(getattr(layer, "sparse", False) is True for layer in model.modules()):
         fused = False
-    return torch.optim.SGD(parameters, lr, momentum=0.9, weight_decay=options.weight_decay, fused=fused)
+    optimizer = torch.optim.SGD(parameters, lr, momentum=0.9, weight_decay=options.weight_decay, fused=fused)
+    if fused:
+        optimizer.register_step_pre_hook(_start_momentum_at_zero)
+    return optimizer
+
+
+def _start_momentum_at_zero(optimizer: Optimizer, *_args: Any) -> None:
+    """Fused SGD makes momentum buffers only in its first step, and fails on a parameter that is first used later."""
+    for parameter in optimizer.param_groups[0]["params"]:
+        if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def _custom_optimizer(
@@ -97,31 +107,20 @@ def _accept_closure(optimizer: Optimizer) -> None:
     optimizer.step = MethodType(step_without_closure, optimizer)  # type: ignore[method-assign]
 
 
-def optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
-    """Return what a checkpoint keeps of an optimizer.
-
-    Some optimizers count their steps in `param_groups`, so the numbers there are kept too. The learning rates are
-    not, since they follow from the step.
-    """
-    groups = []
-    for group in optimizer.param_groups:
-        numbers = {name: value for name, value in group.items() if isinstance(value, int | float | Tensor)}
-        groups.append({name: value for name, value in numbers.items() if name not in LR_FIELDS})
-    return {"optimizer": optimizer.state_dict()["state"], "groups": groups}
-
-
-def load_optimizer_state(optimizer: Optimizer, stored: dict[str, Any]) -> None:
-    for group, stored_group in zip(optimizer.param_groups, stored.get("groups", []), strict=False):
-        group.update(stored_group)
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": stored["optimizer"]})
-
-    # A fused optimizer assumes that a parameter and its state have one memory format, such as channels_last.
-    for parameter, state in optimizer.state.items():
-        if not isinstance(parameter, Tensor):
-            continue
-        for name, value in state.items():
-            if isinstance(value, Tensor) and not value.is_sparse and value.dim() and value.shape == parameter.shape:
-                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+@contextmanager
+def preserve_learning_rates(optimizer: object) -> Iterator[None]:
+    """If a recipe has given an optimizer object, put its rates back after a phase, since another may use it too."""
+    if not isinstance(optimizer, Optimizer):
+        yield
+        return
+    saved = [{name: group[name] for name in LR_FIELDS if name in group} for group in optimizer.param_groups]
+    try:
+        yield
+    finally:
+        for group, rates in zip(optimizer.param_groups, saved, strict=False):
+            for name in LR_FIELDS:
+                group.pop(name, None)
+            group.update(rates)
 
 
 class LRSchedule:
@@ -140,7 +139,7 @@ class LRSchedule:
         epochs: int,
         warmup: int,
     ) -> None:
-        self.optimizer = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        self.optimizer = unwrap_optimizer(optimizer)
         self.steps_per_epoch = steps_per_epoch
         self.epochs = epochs
         self.warmup = warmup

@@ -102,6 +102,10 @@ class Options(BaseModel):
     """Run the model and its loss through torch.compile."""
     rehearse: bool = False
     """Start with a dry run on a few samples, which makes dropout per-sample and warns of what depends on the ranks."""
+    guards: Annotated[bool, Tag.MAY_CHANGE] = True
+    """While training, check now and then that the ranks agree, and that it does not matter how a batch is split."""
+    strict: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
+    """Stop with a checkpoint, and with status 1, as soon as the dry run or a guard finds a fault."""
 
     processes: Annotated[PositiveInt | None, Tag.NOT_STORED] = None
     """Start this many processes on this machine, one for each GPU if it has any."""
@@ -178,6 +182,11 @@ class Options(BaseModel):
     def micro_batch_size(self) -> int:
         """The most samples that one process is expected to have room for."""
         return max(1, self.batch_size // self.accumulate)
+
+    @property
+    def checks_batches(self) -> bool:
+        """Whether the guards run real batches in two halves."""
+        return self.guards
 
     def how_to_resume(self, folder: Path) -> str:
         return f"anyrank train --resume --out {shlex.quote(str(folder))}"

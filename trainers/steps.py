@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .batching.loader import Batch, MicroBatch
+from .checkpoint.optimizer_state import load_optimizer_state, optimizer_state
 from .checkpoint.progress import Scores
 from .distributed.context import DistributedContext
 from .errors import UsageError
 from .invariance.gathered_loss import GatheredLoss
 from .invariance.micro_batch import MicroBatchContext
 from .invariance.terms import StepOutputs, Sums, add_to, per_sample_terms
-from .optim import load_optimizer_state, make_optimizer, optimizer_state
+from .optim import make_optimizer
 from .options import Options
 from .recipe import CoupledLoss, Loss, Phase, Recipe, RecipeFunction
 
@@ -50,9 +51,13 @@ class TrainStep(ABC):
         """Whether the optimizer skips a gradient that is not finite, as fp16 does while it finds its loss scale."""
         return False
 
-    def state_dict(self) -> dict[str, Any]:
+    def lacks_gradients(self) -> bool:
+        """Whether the step should have computed gradients, but no parameter has one."""
+        return False
+
+    def state_dict(self, warn: Callable[[str], None]) -> dict[str, Any]:
         scaler = self.accelerator.scaler
-        return optimizer_state(self.optimizer) | {"scaler": scaler.state_dict() if scaler else None}
+        return optimizer_state(self.optimizer, warn) | {"scaler": scaler.state_dict() if scaler else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         load_optimizer_state(self.optimizer, state)
@@ -87,6 +92,10 @@ class BackpropStep(TrainStep):
         # `prepare` wraps the model in DDP and in autocast, and gives the optimizer fp16's gradient scaler.
         # The DataLoader goes through `prepare` too, in batching/loader.py.
         self.prepared_model, self.optimizer = self.accelerator.prepare(self.model_with_loss, optimizer)
+        if distributed.world_size > 1:
+            self.prepared_model.register_forward_hook(
+                lambda _model, _inputs, terms: distributed.collectives.watch_backward(terms["loss"])
+            )
 
     def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
         accelerator = self.accelerator
@@ -138,6 +147,9 @@ class BackpropStep(TrainStep):
         scaler = self.accelerator.scaler
         return scaler is not None and scaler.get_scale() >= 1
 
+    def lacks_gradients(self) -> bool:
+        return all(parameter.grad is None for parameter in self.parameters)
+
     def _cache_embeddings(self, batch: Batch) -> None:
         """A loss that compares samples needs the embeddings of all micro-batches before the first backward pass."""
         if isinstance(self.loss, GatheredLoss):
@@ -156,10 +168,17 @@ class ModelWithLoss(nn.Module):
         self.model = model
         self.loss = RecipeFunction(loss)
         self.keep_shapes = keep_shapes
+        # If none of a rank's samples count, its loss may be a constant. Adding this parameter to it gives DDP a
+        # backward pass in which to join the all-reduce. No optimizer changes it.
+        trainable = next(parameter for parameter in model.parameters() if parameter.requires_grad)
+        self.zero = nn.Parameter(trainable.new_zeros(1))
 
     def forward(self, data: object, keys: Tensor) -> Sums:
         result = self.loss(self.model, data, keys=keys)
-        return per_sample_terms(result, keys, keep_shapes=self.keep_shapes)
+        terms = per_sample_terms(result, keys, keep_shapes=self.keep_shapes)
+        if torch.is_grad_enabled() and not terms["loss"].requires_grad:
+            terms["loss"] = terms["loss"] + self.zero.real
+        return terms
 
 
 def scale_gradients(parameters: Iterable[nn.Parameter], factor: int) -> None:
@@ -168,8 +187,8 @@ def scale_gradients(parameters: Iterable[nn.Parameter], factor: int) -> None:
     Multiplying the loss would be the same in exact arithmetic. But layers that compute in a lower precision than
     their weights would then round differently on each number of processes.
     """
-    if factor != 1:
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if gradients and factor != 1:
         torch._foreach_mul_(gradients, factor)
 
 
@@ -204,7 +223,7 @@ class LocalRuleStep(TrainStep):
             outputs.sums["loss"] = statistics.pop("loss").double()
 
         # Sum the raw statistics over the ranks first. Normalizing them on each rank would depend on the split.
-        statistics = self.distributed.all_reduce_sum(statistics)
+        statistics = self.distributed.all_reduce_sum(statistics, "rule's statistics")
         changes = self.change(self.model, statistics, batch[0].global_batch_size)
         unknown = changes.keys() - self.parameters.keys()
         if unknown:

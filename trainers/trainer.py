@@ -3,33 +3,44 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .batching.loader import Batch, Loaders
 from .checkpoint.checkpointer import Checkpointer
+from .checkpoint.optimizer_state import load_optimizer_state, optimizer_state
 from .checkpoint.progress import Progress, Scores
-from .checkpoint.weights import copy_weights
-from .distributed.context import DistributedContext
+from .checkpoint.python_state import PythonState
+from .checkpoint.weights import copy_weights, load_weights, savable_state_dict
+from .distributed.context import GRAD_NORM, DistributedContext
 from .distributed.watchdog import Watchdog
+from .errors import RunError, UsageError
 from .evaluation import Evaluator
+from .guards.guards import Guards
 from .invariance.micro_batch import MicroBatchContext
-from .invariance.terms import StepOutputs, Sums
+from .invariance.terms import NO_GRADIENT, StepOutputs, Sums
+from .metrics.chance import chance_warning
 from .metrics.logger import MetricsLogger, StepTotals
-from .metrics.non_finite import non_finite_error
-from .optim import LRSchedule
+from .metrics.non_finite import non_finite_error, non_finite_parameters
+from .optim import LRSchedule, preserve_learning_rates
 from .options import Options
 from .recipe import Pictures, Recipe, all_phases
 from .steps import make_train_step
 
-GRAD_NORM = "/grad_norm"  # The slash keeps it apart from the names of a recipe's terms.
-
 
 class Pause(Exception):
     """Raised on all ranks at the same step, at a point from which the run can resume."""
+
+
+class StopWithError(Pause):
+    """A pause after which the job fails with `error`. The run is saved first, so that no work is lost."""
+
+    def __init__(self, error: RunError) -> None:
+        self.error = error
 
 
 class Trainer:
@@ -60,22 +71,34 @@ class Trainer:
         self.evaluator = Evaluator(recipe, context, self.loaders, distributed, after_batch=self._pause_on_signal)
         self.best_weights: dict[str, Tensor] | None = None
         self._trainable = {parameter for parameter in self.model.parameters() if parameter.requires_grad}
+        self._non_finite_at_start = non_finite_parameters(self.model)
+        self._phase_cleanup = ExitStack()
+        self.guards = Guards(recipe, context.rng_mode, options, distributed, progress, logger)
         self._begin_phase()
+        self.python_state = PythonState(recipe, distributed.device, logger.warn)
 
     def run(self) -> int:
         """Train, test and save. Returns the exit status of the job."""
         self.watchdog.heartbeat()
+        error = None
         try:
             self.fit()
             self.test()
             status = "done"
+        except StopWithError as stop:
+            status = "failed"
+            error = stop.error
         except Pause:
             status = "stopped" if self.checkpointer.stop_signal else "paused"
 
         # Save before anything else, since a launcher may allow only five seconds after SIGTERM.
-        self.checkpointer.save(self.state_dict())
+        self._save()
         stop_signal = self.checkpointer.stop_signal
-        self._write_results(status)
+        error = error or self._strict_error()
+        self._write_results("failed" if error else status)
+        if error:
+            self.distributed.barrier()  # The failure ends every rank, so the main rank must have written the report.
+            raise error
         if status == "stopped" and stop_signal:
             return 128 + stop_signal
         return 0
@@ -99,6 +122,8 @@ class Trainer:
         self.model.train()
         for batch in self.train_loader.batches(progress.epoch, start=progress.batch):
             self._save_or_pause()
+            self.guards.before_step(batch, is_last_step=self._is_last_step())
+            self._stop_if_strict()
             self._train_batch(batch)
             is_last_batch = progress.batch == len(self.train_loader)  # Its row is logged with the validation scores.
             if progress.step % self.options.log_every == 0 and not is_last_batch:
@@ -110,6 +135,8 @@ class Trainer:
         self.lr_schedule.set_step(self._steps_in_phase())
         totals = self.step.train_step(batch, self._reduce_and_check)
 
+        guard_seconds = self.guards.seconds - self.logger.guard_seconds
+        self.logger.guard_seconds = self.guards.seconds
         samples = batch[0].global_batch_size
         self.progress.count_step(totals, samples)
         step_totals = StepTotals(
@@ -117,7 +144,7 @@ class Trainer:
             samples=samples,
             samples_with_loss=samples if "loss" in totals else 0,
             loss=totals.get("loss", 0),
-            compute_seconds=time.perf_counter() - started,
+            compute_seconds=time.perf_counter() - started + guard_seconds,
             data_seconds=self.train_loader.wait_seconds,
         )
         self.logger.count_step(self._epoch_title(), step_totals)
@@ -135,6 +162,8 @@ class Trainer:
             culprit = "loss"
         elif not math.isfinite(total_norm) and not self.step.skips_overflow():
             culprit = "gradient"
+        elif totals.get("loss") and self.step.lacks_gradients():  # A loss of 0 may mean that no sample counts.
+            raise UsageError(NO_GRADIENT)
         else:
             return totals
         raise non_finite_error(culprit, self.progress.step + 1, outputs, self.recipe.train, self.distributed)
@@ -149,8 +178,25 @@ class Trainer:
 
         is_best = self.progress.count_epoch(val, self.recipe.monitor, self.recipe.maximize)
         if is_best:
-            self.best_weights = copy_weights(self.model.state_dict())
+            self.best_weights = copy_weights(savable_state_dict(self.model, self.logger.warn))
         self.logger.show_epoch(title, val, is_best)
+        if val and (probe is None or is_probe_due):
+            self._check_monitored_score(val)
+
+    def _check_monitored_score(self, val: Scores) -> None:
+        """Without that score, no epoch would ever be chosen as the best."""
+        name = self.recipe.monitor
+        is_last_phase = self.progress.phase + 1 == len(self.phases)
+        if name in val and math.isnan(val[name]):
+            self.logger.warn(
+                f"The monitored score {name!r} is NaN, so such an epoch is never chosen as the best, and early "
+                "stopping cannot work. A mean over no samples is NaN: return counts from `metrics`, and divide in "
+                "`summarize`."
+            )
+        elif name not in (None, "loss", *val) and is_last_phase:
+            raise StopWithError(
+                UsageError(f"The recipe monitors {name!r}, but its scores are {', '.join(sorted(val))}.")
+            )
 
     def validate(self, *, with_probe: bool) -> Scores:
         scores = self.evaluator.scores(self.recipe.val, self.step)
@@ -169,20 +215,36 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that resuming needs. The data order and the noise follow from `progress`."""
+        warn = self.logger.warn
         return {
             "progress": asdict(self.progress),
-            "model": self.model.state_dict(),
+            "model": savable_state_dict(self.model, warn),
             "best": self.best_weights,
-            **self.step.state_dict(),
+            "python_state": self.python_state.state_dict(),
+            "later_optimizers": {
+                name: optimizer_state(later, warn) for name, later in self._later_optimizers().items()
+            },
+            **self.step.state_dict(warn),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore all but the model's weights and `progress`, which are needed before the trainer is made."""
         self.best_weights = state["best"]
         self.step.load_state_dict(state)
+        self.python_state.load_state_dict(state.get("python_state", {}))
+        for name, optimizer in self._later_optimizers().items():
+            if name in state.get("later_optimizers", {}):
+                load_optimizer_state(optimizer, state["later_optimizers"][name])
+
+    def _later_optimizers(self) -> dict[str, Optimizer]:
+        """Return the optimizer objects that later phases will use. They may hold state from an earlier phase."""
+        later_phases = self.phases[self.progress.phase + 1 :]
+        others = {phase.name: phase.optimizer for phase in later_phases if phase.optimizer is not self.phase.optimizer}
+        return {name: optimizer for name, optimizer in others.items() if isinstance(optimizer, Optimizer)}
 
     def close(self) -> None:
         self._freeze_all_but(self._trainable)
+        self._phase_cleanup.close()
         self.loaders.close()
 
     def _begin_phase(self) -> None:
@@ -194,6 +256,8 @@ class Trainer:
         else:
             self._freeze_all_but(self._trainable)
 
+        self._phase_cleanup.close()
+        self._phase_cleanup.enter_context(preserve_learning_rates(self.phase.optimizer))
         self.step = make_train_step(self.recipe, self.phase, options, self.distributed, self.context)
         self.lr_schedule = LRSchedule(
             self.step.optimizer,
@@ -212,7 +276,41 @@ class Trainer:
         if self.checkpointer.stop_signal or self.progress.step >= max_steps:
             raise Pause
         if self.checkpointer.is_due(self.progress.step):
-            self.checkpointer.save(self.state_dict())
+            self._save()
+
+    def _save(self) -> None:
+        self.guards.compare_replicas()
+        with self.watchdog.saving():
+            if self.distributed.is_main:
+                self._require_finite_parameters()
+            self.checkpointer.save(self.state_dict, self.progress.step)
+
+    def _require_finite_parameters(self) -> None:
+        """A finite gradient can still make a weight overflow, and that must not replace a good checkpoint."""
+        for name in non_finite_parameters(self.model):
+            if name not in self._non_finite_at_start:
+                raise RunError(
+                    f"{name} is not finite after step {self.progress.step}, so nothing was saved. "
+                    "Run again with --resume and a lower --lr."
+                )
+
+    def _stop_if_strict(self) -> None:
+        error = self._strict_error()
+        if error:
+            raise StopWithError(error)
+
+    def _strict_error(self) -> RunError | None:
+        if not self.options.strict or not self.guards.findings:
+            return None
+        return RunError(
+            f"--strict stopped the run after step {self.progress.step}, with a checkpoint. Mend what the warning above "
+            "names, or resume with --no-strict."
+        )
+
+    def _is_last_step(self) -> bool:
+        """Whether the coming step is the last of this phase or of this job."""
+        is_last_of_phase = self._steps_in_phase() + 1 == self.epochs * len(self.train_loader)
+        return is_last_of_phase or self.progress.step + 1 == self.options.max_steps
 
     def _pause_on_signal(self) -> None:
         self._all_reduce_with_votes({})
@@ -220,11 +318,13 @@ class Trainer:
             raise Pause
 
     def _all_reduce_with_votes(self, scalars: Sums) -> Scores:
-        """Sum `scalars` over the ranks. The same all-reduce carries each rank's vote on whether to save or stop."""
+        """Sum `scalars` over the ranks. The same all-reduce carries the votes on whether to save, stop or check."""
         self.watchdog.heartbeat()
-        votes = self.checkpointer.votes()
+        votes = self.checkpointer.votes() | self.guards.votes()
         totals = self.distributed.all_reduce_scalars(scalars, votes)
-        self.checkpointer.count_votes({name: totals.pop(name) for name in votes})
+        counted = {name: totals.pop(name) for name in votes}
+        self.checkpointer.count_votes(counted)
+        self.guards.count_votes(counted)
         return totals
 
     def _log_row(self, val: Scores) -> None:
@@ -241,6 +341,10 @@ class Trainer:
             # This row is not counted in `progress`, so a resumed run drops it.
             self._log_row(val if status == "paused" else {})
 
+        warning = chance_warning(self.recipe, val) if status == "done" and self.distributed.is_main else None
+        if warning:
+            self.logger.warn(warning)
+
         pictures: Pictures = {}
         with suppress(Pause):
             if status == "done":
@@ -249,6 +353,7 @@ class Trainer:
             elif status == "paused":
                 pictures = self.evaluator.pictures(self.options, self.step)
         self.watchdog.disable_timeout()
+        self.logger.guard_seconds = self.guards.seconds
         self.logger.finish(status, val, pictures)
 
     @contextmanager
@@ -257,7 +362,7 @@ class Trainer:
             yield
             return
         last_weights = copy_weights(self.model.state_dict())
-        self.model.load_state_dict(self.best_weights)
+        load_weights(self.model, self.best_weights, "the best epoch")
         try:
             yield
         finally:

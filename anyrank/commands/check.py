@@ -19,8 +19,9 @@ from anyrank.trainers.batching.rng import seeded_for_building
 from anyrank.trainers.dry_run.checks import run_checks
 from anyrank.trainers.dry_run.runner import FIRST_HALF, DryRunner, initialize_lazy_modules, recipe_calls
 from anyrank.trainers.findings import Finding, error_location
+from anyrank.trainers.invariance.precision import cast_model
 from anyrank.trainers.optim import make_optimizer
-from anyrank.trainers.recipe import all_phases
+from anyrank.trainers.recipe import all_phases, required_arguments
 
 
 def find_faults(options: Options) -> list[Finding]:
@@ -104,7 +105,7 @@ def _check_in_fp64(options: Options, faults: Faults) -> None:
     """Rounding hides a faint coupling between samples in fp32, but not in fp64."""
     recipe = build_recipe(options.model_copy(update={"precision": "fp64"}))
     initialize_lazy_modules(recipe, CPU, torch.float32)
-    recipe.model.to(OWN_GPU, torch.float64)
+    cast_model(recipe.model, OWN_GPU, torch.float64)
     for finding in run_checks(DryRunner(recipe, OWN_GPU, torch.float64)):
         faults.add(finding)
 
@@ -120,5 +121,6 @@ def _run_whole_batch_functions(runner: DryRunner) -> None:
                 call.phase.rule.change(runner.model, result, len(micro_batch.keys))
             elif call.phase and isinstance(call.phase.loss, CoupledLoss):
                 call.phase.loss.combine(runner.model, result)
-        if runner.recipe.pictures:
-            runner.recipe.pictures(runner.model.eval(), micro_batch.data)
+        draw = runner.recipe.pictures
+        if draw and "cases" not in required_arguments(draw):  # Those would take a pass over the whole validation split.
+            draw(runner.model.eval(), micro_batch.data)

@@ -10,6 +10,7 @@ Nothing but the gradients is replaced. An optimizer that loses its state in a st
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,7 @@ class Lockstep:
         if rule is None:
             return phase
 
+        @wraps(rule.change, updated=())  # The checkpoint follows this to the state of the user's function.
         def change(model: nn.Module, sums: Mapping[str, Tensor], batch_size: int) -> Directions:
             changes = rule.change(model, sums, batch_size)
             chosen = self._exchange({f"the change of {name}": value for name, value in changes.items()})

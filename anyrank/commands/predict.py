@@ -1,6 +1,6 @@
 """`anyrank predict`: inference on files that have no labels."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -13,7 +13,13 @@ from .loading import load_trained, require_zoo_model
 
 
 def write_predictions(
-    options: Options, *, inputs: Sequence[str], overwrite: bool, overlays: bool, postprocess: int
+    options: Options,
+    *,
+    inputs: Sequence[str],
+    overwrite: bool,
+    overlays: bool,
+    postprocess: int,
+    given_flags: Collection[str],
 ) -> str:
     """Write the results into `options.out`, and return a line that says what was written."""
     if options.out is None:
@@ -27,6 +33,8 @@ def write_predictions(
     trained = load_trained(options)
     if uses_gpu():
         trained.model.cuda()
-    request = PredictRequest(inputs, options.out, BadFiles(options.skip_bad), overwrite, overlays, postprocess)
+    request = PredictRequest(
+        inputs, options.out, BadFiles(options.skip_bad), overwrite, overlays, postprocess, given_flags
+    )
     with torch.no_grad():
         return zoo_model.predict(trained, request)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import data
 
 from anyrank.trainers import Options, Recipe, RecipeWarning, UsageError
+from anyrank.trainers.checkpoint.encoding import tensor_checksum
 from anyrank.trainers.distributed.context import weight_dtype
 
 # These visit every sample once in an epoch, so the loop's own order can take their place.
@@ -51,6 +52,8 @@ def _as_dataset(name: str, value: Any, dtype: torch.dtype) -> Any:
         value = _dataset_of_loader(name, value)
     if isinstance(value, tuple) and value and all(isinstance(item, Tensor | np.ndarray) for item in value):
         value = _dataset_of_arrays(name, value, dtype)
+    elif isinstance(value, Tensor | np.ndarray) and value.ndim:
+        value = _Rows(_dataset_of_arrays(name, (value,), dtype).tensors[0])
 
     if isinstance(value, data.IterableDataset) or not (hasattr(value, "__getitem__") and hasattr(value, "__len__")):
         raise UsageError(
@@ -60,6 +63,26 @@ def _as_dataset(name: str, value: Any, dtype: torch.dtype) -> Any:
     if len(value) == 0:
         raise UsageError(f"`{name}` has no samples.")
     return value
+
+
+class _Rows(data.Dataset[Tensor]):
+    """The rows of one tensor. Unlike a TensorDataset's, its batches are tensors and not tuples."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.tensor[index]
+
+    def unseeded_batch(self, indices: list[int]) -> Tensor:
+        return self.tensor[indices]
+
+    @property
+    def fingerprint(self) -> int:
+        return tensor_checksum(self.tensor)
 
 
 def _dataset_of_arrays(name: str, arrays: tuple[Any, ...], dtype: torch.dtype) -> data.TensorDataset:

@@ -37,10 +37,12 @@ class Float64Mode(TorchFunctionMode):
 
 
 def _replace_dtype(value: Any) -> Any:
+    if value is torch.complex64:
+        return torch.complex128
     return torch.float64 if value is torch.float32 else value
 
 
 def _cast_tensor(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.dtype == torch.float32:
-        return value.double()
+    if isinstance(value, Tensor):
+        return value.to(_replace_dtype(value.dtype))
     return value

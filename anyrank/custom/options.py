@@ -31,6 +31,11 @@ class CustomOptions(Options):
         file, function = split_recipe_name(self.model)
         return function if file is None else file.stem
 
+    @property
+    def checks_batches(self) -> bool:
+        """--no-rehearse says that the result may depend on how a batch is split."""
+        return self.guards and self.rehearse
+
     def how_to_resume(self, folder: Path) -> str:
         file, _ = split_recipe_name(self.model)
         if file is None:

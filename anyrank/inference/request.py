@@ -16,6 +16,7 @@ class PredictRequest:
     overwrite: bool
     overlays: bool
     postprocess: int
+    given_flags: Collection[str] = ()  # The options that the user gave now, as opposed to the run's stored ones.
 
     def require_new(self, files: Collection[Path]) -> None:
         """Call this before writing anything, so that no result is replaced by accident."""

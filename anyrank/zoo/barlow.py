@@ -20,7 +20,6 @@ from anyrank.inference.tables import write_csv
 from anyrank.inference.trained import Trained
 from anyrank.models import TwinNet, barlow_terms, cross_correlation, linear_probe, spread, y_aware_loss
 from anyrank.trainers import CoupledLoss, Probe, Recipe, RecipeWarning, Terms, UsageError, rand, warn
-from anyrank.trainers.checkpoint.run_folder import stored_options
 
 from .common import Batch, Facts, StateDict, as_rgb, data_fields, reader_kwargs
 from .model import ZooModel
@@ -188,7 +187,7 @@ def _find_scans(options: BarlowOptions, request: PredictRequest) -> tuple[dict[P
 
     def list_scans(root: Path) -> list[Path]:
         scans = find_scans(root, options.pattern)
-        subjects.update(zip(scans, _name_subjects(scans, root, options), strict=True))
+        subjects.update(zip(scans, _name_subjects(scans, root, options, request), strict=True))
         return [scan.file for scan in scans]
 
     names = find_inputs(request.inputs, list_scans)
@@ -197,26 +196,20 @@ def _find_scans(options: BarlowOptions, request: PredictRequest) -> tuple[dict[P
     return names, subjects
 
 
-def _name_subjects(scans: list[Scan], root: Path, options: BarlowOptions) -> list[str]:
+def _name_subjects(scans: list[Scan], root: Path, options: BarlowOptions, request: PredictRequest) -> list[str]:
     """A table that was named for these scans must fit them. The table of the run's training data need not."""
     if not options.table:
         return name_subjects(scans, root, options.group)
     try:
         subjects = name_subjects(scans, root, options.group, options.table)
     except DataError:
-        if not _is_table_of_training(options):
+        if "table" in request.given_flags:
             raise
         warn(f"The run's table {options.table} does not fit the scans in {root}, so it does not name their subjects.")
         return name_subjects(scans, root, options.group)
     for remark in unlisted_remarks(scans, root, options.table):
         warn(remark)
     return subjects
-
-
-def _is_table_of_training(options: BarlowOptions) -> bool:
-    weights = Path(options.init or "")
-    run_folder = weights if weights.is_dir() else weights.parent
-    return options.table == stored_options(run_folder).get("table")
 
 
 def options_from_weights(weights: StateDict) -> dict[str, Any]:

@@ -41,6 +41,12 @@ def test_predict_gives_embeddings_with_their_subjects(run, tmp_path):
     assert [float(rows[1][f"e{number}"]) for number in range(16)] == pytest.approx(expected, rel=1e-6)
 
 
+def test_predict_refuses_a_named_table_that_does_not_fit(run, tmp_path):
+    (tmp_path / "other.csv").write_text("id,age\nx,1\ny,2\n")
+    flags = ["--out", tmp_path, "--table", tmp_path / "other.csv"]
+    assert "No scan's name" in anyrank_("predict", run("barlow"), SMALL_DATA["barlow"], *flags, status=2)
+
+
 @pytest.mark.parametrize("margin", [[], ["--margin", 3]])
 def test_predict_gives_masks_at_each_images_own_size_and_orientation(margin, tmp_path):
     """The weights are set by hand so that bright pixels are foreground."""

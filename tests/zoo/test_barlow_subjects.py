@@ -19,13 +19,15 @@ def subjects(tmp_path):
     (tmp_path / "scans/participants.csv").write_text("id,family\na,beside\nb,beside\n")
     (tmp_path / "run").mkdir()
 
-    def predict(text):
+    def predict(text, given_flags=("table",)):
         if text:
             (tmp_path / "named.csv").write_text(text)
         given = {"table": str(tmp_path / "named.csv"), "group": "family", "init": str(tmp_path / "run")}
         options = BarlowOptions.resolve({"model": "barlow", "size": "16x16x16", "width": 2, **given})
         facts = {"shape": [1, *options.size]}
-        request = PredictRequest([str(tmp_path / "scans")], tmp_path / "out", BadFiles(False), False, False, 0)
+        request = PredictRequest(
+            [str(tmp_path / "scans")], tmp_path / "out", BadFiles(False), False, False, 0, given_flags
+        )
         barlow.predict(Trained(barlow.network(options, facts).eval(), options, facts), request)
         return [row["subject"] for row in table(tmp_path / "out/embeddings.csv")]
 
@@ -47,7 +49,6 @@ def test_a_scan_without_a_row_gets_a_warning(subjects, capsys):
     assert "1 scan(s) have no row" in capsys.readouterr().err
 
 
-def test_the_table_of_training_need_not_fit_new_scans(subjects, tmp_path, capsys):
-    (tmp_path / "run/config.yaml").write_text(f"table: {tmp_path / 'named.csv'}\n")
-    assert subjects("id,family\nx,1\ny,2\n") == ["beside", "beside"]
+def test_the_table_of_training_need_not_fit_new_scans(subjects, capsys):
+    assert subjects("id,family\nx,1\ny,2\n", given_flags=()) == ["beside", "beside"]
     assert "does not fit the scans" in capsys.readouterr().err

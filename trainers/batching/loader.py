@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from accelerate.utils import recursively_apply, send_to_device
+from accelerate.utils import send_to_device
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
@@ -18,7 +18,9 @@ from ..distributed import pickling
 from ..distributed.context import DistributedContext
 from ..distributed.signals import block_stop_signals, exit_with_parent
 from ..options import Options
-from .rng import fork_global_rngs, seed_global_rngs
+from .dataset_state import reopen_inherited_files, seedable_transforms
+from .nested import map_tensors
+from .rng import fork_global_rngs, make_key, seed_global_rngs
 from .sampler import GlobalBatchSampler, MicroBatchSpec
 
 Collate = Callable[[list[Any]], Any]
@@ -44,6 +46,14 @@ class MicroBatch(NamedTuple):
         """How much each of these samples counts in the loss."""
         return 0 if self.is_padding else 1
 
+    def to(self, device: torch.device, non_blocking: bool = False) -> "MicroBatch":
+        """Accelerate calls this to move a batch. By itself, it would not look into a dataclass."""
+
+        def move(value: Any) -> Any:
+            return send_to_device(value, device, non_blocking=non_blocking)
+
+        return self._replace(data=map_tensors(move, self.data, on_other=move), keys=move(self.keys))
+
 
 Batch = Sequence[MicroBatch]  # This rank's share of one global batch: a micro-batch for each accumulation step.
 
@@ -51,14 +61,16 @@ Batch = Sequence[MicroBatch]  # This rank's share of one global batch: a micro-b
 class MicroBatchDataset(Dataset):
     """Loads whole micro-batches from a user's dataset.
 
-    The global generators are seeded from each sample's key, so a dataset's random transforms do not depend on the
-    rank or the worker. A dataset that draws no random numbers may offer `unseeded_batch(indices)`, which is faster.
+    The global generators are seeded from each sample's key, and so are MONAI's transforms. So a dataset's
+    random transforms do not depend on the rank or the worker. A dataset that draws no random numbers may offer
+    `unseeded_batch(indices)`, which is faster.
     """
 
     def __init__(self, dataset: Any, dtype: torch.dtype, collate: Collate | None = None) -> None:
         self.dataset = dataset
         self.dtype = dtype
         self.collate = collate
+        self.seedable = seedable_transforms(dataset)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle with cloudpickle, so that a spawned worker can get lambdas and a notebook's classes."""
@@ -68,12 +80,12 @@ class MicroBatchDataset(Dataset):
 
     def fetch(self, spec: MicroBatchSpec, device: torch.device) -> MicroBatch:
         """Load one micro-batch without a DataLoader."""
-        return send_to_device(self.__getitems__(spec), device)
+        return self.__getitems__(spec).to(device)
 
     def __getitems__(self, spec: MicroBatchSpec) -> MicroBatch:
         data = self._load(spec)
         if self.dtype == torch.float64:
-            data = recursively_apply(_to_double, data)
+            data = map_tensors(_to_double, data)
         return MicroBatch(
             data=data,
             keys=torch.from_numpy(np.array(spec.keys)),
@@ -96,6 +108,8 @@ class MicroBatchDataset(Dataset):
         with fork_global_rngs():
             for index, key in zip(spec.indices, spec.keys, strict=True):
                 seed_global_rngs(key)
+                for number, transform in enumerate(self.seedable):
+                    transform.set_random_state(seed=make_key(key, number) % 2**31)
                 samples.append(self.dataset[index])
             return collate(samples)
 
@@ -198,8 +212,13 @@ def _worker_kwargs(options: Options, distributed: DistributedContext) -> dict[st
         "num_workers": workers,
         "persistent_workers": options.persistent_workers,
         "multiprocessing_context": start_method,
-        "worker_init_fn": exit_with_parent,
+        "worker_init_fn": _init_worker,
     }
+
+
+def _init_worker(_worker_id: int) -> None:
+    reopen_inherited_files()
+    exit_with_parent()
 
 
 def _next_batch(micro_batches: Iterator[MicroBatch]) -> Batch:
@@ -210,6 +229,8 @@ def _next_batch(micro_batches: Iterator[MicroBatch]) -> Batch:
 
 
 def _to_double(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
     return tensor.double() if tensor.is_floating_point() else tensor
 
 

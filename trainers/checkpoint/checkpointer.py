@@ -2,13 +2,12 @@
 
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from ..distributed.signals import STOP_SIGNALS, StopRequest
-from ..errors import RunError
 from ..options import Options
 from .run_folder import BEST_WEIGHTS, LAST_WEIGHTS, RunFolder
 from .serialization import Checkpoint, save_checkpoint
@@ -57,11 +56,10 @@ class Checkpointer:
         every = self.options.checkpoint_every
         return self._is_overdue or (every is not None and step % every == 0)
 
-    def save(self, state: Checkpoint) -> None:
+    def save(self, get_state: Callable[[], Checkpoint], step: int) -> None:
         """Write a checkpoint of `Trainer.state_dict()`, and then the files of the last and the best weights."""
-        step = state["progress"]["step"]
         if self.folder:
-            _require_finite(state["model"], step)
+            state = get_state()
             save_checkpoint(self.folder, state | {"run": self.description}, step, self.options.keep_checkpoints)
             self.folder.write(LAST_WEIGHTS, self._weights_file(state["model"]))
             self.folder.write(BEST_WEIGHTS, self._weights_file(state["best"] or state["model"]))
@@ -75,13 +73,3 @@ class Checkpointer:
         self._saved_step = step
         self._saved_at = time.monotonic()
         self._is_overdue = False
-
-
-def _require_finite(state_dict: Mapping[str, Tensor], step: int) -> None:
-    """A finite gradient can still make a weight overflow. Minus infinity is allowed, since it may be a mask."""
-    for name, tensor in state_dict.items():
-        if tensor.is_floating_point() and (tensor.isnan() | tensor.isposinf()).any():
-            raise RunError(
-                f"{name} is not finite after step {step}, so nothing was saved. "
-                "Run again with --resume and a lower --lr."
-            )

@@ -25,12 +25,14 @@ class Progress:
     test: Scores | None = None
     run_id: str = field(default_factory=lambda: secrets.token_hex(6))  # The main rank's is the id of the wandb run.
     changes: list[str] = field(default_factory=list)  # Notes on options that were changed on resuming.
+    findings: dict[str, str] = field(default_factory=dict)  # What the guards have found, each under a key.
 
     def count_step(self, sums: Mapping[str, float], samples: int) -> None:
         self.step += 1
         self.batch += 1
         self.test = None  # A finished run that trains on has to be tested again.
-        self.unlogged = {name: self.unlogged.get(name, 0.0) + value for name, value in sums.items()}
+        for name, value in sums.items():
+            self.unlogged[name] = self.unlogged.get(name, 0.0) + value
         self.unlogged_samples += samples
 
     def training_means(self) -> Scores:

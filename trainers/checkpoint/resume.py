@@ -1,23 +1,29 @@
 """Whether two jobs, or two ranks of one job, are really training the same run."""
 
 import hashlib
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import TensorDataset
 
+from ..batching.dataset_state import own_generators, preserve_own_generators
 from ..batching.loader import MicroBatchDataset
 from ..batching.sampler import MicroBatchSpec, evenly_spaced
 from ..errors import UsageError, warn
 from ..options import Options, Tag, flag
 from ..recipe import Recipe, all_phases
-from .run_folder import RunFolder
+from .python_state import fingerprint
+from .run_folder import BEST_WEIGHTS, CHECKPOINTS, LAST_WEIGHTS, RunFolder
 from .serialization import Checkpoint, load_newest_checkpoint
 
 FINGERPRINTED_SAMPLES = 8
+UNREPEATABLE = "unrepeatable"  # This stands for the fingerprint of a dataset whose samples differ each time.
+SEEDED_PREFIX = "seeded:"  # This marks a fingerprint that was taken with MONAI's transforms seeded. Not every one was.
 
 RunDescription = Mapping[str, Any]  # Checkpoints store it, so its keys and its fingerprints are format.
 
@@ -34,18 +40,39 @@ def describe_run(recipe: Recipe, options: Options) -> RunDescription:
 
 def find_checkpoint(folder: RunFolder, description: RunDescription) -> Checkpoint | None:
     """Return the checkpoint to resume from, or None if the run has yet to start."""
-    checkpoint = load_newest_checkpoint(folder)
+    checkpoint, damaged = load_newest_checkpoint(folder)
     if checkpoint is None:
-        if folder.is_finished():
-            raise UsageError(f"{folder.path} holds a finished run but no checkpoint. Choose another --out.")
+        _require_nothing_to_lose(folder, damaged)
         return None
 
+    changes = _allowed_changes(checkpoint["run"], description)
+    for file, cause in damaged.items():  # They are renamed, so that they cannot crowd intact ones out.
+        renamed = file.rename(file.with_suffix(".damaged"))
+        warn(f"The checkpoint {file} is damaged ({cause}). It is now {renamed.name}; trying the one before.")
     progress = checkpoint["progress"]
-    for change in _allowed_changes(checkpoint["run"], description):
+    for change in changes:
         note = f"{change} at step {progress['step']}."
         progress["changes"].append(note)
         warn(note)
     return checkpoint
+
+
+def _require_nothing_to_lose(folder: RunFolder, damaged: Mapping[Path, str]) -> None:
+    """Without a checkpoint the run would start at step 0. That is right only if it has never saved anything."""
+    weights = [folder.path / name for name in (LAST_WEIGHTS, BEST_WEIGHTS) if (folder.path / name).exists()]
+    has_checkpoint_files = any((folder.path / CHECKPOINTS).glob("step-*"))
+    if not weights and not has_checkpoint_files and folder.status() not in ("done", "paused", "stopped"):
+        return
+
+    run = "a finished run" if folder.status() == "done" else "a run"
+    message = f"{folder.path} holds {run} but no checkpoint that is intact, so it cannot resume. Nothing was changed."
+    for file, cause in damaged.items():
+        message += f"\n  {file} is damaged ({cause})."
+    source = shlex.quote(str(weights[0])) if weights else "WEIGHTS"
+    raise UsageError(
+        f"{message}\nTo train on from saved weights, start a new run with --init {source} and another --out. "
+        "To start afresh, choose another --out."
+    )
 
 
 def require_same_run(descriptions: list[RunDescription]) -> None:
@@ -97,9 +124,15 @@ def _changed_data(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         new_size, new_fingerprint = new[split]
         if old_size != new_size:
             differences.append(f"the {split} data changed from {old_size} to {new_size} samples")
-        elif old_fingerprint != new_fingerprint:
+        elif old_fingerprint != new_fingerprint and _are_comparable(old_fingerprint, new_fingerprint):
             differences.append(f"the contents of the {split} data changed")
     return differences
+
+
+def _are_comparable(first: str, second: str) -> bool:
+    if UNREPEATABLE in (first, second):
+        return False
+    return first.startswith(SEEDED_PREFIX) == second.startswith(SEEDED_PREFIX)
 
 
 def _describe_data(recipe: Recipe) -> dict[str, list[Any]]:
@@ -114,15 +147,26 @@ def _fingerprint(dataset: Any) -> str:
     if hasattr(dataset, "fingerprint"):
         return str(dataset.fingerprint)
 
-    digest = hashlib.blake2b(digest_size=12)
     if type(dataset) is TensorDataset:
+        digest = hashlib.blake2b(digest_size=12)
         for tensor in dataset.tensors:
             digest.update(tensor.detach().cpu().double().contiguous().numpy().data)
         return digest.hexdigest()
 
+    samples = MicroBatchDataset(dataset, torch.float32, collate=list)
     spec = MicroBatchSpec.from_indices(evenly_spaced(len(dataset), FINGERPRINTED_SAMPLES))
-    samples = MicroBatchDataset(dataset, torch.float32, collate=list).__getitems__(spec).data
-    for leaf in tree_leaves(samples):
+    first = _hash_samples(samples, spec)
+    generators = list(own_generators(dataset).values())
+    states = fingerprint(generators)
+    with preserve_own_generators(dataset):
+        if _hash_samples(samples, spec) != first or fingerprint(generators) != states:
+            return UNREPEATABLE
+    return SEEDED_PREFIX + first if samples.seedable else first
+
+
+def _hash_samples(samples: MicroBatchDataset, spec: MicroBatchSpec) -> str:
+    digest = hashlib.blake2b(digest_size=12)
+    for leaf in tree_leaves(samples.__getitems__(spec).data):
         with suppress(TypeError, ValueError, RuntimeError):  # The leaf is neither a number nor an array.
             magnitude = torch.as_tensor(leaf).double().abs().sum()
             # Only three digits count, since transforms round differently from one machine to the next.

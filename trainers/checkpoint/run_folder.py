@@ -70,11 +70,12 @@ class RunFolder:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.write(SUMMARY, json.dumps(json_safe(summary), indent=2) + "\n")
 
-    def is_finished(self) -> bool:
+    def status(self) -> str | None:
+        """Return the status that the latest job has left in the summary."""
         try:
-            return json.loads((self.path / SUMMARY).read_bytes())["status"] == "done"
+            return json.loads((self.path / SUMMARY).read_bytes())["status"]
         except (OSError, ValueError, KeyError):
-            return False
+            return None
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         file = self.path / METRICS

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +13,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..errors import UsageError
+from .encoding import can_encode, cpu_copy, decode, encode
+from .python_state import cannot_save
 from .run_folder import BEST_WEIGHTS
 
 WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)")  # DataParallel and DDP add the first, torch.compile the second.
 STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net")
 HEADER_FIELDS = ("facts", "options", "data")  # These names are part of the stored format.
+ENCODED_PREFIX = "/encoded"
+EXTRA_STATE = "_extra_state"  # A state dict holds the result of `get_extra_state` under this name.
 
 
 class Weights(NamedTuple):
@@ -29,8 +34,17 @@ class Weights(NamedTuple):
 
 
 def weights_to_bytes(weights: Weights) -> bytes:
+    """What safetensors cannot hold as it is, such as a module's extra state, is encoded in the header."""
     header = {name: json.dumps(getattr(weights, name)) for name in HEADER_FIELDS}
-    return safetensors.torch.save(copy_weights(weights.tensors), {"format": "pt"} | header)
+    tensors = {name: cpu_copy(value) for name, value in weights.tensors.items() if _is_plain_tensor(value)}
+    others = {name: value for name, value in weights.tensors.items() if name not in tensors}
+    if others:
+        header["encoded"] = json.dumps(encode(others, ENCODED_PREFIX, tensors))
+    return safetensors.torch.save(tensors, {"format": "pt"} | header)
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_sparse and value.dtype != torch.complex128
 
 
 def read_weights(path: str | Path, *, strip_prefixes: bool = True) -> Weights:
@@ -40,7 +54,9 @@ def read_weights(path: str | Path, *, strip_prefixes: bool = True) -> Weights:
         raise UsageError(f"There are no weights at {file}. Give a run's folder, or a .safetensors or .pt file.")
     try:
         if file.suffix.lower() == ".safetensors":
-            tensors, header = read_safetensors(file)
+            stored, header = read_safetensors(file)
+            tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(ENCODED_PREFIX)}
+            tensors |= decode(json.loads(header.get("encoded", "{}")), stored)
         else:
             tensors = _read_torch_file(file)
             header = {}
@@ -72,24 +88,40 @@ def _read_torch_file(file: Path) -> dict[str, Tensor]:
         if isinstance(loaded, Mapping) and isinstance(loaded.get(key), Mapping):
             loaded = loaded[key]
             break
-    if not isinstance(loaded, Mapping) or not all(isinstance(value, Tensor) for value in loaded.values()):
+    if not isinstance(loaded, Mapping) or not all(map(_belongs_in_state_dict, loaded.items())):
         raise ValueError(f"it is no state dict, and has none under {', '.join(STATE_DICT_KEYS)}.")
     return {str(name): tensor for name, tensor in loaded.items()}
 
 
+def _belongs_in_state_dict(item: tuple[Any, Any]) -> bool:
+    name, value = item
+    return isinstance(value, Tensor) or str(name).endswith(EXTRA_STATE)
+
+
+def savable_state_dict(model: nn.Module, warn: Callable[[str], None]) -> dict[str, Any]:
+    """Return the model's state dict, without any extra state that a checkpoint cannot hold."""
+    state_dict = model.state_dict()
+    for name, value in list(state_dict.items()):
+        if not can_encode(value):
+            warn(cannot_save(f"model.{name}", value))
+            del state_dict[name]
+    return state_dict
+
+
 def load_weights(model: nn.Module, state_dict: Mapping[str, Tensor], source: object) -> None:
-    """Like `model.load_state_dict`, but a mismatch is reported as bad input that came from `source`."""
+    """Like `model.load_state_dict`, but a mismatch is reported as bad input that came from `source`.
+
+    Where `state_dict` lacks a module's extra state, the module keeps its own.
+    """
+    own_extra_state = {name: value for name, value in model.state_dict().items() if name.endswith(EXTRA_STATE)}
     try:
-        model.load_state_dict(state_dict)
+        model.load_state_dict(own_extra_state | dict(state_dict))
     except RuntimeError as error:
         _, _, details = str(error).partition(":")
         raise UsageError(f"The model does not fit the weights of {source}:{details}") from None
 
 
-def copy_weights(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: cpu_copy(tensor) for name, tensor in state_dict.items()}
-
-
-def cpu_copy(tensor: Tensor) -> Tensor:
-    """Return a copy as safetensors wants it: on the CPU, contiguous, and sharing memory with no other tensor."""
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+def copy_weights(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: cpu_copy(value) if isinstance(value, Tensor) else deepcopy(value) for name, value in state_dict.items()
+    }

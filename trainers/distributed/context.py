@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -21,12 +22,16 @@ from accelerate.utils import (
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import UsageError
+from ..errors import RunError, UsageError
 from ..options import Options
+from .collective_log import CollectiveLog, describe_mismatch
 from .launch import launched_world_size, local_world_size
+from .named_tensors import Layout, specs_of
 from .process_state import configure_process, threads_per_process
 
 T = TypeVar("T")
+
+GRAD_NORM = "/grad_norm"  # The slash keeps it apart from the names of a recipe's terms.
 
 UNSUPPORTED = {
     "ACCELERATE_USE_FSDP": "FSDP",
@@ -43,6 +48,7 @@ class DistributedContext:
         on_cpu = not uses_gpu()
         self.precision = options.precision or _precision_of_launcher()
         self.dtype = weight_dtype(self.precision)
+        self.autocast_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
         _require_supported(self.precision, on_cpu)
         self.threads = threads_per_process(options.threads)
         configure_process(self.threads)
@@ -51,7 +57,7 @@ class DistributedContext:
         timeout = timedelta(seconds=options.timeout + 1800)
         self.accelerator = Accelerator(
             cpu=on_cpu,  # Without this, several CPU processes would each think that they were alone.
-            mixed_precision=self.precision if self.precision in ("bf16", "fp16") else "no",
+            mixed_precision=self.precision if self.autocast_dtype else "no",
             dynamo_backend="inductor" if options.compile else None,
             # The sampler splits each global batch and the loss is weighted by sample, so Accelerate must not divide.
             gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
@@ -73,28 +79,56 @@ class DistributedContext:
                 "would train unsynced copies. Start them with `anyrank train --processes N` or torchrun."
             )
 
-    def all_reduce_sum(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return each tensor's sum over the ranks, in one all-reduce."""
-        if self.world_size == 1 or not tensors:
+        self.collectives = CollectiveLog()
+        self._layouts: defaultdict[str, Layout] = defaultdict(Layout)
+        self._scalar_layout = Layout(dict.fromkeys(("loss", GRAD_NORM), (torch.Size(), torch.float64)))
+
+    def all_reduce_sum(self, tensors: Mapping[str, Tensor], purpose: str) -> dict[str, Tensor]:
+        """Return each tensor's sum over the ranks. A name that a rank lacks counts as zero there.
+
+        This takes one all-reduce, as long as the names and shapes are known from an earlier call with that `purpose`.
+        """
+        if self.world_size == 1:
             return dict(tensors)
-        flat = torch.cat([tensor.to_dense().flatten() for tensor in tensors.values()])
-        dist.all_reduce(flat)
-        chunks = flat.split([tensor.numel() for tensor in tensors.values()])
-        return {
-            name: chunk.view(tensor.shape).to(tensor.dtype)
-            for (name, tensor), chunk in zip(tensors.items(), chunks, strict=True)
-        }
+        self.collectives.record(f"the all-reduce of the {purpose}")
+        layout = self._layouts[purpose]
+        while True:
+            buffer = layout.pack(tensors, self.device)
+            dist.all_reduce(buffer)
+            sums = layout.unpack(buffer)
+            if sums is not None:
+                return sums
+            layout.extend(self.all_gather_object(specs_of(tensors)))
 
     def all_reduce_scalars(self, tensors: Mapping[str, Tensor], numbers: Mapping[str, float]) -> dict[str, float]:
-        """Return the sums of both over the ranks as Python numbers, in one all-reduce and one wait for the device."""
+        """End a step by summing both over the ranks, in one all-reduce and one wait for the device.
+
+        All ranks must give the same `numbers`. The all-reduce also checks that they have reached the same collectives.
+        """
         if self.world_size == 1:
+            self.collectives.start_next_step()
             values = torch.stack(list(tensors.values())).tolist() if tensors else []
             return dict(zip(tensors, values, strict=True)) | dict(numbers)
-        chunks = [tensor.double().view(1) for tensor in tensors.values()]
-        chunks.append(torch.tensor(list(numbers.values()), dtype=torch.float64).to(self.device, non_blocking=True))
-        flat = torch.cat(chunks)
-        dist.all_reduce(flat)
-        return dict(zip([*tensors, *numbers], flat.tolist(), strict=True))
+
+        self.collectives.record("the end of the step")
+        checksum = self.collectives.checksum()
+        while True:
+            buffer = self._scalar_layout.pack(tensors, self.device, [checksum, checksum**2, *numbers.values()])
+            dist.all_reduce(buffer)
+            checksums, squared_checksums, *values = buffer.tolist()
+            if checksums**2 != self.world_size * squared_checksums:  # The variance is 0 only if all are equal.
+                raise RunError(self._describe_different_collectives())
+            totals = self._scalar_layout.unpack_scalars(values[len(numbers) :])
+            if totals is not None:
+                self.collectives.start_next_step()
+                return totals | dict(zip(numbers, values, strict=False))
+            self._scalar_layout.extend(self.all_gather_object(specs_of(tensors)))
+
+    def _describe_different_collectives(self) -> str:
+        _, log = self.collectives.current
+        logs = self.all_gather_object(log)
+        mismatches = [describe_mismatch(0, logs[0], rank, other_log) for rank, other_log in enumerate(logs)]
+        return next(filter(None, mismatches))
 
     def all_gather_object(self, value: T) -> list[T]:
         """Return every rank's `value`, in the order of the ranks."""

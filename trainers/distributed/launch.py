@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -96,13 +97,10 @@ def processes_to_start(requested: int | None) -> int:
 def _processes_asked_of_accelerate() -> int:
     """Return the number of processes that this one's parent, `accelerate launch`, was told to start."""
     from accelerate.commands.config import default_config_file, load_config_from_file
-    from accelerate.commands.launch import launch_command_parser
 
-    words = psutil.Process(os.getppid()).cmdline()
-    positions = [index for index, word in enumerate(words) if word.removesuffix(".py").endswith("launch")]
-    if not positions:
+    flags = _flags_of_accelerate_launch()
+    if flags is None:
         raise UsageError("This launch started only one process. Use `anyrank train --processes N` instead.")
-    flags, _ = launch_command_parser().parse_known_args(words[positions[0] + 1 :])
 
     config = None
     if flags.config_file or (not flags.cpu and Path(default_config_file).is_file()):
@@ -114,6 +112,37 @@ def _processes_asked_of_accelerate() -> int:
             "`distributed_type: MULTI_GPU` with `use_cpu: false`. Both work on machines without GPUs."
         )
     return flags.num_processes or getattr(config, "num_processes", 1)
+
+
+def require_same_accumulation(accumulation_steps: int) -> None:
+    """`accelerate launch --gradient_accumulation_steps` is meant for DeepSpeed, and does not reach a script."""
+    if not under_launcher() or not any(word.startswith("--gradient") for word in _parent_command()):
+        return
+    asked = getattr(_flags_of_accelerate_launch(), "gradient_accumulation_steps", None)
+    if asked not in (None, 1, accumulation_steps):
+        raise UsageError(
+            f"Accelerate's own --gradient_accumulation_steps {asked} would be ignored. Give --accumulate {asked} after "
+            "the script's name instead. It splits --batch-size, which is the global batch, and does not multiply it."
+        )
+
+
+def _flags_of_accelerate_launch() -> Namespace | None:
+    """Return the flags of this process's parent, if that is `accelerate launch`."""
+    from accelerate.commands.launch import launch_command_parser
+
+    words = _parent_command()
+    positions = [index for index, word in enumerate(words) if word.removesuffix(".py").endswith("launch")]
+    if not positions:
+        return None
+    flags, _ = launch_command_parser().parse_known_args(words[positions[0] + 1 :])
+    return flags
+
+
+def _parent_command() -> list[str]:
+    try:
+        return psutil.Process(os.getppid()).cmdline()
+    except psutil.Error:
+        return []
 
 
 def _int_from_env(*variables: str, default: int) -> int:

@@ -22,6 +22,7 @@ from .signals import preserve_signal_handlers
 # The numbers of two of glibc's settings, from malloc.h.
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
+OMP_PAUSE_SOFT = 1  # From omp.h.
 
 
 def threads_per_process(requested: int | None = None) -> int:
@@ -45,10 +46,18 @@ def threads_per_process(requested: int | None = None) -> int:
 
 def configure_process(threads: int) -> None:
     os.environ["OMP_NUM_THREADS"] = str(threads)
-    torch.set_flush_denormal(True)  # Weights that decay towards zero would halve a CPU's speed.
+    _set_flush_denormal(True)  # Weights that decay towards zero would halve a CPU's speed.
     torch.set_num_threads(threads)
     # In channels_last, a one-channel convolution's gradient has other strides than DDP expects, but the same layout.
     warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+
+
+def _set_flush_denormal(enabled: bool) -> None:
+    """This is a setting of each thread. OpenMP's threads are ended, so that new ones inherit it from this one."""
+    torch.set_flush_denormal(enabled)
+    if not parse_flag_from_env("FORK_LAUNCHED"):  # A forked process would wait for threads that it does not have.
+        with suppress(AttributeError, OSError, TypeError):
+            ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_SOFT)
 
 
 def keep_freed_memory() -> None:
@@ -86,13 +95,14 @@ def preserve_process_state() -> Iterator[None]:
 @contextmanager
 def _preserve_torch_settings() -> Iterator[None]:
     threads = torch.get_num_threads()
+    flushes_denormals = sys.float_info.min / 2 == 0
     omp_num_threads = os.environ.get("OMP_NUM_THREADS")
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), warnings.catch_warnings():
             yield
     finally:
         torch.set_num_threads(threads)
-        torch.set_flush_denormal(False)
+        _set_flush_denormal(flushes_denormals)
         if omp_num_threads is None:
             os.environ.pop("OMP_NUM_THREADS", None)
         else:

@@ -2,10 +2,11 @@
 
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from multiprocessing import parent_process
 from types import FrameType
 
@@ -50,6 +51,29 @@ def preserve_signal_handlers() -> Iterator[None]:
 
 
 @contextmanager
+def watch_signals() -> Iterator[Callable[[], bytes]]:
+    """Yield a function that returns the numbers of the signals that have arrived since its last call.
+
+    Python runs a handler only when the main thread is free, and not while it waits in a collective. This function
+    learns of a signal at once, in any thread.
+    """
+    reader, writer = socket.socketpair()
+    reader.setblocking(False)
+    writer.setblocking(False)
+
+    def received() -> bytes:
+        try:
+            return reader.recv(64)
+        except OSError:
+            return b""
+
+    with reader, writer, ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False))
+        yield received
+
+
+@contextmanager
 def block_stop_signals() -> Iterator[None]:
     """Block the stop signals in this thread for a moment, so that DataLoader workers started meanwhile inherit that.
 
@@ -65,8 +89,8 @@ def block_stop_signals() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def exit_with_parent(_worker_id: int) -> None:
-    """A `worker_init_fn`. The worker exits when its rank dies, or when that rank itself sends SIGTERM."""
+def exit_with_parent() -> None:
+    """Make a DataLoader worker exit when its rank dies, or when that rank itself sends SIGTERM."""
     parent = parent_process()
 
     def wait_for_parent() -> None:

@@ -21,17 +21,19 @@ MAX_WORLD_SIZE = 8  # With more ranks, gloo's ring beats sending everything to o
 
 
 @contextmanager
-def socket_all_reduce() -> Iterator[Callable[[Tensor], object]]:
+def socket_all_reduce(*, is_single_machine: bool) -> Iterator[Callable[[Tensor], object]]:
     """Yield a function that sums a contiguous tensor over the ranks, in place. All ranks must enter together.
 
-    It is torch's own all-reduce unless every rank can reach a socket in rank 0's temporary folder.
+    It is gloo's own all-reduce unless every rank can reach a socket in rank 0's temporary folder.
     """
-    if dist.get_world_size() > MAX_WORLD_SIZE or not hasattr(socket, "AF_UNIX"):
-        yield dist.all_reduce
-        return
     with ExitStack() as stack:
-        peers = _connect(stack)
-        yield partial(_all_reduce, peers) if peers else dist.all_reduce
+        can_connect = is_single_machine and dist.get_world_size() <= MAX_WORLD_SIZE and hasattr(socket, "AF_UNIX")
+        peers = _connect(stack) if can_connect else []
+        if peers:
+            yield partial(_all_reduce, peers)
+        else:
+            # In a group of its own, it cannot meet DDP's all-reduce if the ranks take different branches.
+            yield partial(dist.all_reduce, group=dist.new_group())
 
 
 def _connect(stack: ExitStack) -> list[socket.socket]:

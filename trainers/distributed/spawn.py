@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import psutil
+
 from ..metrics.console import can_show_progress_bar
 from .signals import STOP_SIGNALS, handle_stop_signals, preserve_signal_handlers
 
@@ -88,6 +90,10 @@ def _output_relay(processes: Sequence[Process]) -> Iterator[Callable[[], object]
             pass
 
 
+def _may_exit_by_itself(process: Process) -> bool:
+    return process.poll() is None and psutil.Process(process.pid).status() != psutil.STATUS_STOPPED
+
+
 def _wait_for_exit(processes: Sequence[Process], relay_output: Callable[[], object]) -> int:
     while True:
         statuses = [process.poll() for process in processes]
@@ -102,7 +108,7 @@ def _wait_for_exit(processes: Sequence[Process], relay_output: Callable[[], obje
     if status < 0:
         print(f"anyrank: rank {rank} was ended by {signal.Signals(-status).name}.", file=sys.stderr)
     deadline = time.monotonic() + GRACE_SECONDS
-    while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
+    while any(map(_may_exit_by_itself, processes)) and time.monotonic() < deadline:
         relay_output()
 
     if status > 0:

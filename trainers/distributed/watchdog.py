@@ -1,43 +1,41 @@
-"""When anything goes wrong on any rank, the whole job ends within seconds, and the first cause is reported once.
+"""When anything goes wrong on any rank, the whole job ends within seconds, and each machine is told the cause once.
 
 A rank that waits in a collective cannot notice anything, so each rank has a watchdog thread. These threads talk
-through the key-value store of the process group's rendezvous.
+through the store of the process group's rendezvous. Each also counts time by itself, so that it can end its rank
+when the store no longer answers.
 """
 
 import json
 import math
 import os
-import re
+import signal
 import socket
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable
-from contextlib import suppress
-from datetime import timedelta
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import psutil
-import torch
 import torch.distributed as dist
 
-from ..errors import RunError
-from ..findings import is_user_frame
+from .collective_log import Entry, describe_mismatch
 from .context import DistributedContext
+from .failures import USE_LESS_MEMORY, explain_exception, is_lost_contact, main_thread_location
 from .launch import is_alive
+from .signals import watch_signals
+from .store import REPLY_SECONDS, Store, StoreUnreachable
 
 POLL_SECONDS = 0.25
-USE_LESS_MEMORY = (
-    "Raise --accumulate, lower --batch-size or --workers, use --recompute or --precision bf16, or add processes."
-)
-LOST_CONTACT = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError")
-LIBRARY_FILE = re.compile(r"[/\\](torch|accelerate)[/\\]|python[\d.]+[/\\](?!site-packages)")
+COMPARE_COLLECTIVES_SECONDS = 1  # A rank that has made no progress for so long compares its collectives with another's.
+MIN_SILENCE_SECONDS = 5  # However short --timeout is, a busy machine may leave a watchdog silent for so long.
+SIGTERM_GRACE_SECONDS = 10  # After SIGTERM, a rank waits at least so long for its step to end.
 
 
 class Watchdog:
-    """A context that turns every failure into an exit status, and into a message that one rank reports.
+    """A context that turns every failure into an exit status and a message.
 
     With `in_process`, the job runs inside a user's program. The exception that caused the failure is then raised
     instead. If there is only one rank, a stall is also tolerated, since it may be a debugger.
@@ -52,41 +50,68 @@ class Watchdog:
         in_process: bool,
     ) -> None:
         self.distributed = distributed
+        self.rank = distributed.rank
+        self.next_rank = (distributed.rank + 1) % distributed.world_size  # Each watchdog looks after one other rank.
         self.report_failure = report_failure
         self.in_process = in_process
         self.timeout = math.inf if in_process and distributed.world_size == 1 else timeout
         self.on_failure: Callable[[str], None] = lambda _message: None  # This runs on every rank before it exits.
 
-        self._idle_seconds: float | None = None
+        # These durations are counted in polls and not read from a clock, so that a suspended job does not seem stalled.
+        self._idle_seconds: float | None = None  # Since the latest heartbeat of the main thread.
+        self._longest_idle_seconds = 0.0
+        self._silent_seconds = 0.0  # Since the latest sign of life from the next rank's watchdog.
+        self._seconds_since_sigterm: float | None = None
+        self._next_ranks_pulse = 0
+        self._is_saving = False
+
         self._closed = threading.Event()
         self._failing = threading.Lock()
         self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._store = _connect_to_store(timeout) if distributed.world_size > 1 else dist.HashStore()
+        self._cleanup = ExitStack()
+        self._store = Store(distributed.world_size)
         self._local_ranks = _find_local_ranks(distributed)
 
     def heartbeat(self) -> None:
         """Note that the job has made progress. The timeout applies from the first heartbeat on."""
+        self._longest_idle_seconds = max(self._longest_idle_seconds, self._idle_seconds or 0.0)
         self._idle_seconds = 0.0
 
     def disable_timeout(self) -> None:
         self._idle_seconds = None
 
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Inside this context, SIGTERM does not cut the job short. All ranks must enter it together."""
+        self._is_saving = True
+        yield
+        self.distributed.barrier()
+        self.heartbeat()
+        self._is_saving = False
+
     def __enter__(self) -> Self:
+        self._received_signals = self._cleanup.enter_context(watch_signals())
+        self._cleanup.callback(self._store.close)
         self._thread.start()
         return self
 
     def __exit__(self, _type: Any, error: BaseException | None, _traceback: TracebackType | None) -> None:
-        if error is None:
-            try:
-                self._close()
-                return
-            except BaseException as late_error:
-                error = late_error
-        status, message = self._explain(error)
-        if self.in_process and self._claim_first_failure(status, message):
-            self.on_failure(message)
-            raise error
-        self._fail(status, message)
+        with self._cleanup:
+            if error is None:
+                try:
+                    self._close()
+                    return
+                except BaseException as late_error:
+                    error = late_error
+            has_peers = self.distributed.world_size > 1
+            if has_peers and is_lost_contact(error):
+                time.sleep(6 * POLL_SECONDS)  # This is only a consequence, so let the cause be reported first.
+            status, message = explain_exception(error, self.rank if has_peers else None)
+            if self.in_process and self._claim_first_failure(status, message):
+                self._thread.join()
+                self.on_failure(message)
+                raise error
+            self._fail(status, message)
 
     def _close(self) -> None:
         """No rank may exit while another's watchdog would still take that for a crash.
@@ -99,55 +124,85 @@ class Watchdog:
         self._thread.join()
         self.distributed.barrier()
 
-    def _explain(self, error: BaseException) -> tuple[int, str]:
-        """Return the exit status and the message for an exception on this rank."""
-        rank = self.distributed.rank
-        has_peers = self.distributed.world_size > 1
-        on_rank = f" on rank {rank}" if has_peers else ""
-        if isinstance(error, RunError):
-            return error.status, str(error)
-        if isinstance(error, KeyboardInterrupt):
-            return 130, "Interrupted."
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
-            return 1, f"Out of memory{on_rank}. {USE_LESS_MEMORY}\n{error}"
-        if has_peers and isinstance(error, RuntimeError | ConnectionError) and LOST_CONTACT.search(str(error)):
-            time.sleep(6 * POLL_SECONDS)  # This is only a consequence, so let the cause be reported first.
-            return 1, f"Rank {rank} lost contact with another, which has died or been cut off."
-        return 1, f"Training failed{on_rank}.\n{_format_user_traceback(error)}"
-
     def _watch(self) -> None:
         while not self._closed.wait(POLL_SECONDS):
             for rank, process in self._local_ranks.items():
                 if not is_alive(process):
                     self._fail(1, f"Rank {rank} died. If the system killed it for want of memory: {USE_LESS_MEMORY}")
+            self._count(POLL_SECONDS)
+            silent_rank = self.next_rank
             try:
                 self._poll_store()
+            except StoreUnreachable:
+                self._count(REPLY_SECONDS)
+                silent_rank = 0
             except dist.DistError:
                 self._fail(1, "Lost contact with rank 0's machine or process, which has died or stalled.")
 
+            if self._silent_seconds > max(self.timeout, MIN_SILENCE_SECONDS) + 1:
+                self._fail(
+                    1,
+                    f"No progress for {self.timeout:g} s (--timeout): rank {silent_rank} does not answer. "
+                    "Its process is stopped, or its machine is cut off.",
+                )
+            if self._has_waited_too_long_after_sigterm():
+                self._fail(
+                    128 + signal.SIGTERM,
+                    f"Rank {self.rank} received SIGTERM, but is stuck at {main_thread_location()}, so nothing more "
+                    "was saved. The run can resume from its last checkpoint.",
+                )
+
+    def _count(self, seconds: float) -> None:
+        self._silent_seconds += seconds
+        idle_seconds = self._idle_seconds
+        if idle_seconds is not None:
+            self._idle_seconds = idle_seconds + seconds
+        if self._seconds_since_sigterm is not None:
+            self._seconds_since_sigterm += seconds
+        elif signal.SIGTERM in self._received_signals():
+            self._seconds_since_sigterm = 0.0
+
+    def _has_waited_too_long_after_sigterm(self) -> bool:
+        if self._seconds_since_sigterm is None:
+            return False
+        if self._silent_seconds > MIN_SILENCE_SECONDS:  # The step cannot end, since another rank is gone.
+            return self._seconds_since_sigterm > 1
+        waited = min(self._seconds_since_sigterm, self._idle_seconds or 0.0)
+        return not self._is_saving and waited > max(SIGTERM_GRACE_SECONDS, 2 * self._longest_idle_seconds)
+
     def _poll_store(self) -> None:
-        if self._store.check(["failure"]) and not self._closed.is_set():
+        self._store.add(f"pulse/{self.rank}", 1)
+        pulse = self._store.add(f"pulse/{self.next_rank}", 0)
+        if pulse != self._next_ranks_pulse:
+            self._next_ranks_pulse = pulse
+            self._silent_seconds = 0.0
+
+        if self._store.get("failure") and not self._closed.is_set():
             self._fail(1, "")  # The status and the message come from the store.
-        if self._store.check(["stalled"]):
-            self._store.set(f"location/{self.distributed.rank}", _main_thread_location())
+        idle_seconds = self._idle_seconds or 0.0
+        if idle_seconds >= COMPARE_COLLECTIVES_SECONDS and self.distributed.world_size > 1:
+            self._compare_collectives()
+        if idle_seconds > self.timeout:
+            self._store.set("stalled", "yes")
+        if self._store.get("stalled"):
+            self._store.set(f"location/{self.rank}", main_thread_location())
             time.sleep(4 * POLL_SECONDS)  # The other ranks need a moment to store theirs.
             self._fail(1, self._describe_stall())
 
-        # Idle time is counted in polls and not read from a clock, so that a suspended job does not seem stalled.
-        idle_seconds = self._idle_seconds
-        if idle_seconds is not None:
-            self._idle_seconds = idle_seconds + POLL_SECONDS
-            if idle_seconds > self.timeout:
-                self._store.set("stalled", "yes")
+    def _compare_collectives(self) -> None:
+        step, log = self.distributed.collectives.current
+        self._store.set(f"collectives/{self.rank}", json.dumps([step, list(log)]))
+        other_step, other_log = json.loads(self._store.get(f"collectives/{self.next_rank}") or "[null, []]")
+        if other_step == step:
+            mismatch = describe_mismatch(self.rank, log, self.next_rank, [Entry(*entry) for entry in other_log])
+            if mismatch:
+                self._fail(1, mismatch)
 
     def _describe_stall(self) -> str:
         lines = [f"No progress for {self.timeout:g} s. If a step may take that long, raise --timeout."]
         for rank in range(self.distributed.world_size):
-            key = f"location/{rank}"
-            if self._store.check([key]):
-                lines.append(f"  rank {rank} is at {self._store.get(key).decode()}")
-            else:
-                lines.append(f"  rank {rank} does not answer")
+            location = self._store.get(f"location/{rank}")
+            lines.append(f"  rank {rank} is at {location}" if location else f"  rank {rank} does not answer")
         return "\n".join(lines)
 
     def _claim_first_failure(self, status: int, message: str) -> bool:
@@ -156,18 +211,20 @@ class Watchdog:
             is_first = self._store.add("failures", 1) == 1
             if is_first:
                 self._closed.set()  # Otherwise this rank's own watchdog would take the news for another rank's.
-                self._store.set("failure", json.dumps([status, message]))
+                self._store.set("failure", json.dumps([status, message, self.rank]))
             return is_first
-        except dist.DistError:  # The store has gone with rank 0, so rank 1 reports.
-            return self.distributed.rank == 1
+        except (StoreUnreachable, dist.DistError):
+            return False
 
     def _fail(self, status: int, message: str) -> NoReturn:
         self._failing.acquire()  # This is never released: a second thread that fails waits here for the exit.
-        is_first = self._claim_first_failure(status, message)
-        with suppress(dist.DistError):
-            status, message = json.loads(self._store.get("failure"))
+        self._claim_first_failure(status, message)
+        try:
+            status, message, first_rank = self._read_first_failure()
+        except (StoreUnreachable, dist.DistError):  # The store has gone with rank 0.
+            first_rank = None
         with suppress(OSError):
-            if is_first:
+            if self._reports_for_its_machine(first_rank):
                 self.report_failure(message)
             sys.stdout.flush()
 
@@ -178,12 +235,21 @@ class Watchdog:
         cleanup.join(timeout=4)
         os._exit(status)  # An orderly exit would wait for collectives that can never finish.
 
+    def _read_first_failure(self) -> tuple[int, str, int]:
+        for _ in range(20):  # The first rank to fail may be just about to store its message.
+            failure = self._store.get("failure")
+            if failure:
+                return json.loads(failure)
+            time.sleep(0.05)
+        raise StoreUnreachable
 
-def _connect_to_store(timeout: float) -> dist.Store:
-    address = os.environ["MASTER_ADDR"]
-    port = int(os.environ["MASTER_PORT"])
-    store = dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=timeout + 10))
-    return dist.PrefixStore(f"anyrank/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    def _reports_for_its_machine(self, first_rank: int | None) -> bool:
+        """The rank that failed first prints the message. On other machines, the lowest rank that can does."""
+        if first_rank in self._local_ranks:
+            return self.rank == first_rank
+        has_lost_rank_0 = first_rank is None
+        able = [rank for rank in self._local_ranks if rank != 0 or not has_lost_rank_0]
+        return self.rank == min(able, default=0)
 
 
 def _find_local_ranks(distributed: DistributedContext) -> dict[int, psutil.Process]:
@@ -194,19 +260,3 @@ def _find_local_ranks(distributed: DistributedContext) -> dict[int, psutil.Proce
         if their_launcher == launcher:
             processes[rank] = psutil.Process(pid)
     return processes
-
-
-def _format_user_traceback(error: BaseException) -> str:
-    """Format a traceback from the first line of the user's code on. The way there through the loop is left out."""
-    start = error.__traceback__
-    while start and not is_user_frame(start.tb_frame):
-        start = start.tb_next
-    return "".join(traceback.format_exception(type(error), error, start or error.__traceback__)).rstrip()
-
-
-def _main_thread_location() -> str:
-    """Return the innermost line that the main thread is at, outside of torch, Accelerate and Python itself."""
-    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    outside_libraries = [frame for frame in frames if not LIBRARY_FILE.search(frame.filename)]
-    frame = (outside_libraries or frames)[-1]
-    return f"{frame.filename}:{frame.lineno} in {frame.name}"

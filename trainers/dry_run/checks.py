@@ -1,17 +1,17 @@
 """The checks of the dry run. Most of them run a batch whole and in two halves, and compare the results."""
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 
-import torch
-
-from ..errors import RecipeWarning, RunError, UsageError
+from ..batching.dataset_state import own_generators
+from ..checkpoint.python_state import fingerprint
+from ..errors import RunError, UsageError
 from ..findings import Finding, error_location
-from ..invariance.random_ops import PerSampleRNGMode, RandomOp
+from ..invariance.random_ops import RandomOp
 from ..invariance.terms import Sums, add_to
-from ..recipe import CoupledLoss, Recipe, all_phases
+from ..recipe import CoupledLoss, all_phases
 from . import diagnose
-from .runner import FIRST_HALF, SECOND_HALF, WHOLE, DryRunner, RecipeCall, recipe_calls
+from .runner import DryRunner, RecipeCall, recipe_calls
 from .snapshot import Attribute, Snapshot
 from .tracing import BranchCoverage, TensorTrace
 
@@ -20,9 +20,8 @@ MAX_SEEDS_TRIED = 24
 MAX_SEEDS_CHECKED = 8
 
 
-def dry_run(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> PerSampleRNGMode:
-    """Warn of each finding, and return what was learned about the random ops. Every rank learns the same."""
-    runner = DryRunner(recipe, device, dtype)
+def dry_run(runner: DryRunner) -> list[Finding]:
+    """Return the findings, and teach the runner's `rng_mode` the recipe's random ops. Every rank learns the same."""
     findings: list[Finding] = []
     try:
         findings.extend(run_checks(runner))
@@ -33,9 +32,7 @@ def dry_run(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> PerSamp
         findings.append(
             Finding("crash", error_location(error), problem, "The run may depend on the number of processes.")
         )
-    for finding in findings:
-        warnings.warn(str(finding), RecipeWarning, stacklevel=1)
-    return runner.rng_mode
+    return findings
 
 
 def run_checks(runner: DryRunner) -> Iterator[Finding]:
@@ -45,7 +42,7 @@ def run_checks(runner: DryRunner) -> Iterator[Finding]:
         for call in recipe_calls(runner.recipe):
             for seed in _learn_random_ops(runner, call):
                 runner.seed = seed
-                for finding in _check_call(runner, call):
+                for finding in check_call(runner, call):
                     if (finding.kind, finding.location) not in reported:
                         reported.add((finding.kind, finding.location))
                         yield finding
@@ -78,21 +75,27 @@ def _learn_random_ops(runner: DryRunner, call: RecipeCall) -> list[int]:
     return seeds[:MAX_SEEDS_CHECKED]
 
 
-def _check_call(runner: DryRunner, call: RecipeCall) -> Iterator[Finding]:
+def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[str] | None = None) -> Iterator[Finding]:
+    """With `confirmed_sums`, a difference in any other sum is taken for rounding."""
     for op in runner.rng_mode.unkeyed_ops:
         yield diagnose.unkeyed_randomness(op.location)
 
     # Do the same samples load the same way twice?
-    if runner.differences(runner.inputs(call, WHOLE), runner.inputs(call, WHOLE)):
-        yield diagnose.unrepeatable_data(call)
+    inputs = runner.inputs(call, runner.whole)
+    generators = own_generators(call.dataset)
+    states = {path: fingerprint(generator) for path, generator in generators.items()}
+    inputs_differ = runner.differences(inputs, runner.inputs(call, runner.whole))
+    used_generators = [path for path, generator in generators.items() if fingerprint(generator) != states[path]]
+    if inputs_differ or used_generators:
+        yield diagnose.unrepeatable_data(call, used_generators)
         return
 
     # Does the same batch give the same result twice?
-    whole = runner.run(call, WHOLE, backward=True)
+    whole = runner.run(call, runner.whole, backward=True)
     state_after_whole = Snapshot(runner.model)
     changed_by_forward = runner.initial_state.changed()
     trace = TensorTrace(runner.dtype)
-    if runner.differences(whole, runner.run(call, WHOLE, tracer=trace)):
+    if runner.differences(whole, runner.run(call, runner.whole, tracer=trace)):
         yield diagnose.unrepeatable_result(runner, call, trace)
         return
 
@@ -102,6 +105,8 @@ def _check_call(runner: DryRunner, call: RecipeCall) -> Iterator[Finding]:
 
     # Do the two halves add up to the whole?
     different_sums = _changed_by_splitting(runner, call, whole)
+    if confirmed_sums is not None:
+        different_sums = [name for name in different_sums if name in confirmed_sums]
     depends_on_data = set(state_after_whole.changed())
     if different_sums and not runner.rng_mode.unkeyed_ops and not _explained_by_repeats(runner, call):
         yield diagnose.coupling(runner, call, different_sums[0])
@@ -124,8 +129,8 @@ def _check_call(runner: DryRunner, call: RecipeCall) -> Iterator[Finding]:
 
 
 def _changed_by_splitting(runner: DryRunner, call: RecipeCall, whole: Sums) -> list[str]:
-    halves = runner.run(call, FIRST_HALF, backward=True)
-    add_to(halves, runner.run(call, SECOND_HALF, backward=True))
+    halves = runner.run(call, runner.first_half, backward=True)
+    add_to(halves, runner.run(call, runner.second_half, backward=True))
     return runner.differences(whole, halves)
 
 
@@ -133,9 +138,9 @@ def _explained_by_repeats(runner: DryRunner, call: RecipeCall) -> bool:
     """A batch axis may hold the batch several times over, for two views or for time steps. Try that, and keep it."""
     ops: list[RandomOp] = []
     with runner.rng_mode.recording(ops):
-        runner.run(call, FIRST_HALF)
-    for _ in runner.rng_mode.try_repeats(ops, len(FIRST_HALF)):
-        whole = runner.run(call, WHOLE, backward=True)
+        runner.run(call, runner.first_half)
+    for _ in runner.rng_mode.try_repeats(ops, len(runner.first_half)):
+        whole = runner.run(call, runner.whole, backward=True)
         if not _changed_by_splitting(runner, call, whole):
             return True
     return False
@@ -143,8 +148,8 @@ def _explained_by_repeats(runner: DryRunner, call: RecipeCall) -> bool:
 
 def _affects_next_batch(runner: DryRunner, call: RecipeCall, attribute: Attribute) -> bool:
     """Whether what one batch leaves in `attribute` changes the result of the next, of the same size or another."""
-    previous_batch = WHOLE[: len(SECOND_HALF)]
-    for samples in (SECOND_HALF, FIRST_HALF):
+    previous_batch = runner.whole[: len(runner.second_half)]
+    for samples in (runner.second_half, runner.first_half):
         expected = runner.run(call, samples)
         runner.run(call, previous_batch)
         same_kind = [other for other in runner.initial_state.changed() if other.kind == attribute.kind]
@@ -162,11 +167,15 @@ def _require_monitored_score(runner: DryRunner) -> None:
     if not recipe.val or recipe.monitor in ("loss", None):
         return
     if recipe.summarize or recipe.probe or isinstance(all_phases(recipe)[-1].loss, CoupledLoss):
-        return  # These add scores that the dry run does not compute.
+        return  # These add scores that the dry run does not compute. The trainer checks after the first epoch.
 
-    names: set[str] = set()
-    for call in recipe_calls(recipe):
-        if not call.training:
-            names.update(runner.run(call, FIRST_HALF))
+    names_by_batch = set()
+    for samples in (runner.first_half, runner.second_half, runner.whole[:1]):
+        evaluation_calls = [call for call in recipe_calls(recipe) if not call.training]
+        with suppress(Exception):  # That a single sample fails is another finding.
+            names_by_batch.add(frozenset(name for call in evaluation_calls for name in runner.run(call, samples)))
+    if len(names_by_batch) != 1:
+        return  # The names depend on the samples, so the score may belong to a rare class.
+    (names,) = names_by_batch
     if recipe.monitor not in names:
         raise UsageError(f"The recipe monitors {recipe.monitor!r}, but its scores are {', '.join(sorted(names))}.")

@@ -1,12 +1,15 @@
 """For each fault that the dry run finds: the line that causes it, and what to tell the user."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import nn
 from torch.utils.data import Subset
 
 from ..findings import Finding, SourceLocation, attribute_location, definition_location, error_location
+from ..introspection import is_user_class
 from ..invariance.random_ops import DROPOUT_FUNCTIONS, USE_KEYS
-from .runner import FIRST_HALF, SECOND_HALF, WHOLE, DryRunner, RecipeCall
+from .runner import DryRunner, RecipeCall
 from .snapshot import Attribute
 from .tracing import BranchCoverage, TensorTrace, comparable_host_rng_state
 
@@ -21,22 +24,28 @@ def unkeyed_randomness(location: SourceLocation | None) -> Finding:
 
 def unrepeatable_result(runner: DryRunner, call: RecipeCall, trace: TensorTrace) -> Finding:
     second_trace = TensorTrace(runner.dtype)
-    runner.run(call, WHOLE, tracer=second_trace)
+    runner.run(call, runner.whole, tracer=second_trace)
     problem = (
         "The same batch gives another result here each time, through a generator of its own or a global that "
-        "changes. Each process has its own, and no checkpoint holds it."
+        "changes. Each process has its own."
     )
     fix = f"Keep a counter in the model, with register_buffer. For noise: {USE_KEYS}"
     return Finding("randomness or state", trace.first_difference(second_trace), problem, fix)
 
 
-def unrepeatable_data(call: RecipeCall) -> Finding:
+def unrepeatable_data(call: RecipeCall, generators: Sequence[str]) -> Finding:
+    """`generators` are the paths of the dataset's own generators that loading a sample has drawn from."""
     dataset = call.dataset
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    problem = "The same sample loads differently each time, so the run depends on processes and workers."
-    fix = "Draw from the global generators of torch, NumPy or `random`, which are seeded for each sample."
-    return Finding("randomness", definition_location(type(dataset).__getitem__), problem, fix)
+    cause = f", through {' and '.join(generators)}" if generators else ""
+    problem = f"The same sample loads differently each time{cause}, so the run depends on processes, workers and stops."
+    fix = (
+        "Draw from the global generators of torch, NumPy or `random`, which are seeded for each sample. Or seed your "
+        "own in `__getitem__`, with random.getrandbits(32)."
+    )
+    location = definition_location(type(dataset).__getitem__) if is_user_class(type(dataset)) else None
+    return Finding("randomness", location, problem, fix)
 
 
 def weighted_mean(location: SourceLocation) -> Finding:
@@ -64,14 +73,14 @@ def carried_state(model: nn.Module, attribute: Attribute) -> Finding:
         fix = "Learn it with an anyrank.LocalRule. For running statistics use BatchNorm, and turn off a layer's own."
     else:
         problem = (
-            f"{name} carries state from one batch into the next. Each process has its own, and no checkpoint holds "
-            "it, so the run depends on the number of processes and on stops."
+            f"{name} carries state from one batch into the next. Each process has its own, so the run may depend on "
+            "the number of processes."
         )
         fix = "Start it afresh inside `forward`, time loop included. A counter belongs in register_buffer."
-    return Finding("state", _state_location(model, path.split(".")), problem, fix)
+    return Finding("state", state_location(model, path.split(".")), problem, fix)
 
 
-def _state_location(model: nn.Module, path: list[str]) -> SourceLocation | None:
+def state_location(model: nn.Module, path: list[str]) -> SourceLocation | None:
     """Return where the user's code changes the attribute at `path`, or else where it builds the module that has it."""
     owners = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
     for owner in reversed(owners):
@@ -87,14 +96,16 @@ def _state_location(model: nn.Module, path: list[str]) -> SourceLocation | None:
 
 def coupling(runner: DryRunner, call: RecipeCall, name: str) -> Finding:
     """Explain why the sum called `name` changes when a batch is split."""
-    first = runner.inputs(call, FIRST_HALF)
-    second = runner.inputs(call, SECOND_HALF)
+    first = runner.inputs(call, runner.first_half)
+    second = runner.inputs(call, runner.second_half)
     is_padded = any(first[key].shape[1:] != second[key].shape[1:] for key in first.keys() & second.keys())
 
     # The cause may be the collate function.
     if runner.recipe.collate and not is_padded:
-        whole = runner.inputs(call, WHOLE)
-        joined = {key: torch.cat([first[key], second[key]]) for key in whole if whole[key].shape[:1] == (len(WHOLE),)}
+        whole = runner.inputs(call, runner.whole)
+        joined = {
+            key: torch.cat([first[key], second[key]]) for key in whole if whole[key].shape[:1] == (len(runner.whole),)
+        }
         if runner.differences(joined, whole):
             problem = (
                 "The collate draws random numbers or mixes samples, so batches change with the number of processes."
@@ -104,14 +115,16 @@ def coupling(runner: DryRunner, call: RecipeCall, name: str) -> Finding:
 
     # It may be NumPy or `random`, if a larger batch draws more numbers from them.
     coverage = BranchCoverage()
-    runner.run(call, FIRST_HALF, tracer=coverage)
+    runner.run(call, runner.first_half, tracer=coverage)
     state_after_half = comparable_host_rng_state()
-    first_trace, second_trace, whole_trace = (_trace(runner, call, rows) for rows in (FIRST_HALF, SECOND_HALF, WHOLE))
+    first_trace, second_trace, whole_trace = (
+        _trace(runner, call, rows) for rows in (runner.first_half, runner.second_half, runner.whole)
+    )
     if coverage.host_rng_lines and state_after_half != comparable_host_rng_state():
         return unkeyed_randomness(coverage.host_rng_lines[0])
 
     # Otherwise it is the first tensor whose halves do not fit the whole.
-    first_share = len(FIRST_HALF) / len(WHOLE)
+    first_share = len(runner.first_half) / len(runner.whole)
     location, function = whole_trace.first_coupling(first_trace, second_trace, first_share, is_padded=is_padded)
     if DROPOUT_FUNCTIONS.search(function) or function.startswith(RANDOM_FUNCTIONS):
         return unkeyed_randomness(location)

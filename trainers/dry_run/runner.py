@@ -10,16 +10,18 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..batching.loader import MicroBatch, MicroBatchDataset
+from ..batching.nested import tensors_in
 from ..batching.sampler import MicroBatchSpec
 from ..errors import UsageError
 from ..invariance.batchnorm import CrossRankBatchNorm
 from ..invariance.micro_batch import MicroBatchContext
+from ..invariance.precision import evaluation_autocast, has_half_weights
 from ..invariance.random_ops import PerSampleRNGMode
-from ..invariance.terms import Sums, per_sample_terms, sum_terms
+from ..invariance.terms import NO_GRADIENT, Sums, per_sample_terms, sum_terms
 from ..recipe import CoupledLoss, Phase, Recipe, RecipeFunction, all_phases
 from .snapshot import Snapshot
 
-# The dry run's batch, and its two halves. Each number stands for one sample.
+# Before training, the batch has five samples. Each number stands for one of them.
 WHOLE = (0, 1, 2, 3, 4)
 FIRST_HALF = (0, 1)
 SECOND_HALF = (2, 3, 4)
@@ -64,44 +66,88 @@ def _training_call(phase: Phase, dataset: Any) -> RecipeCall:
 
 
 class DryRunner:
-    def __init__(self, recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        device: torch.device,
+        dtype: torch.dtype,
+        rng_mode: PerSampleRNGMode | None = None,
+        autocast_dtype: torch.dtype | None = None,
+    ) -> None:
+        """It runs in full precision. Only a model with half-precision weights may need the run's `autocast_dtype`."""
         self.recipe = recipe
         self.model = recipe.model
         self.device = device
         self.dtype = dtype
-        self.seed = 0
-        self.rng_mode = PerSampleRNGMode()
+        self.rng_mode = rng_mode or PerSampleRNGMode()
         self.context = MicroBatchContext(recipe, _PerSampleNorm(), self.rng_mode)
+        self.has_half_weights = has_half_weights(self.model)
+        self.autocast_dtype = autocast_dtype if self.has_half_weights else None
+
+        self.seed = 0
+        self.whole: tuple[int, ...] = WHOLE
+        self.first_half: tuple[int, ...] = FIRST_HALF
+        self.second_half: tuple[int, ...] = SECOND_HALF
+        self._may_backward = True
+        self._indices: Sequence[int] | None = None
+        self._datasets: dict[int, MicroBatchDataset] = {}
+
+    def use_samples(self, indices: Sequence[int], seed: int) -> None:
+        """During training, run the samples at these indices of the dataset in place of the usual five.
+
+        Only their forward pass runs. DDP would take a backward pass for a part of the coming step.
+        """
+        self._may_backward = False
+        self._indices = indices
+        self.seed = seed
+        self.whole = tuple(range(len(indices)))
+        self.first_half = self.whole[: len(indices) // 2]
+        self.second_half = self.whole[len(indices) // 2 :]
+
+    @contextmanager
+    def replacing_batch_norm(self) -> Iterator[None]:
+        """Run the recipe inside this context."""
+        allow_tf32 = torch.backends.cudnn.allow_tf32
+        torch.backends.cudnn.allow_tf32 = False  # Its rounding would pass for a fault.
+        try:
+            with self.context.batch_norm.installed(self.model):
+                yield
+        finally:
+            torch.backends.cudnn.allow_tf32 = allow_tf32
 
     @contextmanager
     def preserving_model(self) -> Iterator[None]:
-        """Run the recipe inside this context. Afterwards, the model is as it was."""
-        allow_tf32 = torch.backends.cudnn.allow_tf32
-        torch.backends.cudnn.allow_tf32 = False  # Its rounding would pass for a fault.
-        with self.context.batch_norm.installed(self.model):
+        """Like `replacing_batch_norm`. Afterwards, the model is also as it was."""
+        with self.replacing_batch_norm():
             self.initial_state = Snapshot(self.model)
             try:
                 yield
             finally:
                 self.initial_state.restore()
-                torch.backends.cudnn.allow_tf32 = allow_tf32
 
     def fetch(self, call: RecipeCall, samples: Sequence[int]) -> MicroBatch:
-        """Load some of the dry run's samples. They lie far apart in the dataset, so that their labels differ."""
-        stride = len(call.dataset) // len(WHOLE) + 1
-        indices = [sample * stride % len(call.dataset) for sample in samples]
-        dataset = MicroBatchDataset(call.dataset, self.dtype, self.recipe.collate)
-        return dataset.fetch(MicroBatchSpec.from_indices(indices, self.seed), self.device)
+        if self._indices:
+            indices = [self._indices[sample] for sample in samples]
+        else:
+            stride = len(call.dataset) // len(WHOLE) + 1  # Samples that lie far apart have different labels.
+            indices = [sample * stride % len(call.dataset) for sample in samples]
+        if id(call.dataset) not in self._datasets:
+            self._datasets[id(call.dataset)] = MicroBatchDataset(call.dataset, self.dtype, self.recipe.collate)
+        return self._datasets[id(call.dataset)].fetch(MicroBatchSpec.from_indices(indices, self.seed), self.device)
 
     def inputs(self, call: RecipeCall, samples: Sequence[int]) -> Sums:
         """Return the tensors of those samples' batch, by their position in it."""
-        leaves = tree_leaves(self.fetch(call, samples).data)
-        return {str(number): leaf.cpu().double() for number, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+        tensors = tensors_in(self.fetch(call, samples).data)
+        return {str(number): _as_real(tensor).cpu().double() for number, tensor in enumerate(tensors)}
 
     def forward(self, call: RecipeCall, micro_batch: MicroBatch) -> Any:
         """Return what the recipe's function returns."""
         self.model.train(call.training)
-        with torch.set_grad_enabled(call.has_gradient), self.context.running(micro_batch) as data:
+        with (
+            torch.set_grad_enabled(call.has_gradient),
+            self.context.running(micro_batch) as data,
+            evaluation_autocast(self.device, self.autocast_dtype),
+        ):
             return RecipeFunction(call.function)(self.model, data, keys=micro_batch.keys)
 
     def run(
@@ -123,8 +169,10 @@ class DryRunner:
         with torch.set_grad_enabled(call.has_gradient), warnings.catch_warnings(action="ignore"):
             with tracer or nullcontext():
                 result = self.forward(call, micro_batch)
-            sums = self._sum_result(call, result, micro_batch, backward=backward and call.has_gradient)
-        return {name: value.detach().cpu().to_dense().to(self.dtype) for name, value in sums.items()}
+            sums = self._sum_result(
+                call, result, micro_batch, backward=backward and call.has_gradient and self._may_backward
+            )
+        return {name: _as_real(value.detach().cpu().to_dense()).to(self.dtype) for name, value in sums.items()}
 
     def differences(self, first: Sums, second: Sums) -> list[str]:
         """Return the names of the sums that differ by more than rounding."""
@@ -144,6 +192,8 @@ class DryRunner:
         return [name for name in first if name in second and differs(name)]
 
     def _tolerance(self, name: str) -> float:
+        if self.has_half_weights:
+            return 5e-2
         if self.dtype == torch.float64:
             return 1e-8
         # In float32, one pixel or ReLU that rounding tips over moves a score or a gradient far more than a loss.
@@ -166,16 +216,31 @@ class DryRunner:
         trainable = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
         if not trainable:
             return {}
-        if not losses.requires_grad:
-            raise UsageError("The loss has no gradient. Return the tensor itself, without .item() or .detach().")
-        losses.sum().backward()
+        if losses.requires_grad:
+            losses.sum().backward()
+        elif len(losses) == len(WHOLE) and losses.any():
+            raise UsageError(NO_GRADIENT)  # A loss of 0 may only mean that none of these samples count.
 
         gradients = {}
         for name, parameter in trainable.items():
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            gradients[GRADIENT_PREFIX + name] = gradient.to_dense().real
+            gradients[GRADIENT_PREFIX + name] = gradient.to_dense()
         self.model.zero_grad()
         return gradients
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def runs_without_error(runner: DryRunner) -> bool:
+    """Whether the recipe's first loss or rule can run on two samples."""
+    try:
+        with runner.preserving_model():
+            runner.run(recipe_calls(runner.recipe)[0], FIRST_HALF)
+    except RuntimeError:
+        return False
+    return True
 
 
 def initialize_lazy_modules(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
@@ -205,4 +270,4 @@ class _PerSampleNorm(CrossRankBatchNorm):
     """
 
     def batch_norm(self, x: Tensor, *_running: Any, weight: Any, bias: Any, **_kwargs: Any) -> Tensor:  # type: ignore[override]
-        return torch.group_norm(x, 1, weight, bias)
+        return torch.group_norm(x, 1, weight, bias) if x.numel() else x

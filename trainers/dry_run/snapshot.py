@@ -97,5 +97,11 @@ def _copy_of_leaves(value: Any) -> list[Any]:
 
 def _equal(current: Any, saved: Any) -> bool:
     if isinstance(current, Tensor) and isinstance(saved, Tensor):
-        return current.layout != torch.strided or torch.equal(current.detach().cpu(), saved)
-    return type(current) is type(saved) and current == saved
+        return current.layout != torch.strided or _has_same_values(current.detach().cpu(), saved)
+    return current is saved or (type(current) is type(saved) and current == saved)
+
+
+def _has_same_values(current: Tensor, saved: Tensor) -> bool:
+    if torch.equal(current, saved):
+        return True
+    return current.shape == saved.shape and bool(((current == saved) | (current.isnan() & saved.isnan())).all())

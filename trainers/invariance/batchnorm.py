@@ -17,8 +17,10 @@ from torch.nn.modules._functions import SyncBatchNorm
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from ..distributed.collective_log import CollectiveLog
 from ..distributed.context import DistributedContext
 from ..distributed.socket_all_reduce import socket_all_reduce
+from ..findings import user_location
 
 SYNC_BATCH_NORM_DEVICES = {"cuda"}  # Where torch's own SyncBatchNorm works.
 
@@ -30,13 +32,31 @@ def sync_batch_norm(model: nn.Module, distributed: DistributedContext) -> Iterat
     """Synchronize the model's BatchNorm layers until the context ends. All ranks must enter it together."""
     with ExitStack() as stack:
         all_reduce: AllReduce = dist.all_reduce
-        if distributed.device.type == "cpu" and distributed.is_single_machine and _batch_norm_layers(model):
-            all_reduce = stack.enter_context(socket_all_reduce())
-        yield stack.enter_context(CrossRankBatchNorm(all_reduce).installed(model))
+        if distributed.device.type == "cpu" and _batch_norm_layers(model):
+            all_reduce = stack.enter_context(socket_all_reduce(is_single_machine=distributed.is_single_machine))
+        yield stack.enter_context(CrossRankBatchNorm(all_reduce, distributed.collectives).installed(model))
 
 
-def _batch_norm_layers(model: nn.Module) -> list[_BatchNorm]:
-    return [layer for layer in model.modules() if isinstance(layer, _BatchNorm)]
+@contextmanager
+def without_torchs_sync_batch_norm(model: nn.Module) -> Iterator[None]:
+    """Turn SyncBatchNorm layers into plain ones for a while. DDP refuses that class on a CPU, and it is not needed."""
+    classes = {layer: type(layer) for layer in model.modules() if isinstance(layer, nn.SyncBatchNorm)}
+    for layer in classes:
+        layer.__class__ = _BatchNormOfAnyShape  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        for layer, cls in classes.items():
+            layer.__class__ = cls
+
+
+class _BatchNormOfAnyShape(_BatchNorm):
+    def _check_input_dim(self, input: Tensor) -> None:
+        pass
+
+
+def _batch_norm_layers(model: nn.Module) -> dict[str, _BatchNorm]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, _BatchNorm)}
 
 
 class CrossRankBatchNorm(TorchFunctionMode):
@@ -45,25 +65,25 @@ class CrossRankBatchNorm(TorchFunctionMode):
     Unlike `convert_sync_batchnorm`, this replaces no layer, so a subclass keeps its own `forward`.
     """
 
-    def __init__(self, all_reduce: AllReduce = dist.all_reduce) -> None:
+    def __init__(self, all_reduce: AllReduce = dist.all_reduce, collectives: CollectiveLog | None = None) -> None:
         super().__init__()
         self.all_reduce = all_reduce
+        self.collectives = collectives or CollectiveLog()
         self.enabled = True
         self.is_padding = False  # A padding sample must not count in the statistics.
+        self._layer_description = ""  # Of the layer that is running.
 
     @contextmanager
     def installed(self, model: nn.Module) -> Iterator[Self]:
-        layers = _batch_norm_layers(model)
-        for layer in layers:
-            vars(layer)["forward"] = partial(self._forward, layer)
-        try:
+        with ExitStack() as stack:
+            for name, layer in _batch_norm_layers(model).items():
+                forward = partial(self._forward, layer, f"the layer {name} ({type(layer).__name__})")
+                stack.enter_context(_replacing_forward(layer, forward))
             yield self
-        finally:
-            for layer in layers:
-                del vars(layer)["forward"]
 
     @torch.compiler.disable
-    def _forward(self, layer: _BatchNorm, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, layer: _BatchNorm, description: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._layer_description = description
         with self if self.enabled else nullcontext():
             return type(layer).forward(layer, *args, **kwargs)
 
@@ -86,6 +106,8 @@ class CrossRankBatchNorm(TorchFunctionMode):
     ) -> Tensor:
         """What `F.batch_norm` does in training mode, with the statistics of all ranks."""
         full_precision = torch.promote_types(x.dtype, torch.float32)
+        location = user_location()
+        self.collectives.record(self._layer_description, location)
         if x.device.type in SYNC_BATCH_NORM_DEVICES:
             args = (weight, bias, running_mean, running_var, eps, momentum, dist.group.WORLD, dist.get_world_size())
             if not self.is_padding:
@@ -99,14 +121,28 @@ class CrossRankBatchNorm(TorchFunctionMode):
         with torch.no_grad():
             mean, var, count = self._global_statistics(precise_x)
             if running_mean is not None and running_var is not None:
-                running_mean.lerp_(mean, momentum)
-                running_var.lerp_(var * count / (count - 1), momentum)
-        output = _Normalize.apply(precise_x, weight, bias, mean, var, count, eps, self.is_padding, self.all_reduce)
+                step = momentum * (count > 1).to(mean.dtype)  # Without any sample, the statistics stay as they are.
+                running_mean.lerp_(mean, step)
+                running_var.lerp_(var * count / (count - 1).clamp(min=1), step)
+
+        description = f"the backward pass of {self._layer_description}"
+        is_padding = self.is_padding
+
+        def sum_over_ranks(tensor: Tensor) -> Tensor:
+            self.collectives.record(description, location)
+            total = tensor.clone(memory_format=torch.contiguous_format)
+            self.all_reduce(total)
+            return total
+
+        output = _Normalize.apply(precise_x, weight, bias, mean, var, count, eps, is_padding, sum_over_ranks)
         return output.to(x.dtype)
 
     def _global_statistics(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return each channel's mean and biased variance over all ranks, and the number of values behind them."""
-        local_mean, local_var = torch.batch_norm_update_stats(x, None, None, 0.0)
+        if x.numel():
+            local_mean, local_var = torch.batch_norm_update_stats(x, None, None, 0.0)
+        else:  # A mask may have selected none of this rank's samples.
+            local_mean, local_var = x.new_zeros(2, x.shape[1])
         local_count = 0 if self.is_padding else x.numel() // x.shape[1]
 
         # Each rank fills its own row of a table of zeros, so the all-reduce gathers the rows.
@@ -115,7 +151,7 @@ class CrossRankBatchNorm(TorchFunctionMode):
         self.all_reduce(table)
         means, variances, counts = table
 
-        count = counts.sum(0)
+        count = counts.sum(0).clamp(min=1)
         mean = (means * counts).sum(0) / count
         var = ((variances + (means - mean).square()) * counts).sum(0) / count
         return mean, var, count
@@ -135,33 +171,93 @@ class _Normalize(torch.autograd.Function):
         count: Tensor,
         eps: float,
         is_padding: bool,
-        all_reduce: AllReduce,
+        sum_over_ranks: Callable[[Tensor], Tensor],
     ) -> Tensor:
         ctx.save_for_backward(x, torch.ones_like(mean) if weight is None else weight, mean, var, count)
         ctx.eps = eps
         ctx.is_padding = is_padding
-        ctx.all_reduce = all_reduce
+        ctx.sum_over_ranks = sum_over_ranks
         return F.batch_norm(x, mean, var, weight, bias, training=False, eps=eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, var, count = ctx.saved_tensors
-        invstd = (var + ctx.eps).rsqrt()
-        # These two are sums over this rank's samples. DDP adds them up like any other parameter's gradient.
-        _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
-            grad, x, weight, None, None, mean, invstd, True, ctx.eps, [False, True, True]
-        )
-
-        grad_x = None
-        if ctx.needs_input_grad[0]:
-            # grad_x = scale * (grad - mean(grad) - x_hat * mean(grad * x_hat)), with both means over all ranks.
-            sums = torch.stack([grad_weight, grad_bias])
-            ctx.all_reduce(sums)
-            scale = torch.zeros_like(invstd) if ctx.is_padding else weight * invstd
-            slope, offset = -scale * sums / count
-            grad_x = F.batch_norm(x, mean, var, slope, offset, training=False, eps=ctx.eps)
-            per_channel = (-1,) + (1,) * (x.dim() - 2)
-            grad_x.addcmul_(grad, scale.view(per_channel))
-
-        grads = [grad_x, grad_weight, grad_bias]
+        # grad_x = weight * invstd * (grad - mean(grad) - x_hat * mean(grad * x_hat)), with both means over all ranks.
+        # The other two gradients are sums over this rank's samples. DDP adds them up like any other parameter's.
+        needs_second_derivative = torch.is_grad_enabled()  # This is so under `create_graph=True`.
+        if needs_second_derivative or not grad.numel():
+            grads = _differentiable_backward(ctx, grad)
+        else:
+            grads = _fused_backward(ctx, grad)
         return tuple(grads[index] if needed else None for index, needed in enumerate(ctx.needs_input_grad))
+
+
+def _fused_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    x, weight, mean, var, count = ctx.saved_tensors
+    invstd = (var + ctx.eps).rsqrt()
+    _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
+        grad, x, weight, None, None, mean, invstd, True, ctx.eps, [False, True, True]
+    )
+    if not ctx.needs_input_grad[0]:
+        return None, grad_weight, grad_bias
+
+    local_sums = torch.stack([grad_weight, grad_bias])
+    sums = ctx.sum_over_ranks(torch.zeros_like(local_sums) if ctx.is_padding else local_sums)
+    scale = torch.zeros_like(invstd) if ctx.is_padding else weight * invstd
+    slope, offset = -scale * sums / count
+    grad_x = F.batch_norm(x, mean, var, slope, offset, training=False, eps=ctx.eps)
+    grad_x.addcmul_(grad, _per_channel(scale, x))
+    return grad_x, grad_weight, grad_bias
+
+
+def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    """The same in plain tensor operations, so that a gradient penalty can backpropagate through it."""
+    x, weight, mean, var, count = ctx.saved_tensors
+    other_axes = [0, *range(2, x.dim())]
+
+    def mean_over_ranks(local_sums: Tensor) -> Tensor:
+        sample_weight = 0 if ctx.is_padding else 1
+        return _SumOverRanks.apply(local_sums * sample_weight, ctx.sum_over_ranks) / count
+
+    if torch.is_grad_enabled():  # The saved statistics are constants, so they are computed again from x.
+        mean = mean_over_ranks(x.sum(other_axes))
+        var = mean_over_ranks((x - _per_channel(mean, x)).square().sum(other_axes))
+    invstd = (var + ctx.eps).rsqrt()
+    x_hat = (x - _per_channel(mean, x)) * _per_channel(invstd, x)
+    grad_weight = (grad * x_hat).sum(other_axes)
+    grad_bias = grad.sum(other_axes)
+    if not ctx.needs_input_grad[0]:
+        return None, grad_weight, grad_bias
+
+    slope, offset = mean_over_ranks(torch.stack([grad_weight, grad_bias]))
+    grad_x = (grad - _per_channel(offset, x) - x_hat * _per_channel(slope, x)) * _per_channel(weight * invstd, x)
+    return grad_x, grad_weight, grad_bias
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """A differentiable all-reduce. Every rank uses the sum, so its gradient is the sum of their gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, sum_over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.sum_over_ranks = sum_over_ranks
+        return sum_over_ranks(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(grad, ctx.sum_over_ranks), None
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """Shape one value for each channel so that it broadcasts against `x`."""
+    return values.view(-1, *[1] * (x.dim() - 2))
+
+
+@contextmanager
+def _replacing_forward(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    previous = vars(layer).get("forward")
+    vars(layer)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(layer)["forward"]
+        if previous:
+            vars(layer)["forward"] = previous

@@ -83,13 +83,13 @@ class GatheredLoss:
                 if not isinstance(tensor, Tensor) or tensor.shape[:1] != micro_batch.keys.shape:
                     raise UsageError("A coupled loss's `embed` must return tensors with a row for each sample.")
                 rows = torch.zeros_like(tensor) if micro_batch.is_padding else tensor.detach()
-                add_to(sums, {str(number): _pad_to_global_batch(rows.double(), micro_batch)})
+                add_to(sums, {f"embedding {number}": _pad_to_global_batch(rows.double(), micro_batch)})
 
-        totals = self.distributed.all_reduce_sum(sums)
+        totals = self.distributed.all_reduce_sum(sums, "embeddings")
         gathered = []
         for number, tensor in enumerate(tensors):
             dtype = self.distributed.dtype if tensor.is_floating_point() else tensor.dtype
-            gathered.append(totals[str(number)].to(dtype))
+            gathered.append(totals[f"embedding {number}"].to(dtype))
         return structure.unflatten(gathered)
 
 

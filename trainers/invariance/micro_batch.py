@@ -8,6 +8,8 @@ import torch
 
 from ..batching.loader import MicroBatch
 from ..batching.rng import fold_in, seed_global_rngs
+from ..distributed.collective_log import CollectiveLog
+from ..distributed.context import DistributedContext
 from ..recipe import Recipe, RecipeFunction
 from .batchnorm import CrossRankBatchNorm
 from .random_ops import PerSampleRNGMode
@@ -19,7 +21,11 @@ class MicroBatchContext:
     micro_batch: MicroBatch  # The one that is running now.
 
     def __init__(
-        self, recipe: Recipe, batch_norm: CrossRankBatchNorm, rng_mode: PerSampleRNGMode, rank: int = 0
+        self,
+        recipe: Recipe,
+        batch_norm: CrossRankBatchNorm,
+        rng_mode: PerSampleRNGMode,
+        distributed: DistributedContext | None = None,
     ) -> None:
         self.model = recipe.model
         self.batch_norm = batch_norm
@@ -28,7 +34,8 @@ class MicroBatchContext:
 
         # With one seed, all ranks agree on what they draw once for a whole batch. But if a per-sample draw could
         # not be taken from the keys, one seed would repeat the same noise on every rank.
-        self.seed_offset = rank if rng_mode.unkeyed_ops else 0
+        self.seed_offset = distributed.rank if distributed and rng_mode.unkeyed_ops else 0
+        self.collectives = distributed.collectives if distributed else CollectiveLog()
 
     @contextmanager
     def running(self, micro_batch: MicroBatch) -> Iterator[Any]:
@@ -41,7 +48,7 @@ class MicroBatchContext:
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(seed % 2**63)
 
-        with self.rng_mode.using_keys(micro_batch.keys):
+        with self.collectives.forward_pass(), self.rng_mode.using_keys(micro_batch.keys):
             if self.augment and self.model.training:
                 augment_keys = fold_in(micro_batch.keys, 1)  # These differ from the keys that the loss gets.
                 yield self.augment(micro_batch.data, keys=augment_keys)

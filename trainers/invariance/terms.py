@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,8 @@ from ..batching.loader import Batch, MicroBatch
 from ..errors import UsageError
 
 Sums = dict[str, Tensor]
+
+NO_GRADIENT = "The loss has no gradient. Return the tensor itself, without .item() or .detach()."
 
 
 def per_sample_terms(result: Any, keys: Tensor, *, default_name: str = "loss", keep_shapes: bool = False) -> Sums:
@@ -23,9 +26,10 @@ def per_sample_terms(result: Any, keys: Tensor, *, default_name: str = "loss", k
 
     terms = {}
     for name, value in result.items():
-        if isinstance(value, int | float):
-            value = torch.full(keys.shape, value, dtype=torch.float64, device=keys.device)
+        if isinstance(value, int | float | np.number | np.bool_):
+            value = torch.full(keys.shape, float(value), dtype=torch.float64, device=keys.device)
         _require_one_row_per_sample(name, value, len(keys))
+        value = value.to(keys.device)  # A constant such as `torch.tensor(0.0)` is on the CPU.
         if value.dim() > 1 and (name == "loss" or not keep_shapes):
             dtype = value.dtype if value.is_floating_point() else torch.float64
             value = value.flatten(1).mean(1, dtype=dtype)

@@ -77,6 +77,8 @@ class MetricsLogger:
         self._started_at = time.monotonic()
         self._peak_memory = [0.0] * distributed.world_size
         self._warnings: list[str] = []
+        self._is_running = False
+        self.guard_seconds = 0.0
         device = distributed.device
         self._device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
@@ -108,6 +110,8 @@ class MetricsLogger:
             }
         )
 
+        self._is_running = True
+        self.wandb.log_warnings(self._summary("running")["warnings"])
         steps_left = (sum(epochs.values()) - progress.epoch) * steps_per_epoch - progress.batch
         last_step = progress.step + steps_left
         self.console.start(progress.step, min(last_step, options.max_steps or last_step))
@@ -168,6 +172,7 @@ class MetricsLogger:
         self._update_peak_memory(self.distributed.all_gather_object(peak_mib))
         if not self.folder:
             return
+        self._is_running = False
         self.console.close()
         summary = self._summary(status) | {"val": val}
         self.folder.write_summary(summary)
@@ -188,6 +193,7 @@ class MetricsLogger:
     def record_failure(self, message: str) -> None:
         """Record a failure, as far as that is still possible. This is not a collective."""
         if self.folder:
+            self._is_running = False
             self.console.close()
             summary = self._summary("failed") | {"error": message}
             with suppress(RunError):
@@ -197,9 +203,15 @@ class MetricsLogger:
     def warn(self, warning: object) -> None:
         """Show a warning once, and keep it for the summary."""
         text = str(warning)
-        if self.folder and text not in self._warnings:
-            self._warnings.append(text)
-            warn(text)
+        if not self.folder or text in self._warnings:
+            return
+        self._warnings.append(text)
+        warn(text)
+        if self._is_running:  # The job may yet be killed, so this does not wait for its end.
+            summary = self._summary("running")
+            self.wandb.log_warnings(summary["warnings"])
+            with suppress(RunError):
+                self.folder.write_summary(summary)
 
     def _show_step(self, title: str) -> None:
         epoch = self._totals.since(self._at_epoch_start)
@@ -220,11 +232,14 @@ class MetricsLogger:
             "threads": self.distributed.threads,
             "seconds": round(time.monotonic() - self._started_at, 1),
             "samples_per_s": speed,
+            "guard_seconds": round(self.guard_seconds, 2),
             "peak_memory_mib": [round(peak, 1) for peak in self._peak_memory],
             "best_epoch": self.progress.best_epoch,
             "val": self.progress.val,
             "test": self.progress.test or {},
-            "warnings": [*self.progress.changes, *self._warnings],
+            "warnings": list(
+                dict.fromkeys([*self.progress.changes, *self.progress.findings.values(), *self._warnings])
+            ),
             "skipped": dict(self.recipe.skipped),
         }
 

@@ -1,12 +1,12 @@
 """Naming the samples behind a loss or a gradient that is NaN or infinite."""
 
-from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from typing import Any
 
-from torch import Tensor
+from torch import nn
 
 from ..batching.loader import MicroBatch
+from ..batching.nested import tensors_in
 from ..distributed.context import DistributedContext
 from ..errors import RunError
 from ..invariance.terms import StepOutputs
@@ -48,6 +48,15 @@ def non_finite_error(
     )
 
 
+def non_finite_parameters(model: nn.Module) -> list[str]:
+    """Minus infinity does not count, since it may be a mask."""
+    names = []
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and (parameter.isnan() | parameter.isposinf()).any():
+            names.append(name)
+    return names
+
+
 def _local_evidence(outputs: StepOutputs) -> dict[int, Evidence]:
     """Return what speaks against each of this rank's samples, by its index in the dataset."""
     evidence = {}
@@ -65,18 +74,8 @@ def _local_evidence(outputs: StepOutputs) -> dict[int, Evidence]:
 
 
 def _has_finite_inputs(micro_batch: MicroBatch, row: int) -> bool:
-    per_sample = [tensor for tensor in _tensors_in(micro_batch.data) if tensor.shape[:1] == micro_batch.keys.shape]
+    per_sample = [tensor for tensor in tensors_in(micro_batch.data) if tensor.shape[:1] == micro_batch.keys.shape]
     return all(tensor[row].isfinite().all() for tensor in per_sample)
-
-
-def _tensors_in(data: Any) -> Iterator[Tensor]:
-    if isinstance(data, Tensor):
-        yield data
-    elif isinstance(data, Mapping):
-        yield from _tensors_in(list(data.values()))
-    elif isinstance(data, list | tuple):
-        for item in data:
-            yield from _tensors_in(item)
 
 
 def _describe_sample(dataset: Any, index: int) -> str:

@@ -57,6 +57,11 @@ class WandbLogger:
                 # The step is a column of the row. With `step=`, wandb would drop the rows that a resumed run repeats.
                 self.accelerator.log(dict(row))
 
+    def log_warnings(self, warnings: list[str]) -> None:
+        if self.run:
+            with self._warn_on_error():
+                self.run.summary.update({"warnings": warnings})
+
     def log_images(self, images: Mapping[str, Image]) -> None:
         if self.run:
             with self._warn_on_error():
@@ -69,7 +74,7 @@ class WandbLogger:
 
         def close(run: Any) -> None:
             with self._warn_on_error():
-                run.summary.update({key: summary[key] for key in ("status", "val", "test")})
+                run.summary.update({key: summary[key] for key in ("status", "val", "test", "warnings")})
                 run.finish(exit_code=int(summary["status"] == "failed"))
 
         if self.run:

@@ -1,0 +1,86 @@
+"""State that a dataset keeps for itself, and that would make a sample depend on the process that loads it."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from logging import Logger
+from pathlib import Path
+from typing import Any
+
+from ..introspection import (
+    COLLECTIONS,
+    GENERATORS,
+    MAX_ITEMS_SEARCHED,
+    find_scopes,
+    get_generator_state,
+    set_generator_state,
+)
+
+
+def seedable_transforms(dataset: Any) -> list[Any]:
+    """Return the dataset's objects that have MONAI's method `set_random_state`. They ignore the global generators."""
+    found = {id(value): value for _, value in _held_by(dataset) if _is_seedable(value)}
+    return list(found.values())
+
+
+def own_generators(dataset: Any) -> dict[str, Any]:
+    """Return the random generators that the dataset holds and that nothing seeds, by the path of their attribute."""
+    return {path: value for path, value in _held_by(dataset) if isinstance(value, GENERATORS)}
+
+
+@contextmanager
+def preserve_own_generators(dataset: Any) -> Iterator[None]:
+    """Load extra samples inside this context, so that training gets the numbers that it would have got anyway."""
+    states = [(generator, get_generator_state(generator)) for generator in own_generators(dataset).values()]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            set_generator_state(generator, state)
+
+
+def _is_seedable(value: Any) -> bool:
+    return not isinstance(value, type) and callable(getattr(type(value), "set_random_state", None))
+
+
+def _held_by(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the dataset, and whatever it holds directly or through other objects, each with its path."""
+
+    def may_enter(value: Any) -> bool:
+        is_seedable_transform = _is_seedable(value) and not hasattr(value, "__getitem__")
+        return not is_seedable_transform and not isinstance(value, (Logger, *GENERATORS))
+
+    root = type(dataset).__name__
+    yield root, dataset
+    for scope in find_scopes({root: dataset}, may_enter):
+        variables = scope.read()
+        for name, value in variables.items():
+            if name == "R" and isinstance(value, GENERATORS):
+                continue  # This is the generator that MONAI's `set_random_state` replaces.
+            yield f"{scope.path}.{name}", value
+            if isinstance(value, (dict, *COLLECTIONS)) and len(value) <= MAX_ITEMS_SEARCHED:
+                items = value.values() if isinstance(value, dict) else value
+                yield from ((f"{scope.path}.{name}", item) for item in items)
+
+
+def reopen_inherited_files() -> None:
+    """In a forked worker, give each file that is open for reading a position of its own. This needs Linux.
+
+    Forked processes share the position, so one worker's `seek` would make another read the wrong sample.
+    """
+    descriptors = Path("/proc/self/fd")
+    if not descriptors.is_dir():
+        return
+    import fcntl
+
+    for link in list(descriptors.iterdir()):
+        descriptor = int(link.name)
+        with suppress(OSError):
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+            is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
+            if descriptor > 2 and is_file and flags & os.O_ACCMODE != os.O_WRONLY:
+                reopened = os.open(link, flags)
+                os.lseek(reopened, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(reopened, descriptor, inheritable=os.get_inheritable(descriptor))
+                os.close(reopened)

@@ -1,0 +1,121 @@
+"""What a checkpoint keeps of an optimizer. A hand-written one may hold more than torch's `state` and `param_groups`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from .encoding import can_encode
+from .python_state import cannot_save, restore_value
+
+LR_FIELDS = ("lr", "initial_lr", "max_lr", "min_lr")  # These follow from the step, and are not saved.
+STANDARD_ATTRIBUTES = ("state", "param_groups", "defaults", "grad_scale", "found_inf")
+STANDARD_PREFIXES = ("_optimizer_", "_opt_called", "_zero_grad", "_warned", "_step_supports", "_accelerate")
+PARAMETER = "/parameter"  # A reference to one of the optimizer's parameters is stored as (PARAMETER, its index).
+
+
+def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def optimizer_state(optimizer: Optimizer, warn: Callable[[str], None]) -> dict[str, Any]:
+    optimizer = unwrap_optimizer(optimizer)
+    positions = {id(parameter): (PARAMETER, index) for index, parameter in enumerate(_parameters(optimizer))}
+
+    def savable(values: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {}
+        for name, value in values.items():
+            stored = _replace(value, lambda item: positions.get(id(item), item))
+            if can_encode(stored):
+                kept[name] = stored
+            elif not callable(value):
+                warn(cannot_save(f"{type(optimizer).__name__}.{name}", value))
+        return kept
+
+    state_dict = dict(optimizer.state_dict())
+    state = state_dict.pop("state", {})
+    state_dict.pop("param_groups", None)
+    attributes = _extra_attributes(optimizer)
+    wrapped = {name: value for name, value in attributes.items() if isinstance(value, Optimizer)}
+    return {
+        "optimizer": state,
+        "groups": [_group_settings(group) for group in optimizer.param_groups],
+        "optimizer_fields": savable(state_dict),
+        "optimizer_attributes": savable({name: attributes[name] for name in attributes if name not in wrapped}),
+        "wrapped_optimizers": {name: optimizer_state(inner, warn) for name, inner in wrapped.items()},
+    }
+
+
+def load_optimizer_state(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
+    optimizer = unwrap_optimizer(optimizer)
+    parameters = _parameters(optimizer)
+    device = parameters[0].device
+
+    def with_parameters(value: Any) -> Any:
+        value = tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
+        return _replace(value, lambda item: parameters[item[1]] if _is_reference(item) else item)
+
+    for group, stored_group in zip(optimizer.param_groups, stored.get("groups", []), strict=False):
+        group.update(stored_group)
+    state_dict = optimizer.state_dict() | with_parameters(stored.get("optimizer_fields", {}))
+    if "state" in state_dict:
+        state_dict["state"] = stored["optimizer"]
+    optimizer.load_state_dict(state_dict)
+    for name, value in with_parameters(stored.get("optimizer_attributes", {})).items():
+        setattr(optimizer, name, restore_value(getattr(optimizer, name, None), value, device))
+
+    # Loading gives an optimizer new `param_groups`. One that wraps another must go on sharing them, or a schedule
+    # would no longer reach the inner one.
+    for name, inner_state in stored.get("wrapped_optimizers", {}).items():
+        inner = getattr(optimizer, name)
+        load_optimizer_state(inner, inner_state)
+        if list(map(id, _parameters(inner))) == list(map(id, parameters)):
+            inner.param_groups = optimizer.param_groups
+    _match_memory_formats(optimizer)
+
+
+def _parameters(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Some optimizers count their steps in `param_groups`, and some schedulers change the momentum there."""
+    settings = {name: value for name, value in group.items() if name not in ("params", *LR_FIELDS)}
+    return {name: value for name, value in settings.items() if value is not None and can_encode(value)}
+
+
+def _extra_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    if type(optimizer).__module__.startswith("torch.optim."):
+        return {}
+    attributes = {name: value for name, value in vars(optimizer).items() if name not in STANDARD_ATTRIBUTES}
+    return {name: value for name, value in attributes.items() if not name.startswith(STANDARD_PREFIXES)}
+
+
+def _is_reference(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str) and value[0] == PARAMETER
+
+
+def _replace(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to everything in a nesting of lists, tuples and dicts, including the keys of the dicts."""
+    replaced = function(value)
+    if replaced is not value:
+        return replaced
+    if isinstance(value, dict):
+        return {_replace(key, function): _replace(item, function) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_replace(item, function) for item in value)
+    return value
+
+
+def _match_memory_formats(optimizer: Optimizer) -> None:
+    """A fused optimizer assumes that a parameter and its state have one memory format, such as channels_last."""
+    for parameter, state in optimizer.state.items():
+        if not isinstance(parameter, Tensor):
+            continue
+        for name, value in state.items():
+            if isinstance(value, Tensor) and not value.is_sparse and value.dim() and value.shape == parameter.shape:
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -1,0 +1,123 @@
+"""State that no `state_dict` holds, such as a counter in a plain attribute. A checkpoint keeps what has changed."""
+
+import io
+import pickle
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..introspection import COLLECTIONS, GENERATORS, get_generator_state, recipe_scopes, set_generator_state
+from ..recipe import Recipe
+from .encoding import can_encode, tensor_checksum
+
+MAX_HASHED_BYTES = 2**26  # A larger tensor or array is judged by its identity and its count of in-place changes.
+
+Key = tuple[str, str]  # A scope's path, and the name of a variable in it.
+
+
+class PythonState:
+    """Make this while the recipe is still as it was built."""
+
+    def __init__(self, recipe: Recipe, device: torch.device, warn: Callable[[str], None]) -> None:
+        self.recipe = recipe
+        self.device = device
+        self.warn = warn
+        self._initial = {key: fingerprint for key, _, fingerprint in self._variables()}
+
+    def state_dict(self) -> dict[Key, Any]:
+        state = {}
+        for key, value, current in self._variables():
+            if current == self._initial.get(key) and not is_iterator(value):
+                continue
+            if isinstance(value, GENERATORS):
+                value = get_generator_state(value)
+            if can_encode(value):
+                state[key] = value
+            else:
+                self.warn(cannot_save(".".join(key), value))
+        return state
+
+    def load_state_dict(self, state: Mapping[Key, Any]) -> None:
+        scopes = {scope.path: scope for scope in recipe_scopes(self.recipe)}
+        for (path, name), value in state.items():
+            self._initial.pop((path, name), None)  # It has changed in this run, so every later checkpoint needs it.
+            if path not in scopes:
+                self.warn(f"The checkpoint holds {path}.{name}, which the recipe no longer has. It was left out.")
+                continue
+            current = scopes[path].read().get(name)
+            scopes[path].write(name, restore_value(current, value, self.device))
+
+    def _variables(self) -> Iterator[tuple[Key, Any, Any]]:
+        """Yield each variable that the model's state dict does not hold, with its value and its fingerprint."""
+        saved = {
+            id(value) for value in self.recipe.model.state_dict(keep_vars=True).values() if isinstance(value, Tensor)
+        }
+        for scope in recipe_scopes(self.recipe):
+            for name, value in scope.read().items():
+                if id(value) not in saved:
+                    yield (scope.path, name), value, fingerprint(value)
+
+
+def cannot_save(name: str, value: Any) -> str:
+    return (
+        f"{name} ({type(value).__name__}) cannot be saved in a checkpoint, so a resumed run starts it afresh. "
+        "If it affects training, keep it as numbers, text or tensors, or in lists and dicts of those."
+    )
+
+
+def is_iterator(value: Any) -> bool:
+    """An iterator, such as `itertools.count()`, has a position that can be neither read nor put back."""
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+
+
+def fingerprint(value: Any, depth: int = 6) -> Any:
+    """Return something small that changes when `value` does. Any other object than plain data counts by identity."""
+    if value is None or isinstance(value, str | bytes | int | float | np.generic):
+        return repr(value)
+    if isinstance(value, nn.Parameter) or depth == 0:
+        return id(value)
+    if isinstance(value, Tensor):
+        is_large = value.numel() * value.element_size() > MAX_HASHED_BYTES
+        return (id(value), value._version) if is_large or value.is_meta else tensor_checksum(value)
+    if isinstance(value, np.ndarray):
+        return id(value) if value.nbytes > MAX_HASHED_BYTES else zlib.crc32(value.tobytes())
+    if isinstance(value, GENERATORS):
+        state = get_generator_state(value)
+        return tensor_checksum(state) if isinstance(state, Tensor) else zlib.crc32(pickle.dumps(state))
+    if isinstance(value, dict):
+        return fingerprint(list(value.items()), depth)
+    if isinstance(value, COLLECTIONS):
+        return hash(tuple(fingerprint(item, depth - 1) for item in value))
+    return id(value)
+
+
+def restore_value(current: Any, stored: Any, device: torch.device) -> Any:
+    """Return the value that a variable should have. Where possible that is `current`, changed in place.
+
+    Other variables may refer to the same object, and it may be of a subclass such as `defaultdict`.
+    """
+    if isinstance(current, GENERATORS):
+        set_generator_state(current, stored)
+        return current
+    if isinstance(current, Tensor) and isinstance(stored, Tensor):
+        if current.shape != stored.shape or current.dtype != stored.dtype or current.requires_grad:
+            return stored.to(current.device)
+        current.data = stored.to(current.device)
+        return current
+
+    stored = tree_map_only(Tensor, lambda tensor: tensor.to(device), stored)
+    if isinstance(current, list | deque) and isinstance(stored, list | deque):
+        current.clear()
+        current.extend(stored)
+        return current
+    if isinstance(current, dict | set) and isinstance(current, type(stored)):
+        current.clear()
+        current.update(stored)
+        return current
+    return stored

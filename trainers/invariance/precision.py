@@ -1,0 +1,63 @@
+"""The dtypes of a model's tensors, and evaluation in mixed precision."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+def cast_model(model: nn.Module, device: torch.device, dtype: torch.dtype, *, keep_frozen_half: bool = True) -> None:
+    """Like `model.to(device, dtype)`, except that complex tensors stay complex.
+
+    In float32, frozen half-precision weights also stay as they are, together with their module's buffers.
+    BatchNorm is the exception, since its statistics are summed in float32.
+    """
+    kept: set[int] = set()
+    if keep_frozen_half and dtype == torch.float32:
+        for module in model.modules():
+            is_frozen = not any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+            if is_frozen and not isinstance(module, _BatchNorm):
+                tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+                kept.update(id(tensor) for tensor in tensors if tensor.dtype in HALF_DTYPES)
+
+    def cast(tensor: Tensor) -> Tensor:
+        if tensor.is_complex():
+            return tensor.to(device, dtype.to_complex())
+        if tensor.is_floating_point() and id(tensor) not in kept:
+            return tensor.to(device, dtype)
+        return tensor.to(device)
+
+    model._apply(cast)
+
+
+def has_half_weights(model: nn.Module) -> bool:
+    return any(tensor.dtype in HALF_DTYPES for tensor in (*model.parameters(), *model.buffers()))
+
+
+def holds_half_weights(state_dict: Mapping[str, Any]) -> bool:
+    return any(getattr(value, "dtype", None) in HALF_DTYPES for value in state_dict.values())
+
+
+@contextmanager
+def evaluation_autocast(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
+    """Run metrics and probes in the precision that the loss runs in. `dtype` is None without mixed precision."""
+    if dtype is None:
+        yield
+        return
+    with torch.autocast(device.type, dtype), _NumpyInFloat32():
+        yield
+
+
+class _NumpyInFloat32(TorchFunctionMode):
+    """NumPy has no bfloat16, and metrics often hand a model's outputs to it."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.numpy, Tensor.__array__) and args[0].dtype == torch.bfloat16:
+            args = (args[0].float(), *args[1:])
+        return function(*args, **(kwargs or {}))
