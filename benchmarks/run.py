@@ -13,7 +13,18 @@ from timing import Setup, hardware
 
 from anyrank.trainers.distributed.process_state import keep_freed_memory
 
-BENCHMARKS = ("spiking", "krotov", "segmentation", "views", "memory", "overhead", "scaling", "batchnorm", "growth")
+BENCHMARKS = (
+    "spiking",
+    "krotov",
+    "segmentation",
+    "views",
+    "memory",
+    "overhead",
+    "scaling",
+    "batchnorm",
+    "guards",
+    "growth",
+)
 
 
 def main() -> None:

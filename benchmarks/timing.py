@@ -3,6 +3,7 @@
 import io
 import json
 import platform
+import signal
 import statistics
 import subprocess
 import sys
@@ -95,6 +96,6 @@ def command(*flags: object) -> Iterator[tuple[psutil.Popen, dict[str, Any]]]:
         summary: dict[str, Any] = {}
         with psutil.Popen(words, stdout=subprocess.DEVNULL) as process:
             yield process, summary
-        if process.returncode:
+        if process.returncode not in (0, 128 + signal.SIGTERM):
             raise subprocess.CalledProcessError(process.returncode, words)
         summary.update(json.loads(Path(out, "summary.json").read_bytes()))
