@@ -134,6 +134,18 @@ def report(args: Sequence[str]) -> int:
     return 0
 
 
+def compare(args: Sequence[str]) -> int:
+    """Show the options in which runs differ beside their scores, and write one page with their curves."""
+    parser = Parser("anyrank compare", description=compare.__doc__)
+    parser.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="A run's folder.")
+    parser.add_argument("--out", type=Path, default=Path("compare.html"), help="The page (default: compare.html).")
+    parsed = parser.parse_args(args)
+    from .commands.compare import compare_runs
+
+    print(compare_runs([folder.expanduser() for folder in parsed.runs], parsed.out.expanduser()))
+    return 0
+
+
 def check(args: Sequence[str]) -> int:
     """Find a recipe's multi-GPU faults, without a GPU."""
     parser = _model_first_parser("check", check.__doc__)
@@ -188,6 +200,7 @@ COMMANDS = {
     "predict": predict,
     "export": export,
     "report": report,
+    "compare": compare,
     "check": check,
     "verify": verify,
 }

@@ -18,6 +18,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    field_validator,
 )
 
 from .errors import UsageError
@@ -69,15 +70,21 @@ class Options(BaseModel):
     """The run's folder (default: runs/MODEL, numbered if that is taken)."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """The share of training samples to validate on, if the data has no validation split."""
+    fold: Annotated[str | None, Tag.DATA_SPECIFIC] = None
+    """Cross-validation: 2/5 validates on the second of five parts of the training samples, and trains on the rest."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the initial weights, the validation split, the order of samples and all noise."""
 
     epochs: Annotated[PositiveInt, Tag.WARN_IF_CHANGED] = 10
     """Passes over the training samples."""
+    steps_per_epoch: Annotated[PositiveInt | None, Tag.TRAINING_ONLY] = None
+    """For an IterableDataset: end an epoch after this many steps. The next one reads on from there."""
     max_steps: Annotated[PositiveInt | None, Tag.MAY_CHANGE] = None
     """Pause after this many optimizer steps, counted over all phases. The schedule is left alone."""
     batch_size: PositiveInt = 32
     """The global batch size: the samples in one optimizer step, over all processes together."""
+    drop_last: bool = False
+    """Leave out the last batch of a training epoch if it is short."""
     accumulate: Annotated[PositiveInt, Tag.WARN_IF_CHANGED] = 1
     """Gradient accumulation: split the global batch into this many steps. BatchNorm sees one step at a time."""
     recompute: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
@@ -94,8 +101,12 @@ class Options(BaseModel):
     """The optimizer's weight decay."""
     clip: PositiveFloat | None = None
     """Gradient clipping: scale the gradients down to this total norm."""
+    ema: Annotated[float | None, Field(gt=0, lt=1), Tag.TRAINING_ONLY] = None
+    """Keep an exponential moving average of the weights with this decay, such as 0.999, and validate and use that."""
+    val_every: Annotated[PositiveInt | None, Tag.WARN_IF_CHANGED] = None
+    """Validate every so many steps and at the end, instead of after each epoch."""
     patience: PositiveInt | None = None
-    """Early stopping: stop after this many epochs without a better validation score."""
+    """Early stopping: stop after this many validations without a better score."""
     precision: Literal["fp64", "fp32", "bf16", "fp16"] | None = None
     """bf16 and fp16 are mixed precision (default: Accelerate's setting)."""
     compile: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
@@ -133,12 +144,21 @@ class Options(BaseModel):
 
     log_every: Annotated[PositiveInt, Tag.MAY_CHANGE] = 10
     """Steps between rows of metrics. Each epoch ends with a row too."""
+    log_with: Annotated[list[str], Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = ["wandb"]
+    """Accelerate's trackers to log to, such as wandb, tensorboard or mlflow. metrics.jsonl is always written."""
     wandb: Annotated[Literal["online", "offline", "disabled"] | None, Tag.MAY_CHANGE] = None
     """wandb's mode (default: its own setting, and offline without a login)."""
     wandb_project: Annotated[str | None, Tag.MAY_CHANGE] = None
     """wandb's project (default: its own setting, or anyrank)."""
     wandb_images: Annotated[bool, Tag.MAY_CHANGE] = False
     """Send pictures of validation samples to wandb."""
+
+    @field_validator("fold")
+    @classmethod
+    def _require_valid_fold(cls, text: str | None) -> str | None:
+        if text is not None:
+            parse_fold(text)
+        return text
 
     @classmethod
     def tagged(cls, tag: Tag) -> set[str]:
@@ -212,6 +232,14 @@ class Options(BaseModel):
         if similar:
             return f"There is no option {name!r}. Did you mean {flag(similar[0])}?"
         return f"There is no option {name!r}. --help lists the model's options."
+
+
+def parse_fold(text: str) -> tuple[int, int]:
+    """Turn "2/5" into the fold's number, which counts from 1, and the number of folds."""
+    number, _, count = text.partition("/")
+    if not (number.isdecimal() and count.isdecimal() and 1 <= int(number) <= int(count) and int(count) > 1):
+        raise ValueError("write it like 2/5, for the second of five folds")
+    return int(number), int(count)
 
 
 def flag(name: str) -> str:

@@ -112,6 +112,10 @@ class Recipe:
     """`diagnose(row)` gets each row of metrics, and returns a warning or None. Each text is shown once."""
     pictures: Callable[..., Mapping[str, Any]] | None = None
     """`pictures(model, batch)` returns named stacks of images (count, 1 or 3, height, width) in [0, 1]."""
+    predict: Callable[..., Any] | None = None
+    """`predict(model, batch)` returns a tensor or a list with a row for each sample, or a tuple or dict of such."""
+    groups: Sequence[Any] | None = None
+    """A group for each training sample, such as its patient. --fold and --val-fraction keep each group whole."""
     monitor: str | None = "loss"
     """The validation score for choosing the best weights and for early stopping. With None, the last are best."""
     maximize: bool = False

@@ -19,7 +19,7 @@ from .run_folder import BEST_WEIGHTS
 
 WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)")  # DataParallel and DDP add the first, torch.compile the second.
 STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net")
-HEADER_FIELDS = ("facts", "options", "data")  # These names are part of the stored format.
+HEADER_FIELDS = ("facts", "options", "data", "counters", "frozen")  # These names are part of the stored format.
 ENCODED_PREFIX = "/encoded"
 EXTRA_STATE = "_extra_state"  # A state dict holds the result of `get_extra_state` under this name.
 
@@ -31,6 +31,12 @@ class Weights(NamedTuple):
     facts: dict[str, Any]  # The recipe's `facts`, such as the names of the classes.
     options: dict[str, Any]  # The options that shaped the network.
     data: dict[str, Any]  # The size and the fingerprint of each split.
+    counters: Mapping[str, Any] = {}  # The run's `step`, `epoch` and `total_steps`.
+    frozen: Mapping[str, int] = {}  # A checksum of each frozen weight that the file leaves out.
+
+    def load_into(self, model: nn.Module, source: object) -> None:
+        """A mismatch is reported as bad input that came from `source`."""
+        load_weights(model, self.tensors, source)
 
 
 def weights_to_bytes(weights: Weights) -> bytes:
