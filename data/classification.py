@@ -27,7 +27,8 @@ from .formats.images import (
     most_channels,
     most_common_size,
 )
-from .parts import Parts, Samples, digest, train_val_test_split
+from .parts import Parts, Samples, describe_fold, digest, train_val_test_split
+from .splitting import Fold
 
 CROP = "random-resized-crop"
 LARGEST_DEFAULT_SIDE = 64
@@ -85,6 +86,7 @@ def load_images(
     classes: Sequence[str] | None = None,
     transforms: Sequence[str] = (),
     val_fraction: float = 0.1,
+    fold: Fold | None = None,
     seed: int = 0,
     skip_bad: bool = False,
 ) -> Parts:
@@ -111,15 +113,16 @@ def load_images(
             images = sources["train"].decode(detailed_size, channels)
         augmented = LabelledImages(images, labels["train"], sources["train"].names, _compose(transforms, size))
 
-    train, val, test = train_val_test_split(datasets, val_fraction, seed, augmented=augmented)
+    train, val, test = train_val_test_split(datasets, val_fraction, seed, fold=fold, augmented=augmented)
     name = "demo set of generated digits" if data is None else data
+    description = f"{name}: {channels}x{size[0]}x{size[1]} images, {len(classes)} classes"
     return Parts(
         train,
         val,
         test,
         shape=(channels, *size),
         classes=classes,
-        description=f"{name}: {channels}x{size[0]}x{size[1]} images, {len(classes)} classes",
+        description=description + describe_fold(datasets, fold),
         notes=describe_images(measures),
         skipped=bad_files.causes,
     )

@@ -18,7 +18,8 @@ from .files.folders import class_folders, number_classes
 from .files.sources import EVENT_SETS, locate
 from .formats.event_files import READERS, is_recording, read_events
 from .formats.images import Size
-from .parts import Parts, Samples, digest, train_val_test_split
+from .parts import Parts, Samples, describe_fold, digest, train_val_test_split
+from .splitting import Fold
 
 MAX_COUNT = 2**15 - 1  # The largest count that fits into an int16.
 
@@ -92,6 +93,7 @@ def load_events(
     classes: Sequence[str] | None = None,
     sparse: bool = False,
     val_fraction: float = 0.1,
+    fold: Fold | None = None,
     seed: int = 0,
     skip_bad: bool = False,
 ) -> Parts:
@@ -118,13 +120,13 @@ def load_events(
     datasets = {}
     for split, source in sources.items():
         datasets[split] = dataset_class(source.events, labels[split], source.names, shape)
-    train, val, test = train_val_test_split(datasets, val_fraction, seed)
+    train, val, test = train_val_test_split(datasets, val_fraction, seed, fold=fold)
 
     name = "demo set of generated moving digits" if data is None else data
     description = f"{name}: {time_steps} frames of {height}x{width} events"
     if (height, width) != sensor:
         description += f" (binned from {sensor[0]}x{sensor[1]})"
-    description += f", {len(classes)} classes"
+    description += f", {len(classes)} classes{describe_fold(datasets, fold)}"
     return EventParts(train, val, test, shape, classes, description, notes, skipped=bad_files.causes, sensor=sensor)
 
 

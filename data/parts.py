@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from torch.utils.data import Dataset
 
-from .errors import DataError
+from .splitting import Fold, choose_fold, choose_fraction
 
 
 class SizedDataset(Protocol):
@@ -80,41 +80,37 @@ def train_val_test_split(
     val_fraction: float,
     seed: int,
     *,
+    fold: Fold | None = None,
     augmented: Samples | None = None,
     groups: np.ndarray | None = None,
 ) -> tuple[Samples, Samples | None, Samples | None]:
     """Return the three splits. If `datasets` has no "val", a seeded `val_fraction` of "train" is held out for it.
 
-    `augmented` is the training split with its augmentations, which validation never sees. Samples with the same
-    entry in `groups` end up in the same split.
+    With a `fold`, that fold of "train" is held out instead, and "val" is not used. `augmented` is the training split
+    with its augmentations, which validation never sees. Samples with the same entry in `groups` end up in the same
+    split.
     """
     plain = datasets["train"]
     train = augmented or plain
-    val = datasets.get("val")
-    if val is None and val_fraction > 0:
-        is_val = _choose_validation(len(plain), val_fraction, seed, groups)
-        train = train.select(np.flatnonzero(~is_val))
-        val = plain.select(np.flatnonzero(is_val))
-    return train, val, datasets.get("test")
+    test = datasets.get("test")
+    if fold:
+        is_val = choose_fold(len(plain), fold, groups)
+    elif "val" not in datasets and val_fraction > 0:
+        is_val = choose_fraction(len(plain), val_fraction, seed, groups)
+    else:
+        return train, datasets.get("val"), test
+    return train.select(np.flatnonzero(~is_val)), plain.select(np.flatnonzero(is_val)), test
 
 
-def _choose_validation(num_samples: int, val_fraction: float, seed: int, groups: np.ndarray | None) -> np.ndarray:
-    """Return a boolean mask of the samples that are held out for validation."""
-    unit = "subject"
-    if groups is None:
-        unit = "sample"
-        groups = np.arange(num_samples)
-    group_names, group_of_sample = np.unique(groups, return_inverse=True)
-    num_groups = len(group_names)
-    num_val_groups = max(1, round(num_groups * val_fraction))
-    if num_val_groups >= num_groups:
-        raise DataError(
-            f"{num_groups} training {unit}(s) are too few to hold some out "
-            "for validation. Add data, or lower --val-fraction."
-        )
-    # Unlike NumPy's newer generators, RandomState gives the same numbers in every NumPy version.
-    order = np.random.RandomState(seed).permutation(num_groups)
-    return np.isin(group_of_sample, order[:num_val_groups])
+def describe_fold(datasets: Mapping[str, Samples], fold: Fold | None) -> str:
+    """Return what a `fold` adds to the description of the data."""
+    if not fold:
+        return ""
+    number, num_folds = fold
+    text = f"; validating on fold {number}/{num_folds} of the training split"
+    if "val" in datasets:
+        text += f", so the data's own {len(datasets['val']):,} validation sample(s) are not used"
+    return text
 
 
 def digest(*items: Any) -> str:

@@ -13,7 +13,8 @@ from .files.pairing import find_pairs
 from .files.sources import locate
 from .formats.images import Size, decode_image, describe_images, fit, measure_image, misfit, most_channels
 from .formats.masks import Mask, MaskEncoding, decode_masks_once, fit_mask, infer_mask_encoding, measure_mask
-from .parts import Parts, Samples, digest, train_val_test_split
+from .parts import Parts, Samples, describe_fold, digest, train_val_test_split
+from .splitting import Fold
 
 
 class MaskedImages(Samples):
@@ -38,6 +39,7 @@ def load_segmentation(
     classes: int | Sequence[str] | None = None,
     equalize: bool = True,
     val_fraction: float = 0.2,
+    fold: Fold | None = None,
     seed: int = 0,
     skip_bad: bool = False,
 ) -> Parts:
@@ -67,7 +69,7 @@ def load_segmentation(
             masks = decode_masks_once(list(mask_of_image.values()), size, margin, encoding)
             datasets[split] = MaskedImages(images, masks, [str(file) for file in files])
 
-    train, val, test = train_val_test_split(datasets, val_fraction, seed)
+    train, val, test = train_val_test_split(datasets, val_fraction, seed, fold=fold)
     name = "demo set of generated chest phantoms" if data is None else data
     return Parts(
         train,
@@ -75,7 +77,7 @@ def load_segmentation(
         test,
         shape=(channels, *size),
         classes=encoding.classes,
-        description=f"{name}: {channels}x{size[0]}x{size[1]} images, {encoding}",
+        description=f"{name}: {channels}x{size[0]}x{size[1]} images, {encoding}{describe_fold(datasets, fold)}",
         notes=notes | {"masks": str(encoding)},
         skipped=bad_files.causes,
     )

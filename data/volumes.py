@@ -18,7 +18,8 @@ from .files.folders import entries, normalize_name, split_folders, unify_spellin
 from .files.sources import locate
 from .formats.scans import BIDS_SUBJECT, SUFFIX, TRAILER, Scan, Shape, decode_scan, find_scans, fit
 from .formats.tables import SUFFIXES, Table, Target
-from .parts import Parts, Samples, digest, train_val_test_split
+from .parts import Parts, Samples, describe_fold, digest, train_val_test_split
+from .splitting import Fold
 
 MAX_NAMES_IN_REMARK = 5
 
@@ -59,6 +60,7 @@ def load_volumes(
     group: str | None = None,
     pattern: str | None = None,
     val_fraction: float = 0.2,
+    fold: Fold | None = None,
     seed: int = 0,
     skip_bad: bool = False,
 ) -> VolumeParts:
@@ -67,7 +69,7 @@ def load_volumes(
     `targets` and `group` are columns of `table`, which defaults to the table beside the data. `pattern` selects files.
     """
     if data is None:
-        return _from_demo(size, targets, val_fraction, seed)
+        return _from_demo(size, targets, val_fraction, fold, seed)
     root = locate(data, {}, lone={".npy"})
     folders = split_folders(root) if root.is_dir() else {"train": root}
     all_scans, split_of_scan = _find_all_scans(folders, pattern)
@@ -92,16 +94,18 @@ def load_volumes(
 
     volumes = Volumes(voxels, size, values, [str(scan) for scan in scans])
     datasets = {split: volumes.select(np.flatnonzero(split_of_scan == split)) for split in folders}
-    train, val, test = train_val_test_split(datasets, val_fraction, seed, groups=subjects[split_of_scan == "train"])
+    train_subjects = subjects[split_of_scan == "train"]
+    train, val, test = train_val_test_split(datasets, val_fraction, seed, fold=fold, groups=train_subjects)
 
     trailers = voxels.stacked()[:, -len(TRAILER) :]
+    description = f"{data}: {len(scans)} volumes of {len(set(subjects))} subjects, at {_format_size(size)}"
     return VolumeParts(
         train,
         val,
         test,
         shape=(1, *size),
         classes=(),
-        description=f"{data}: {len(scans)} volumes of {len(set(subjects))} subjects, at {_format_size(size)}",
+        description=description + describe_fold(datasets, fold),
         notes=_describe_scans(trailers),
         skipped=bad_files.causes,
         targets=[target for target, _ in columns],
@@ -132,7 +136,9 @@ def unlisted_remarks(scans: list[Scan], root: Path, table_file: str) -> list[str
     return _remark(names, f"scan(s) have no row in {table_file}")
 
 
-def _from_demo(size: Shape, target_names: Sequence[str], val_fraction: float, seed: int) -> VolumeParts:
+def _from_demo(
+    size: Shape, target_names: Sequence[str], val_fraction: float, fold: Fold | None, seed: int
+) -> VolumeParts:
     volumes, columns = demo.brains()
     unknown = set(target_names) - set(columns)
     if unknown:
@@ -141,11 +147,12 @@ def _from_demo(size: Shape, target_names: Sequence[str], val_fraction: float, se
     values = values.reshape(len(target_names), len(volumes)).T  # The reshape is for the case of no targets.
     voxels = Arrays.of([fit(volume, size).ravel() for volume in volumes])
     names = [f"demo[{row}]" for row in range(len(volumes))]
-    train, val, test = train_val_test_split({"train": Volumes(voxels, size, values, names)}, val_fraction, seed)
+    datasets = {"train": Volumes(voxels, size, values, names)}
+    train, val, test = train_val_test_split(datasets, val_fraction, seed, fold=fold)
 
     classes_of_column = {"age": (), "sex": ("F", "M")}
     targets = [Target(name, classes_of_column[name]) for name in target_names]
-    description = f"demo set of generated brain phantoms, at {_format_size(size)}"
+    description = f"demo set of generated brain phantoms, at {_format_size(size)}{describe_fold(datasets, fold)}"
     return VolumeParts(train, val, test, shape=(1, *size), classes=(), description=description, targets=targets)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from anyrank.data import Parts
 from anyrank.inference.masks import overlay
 from anyrank.trainers import Cases, Grid, Options, Terms
+from anyrank.trainers.options import parse_fold
 
 Batch = tuple[Tensor, Tensor]
 Facts = dict[str, Any]
@@ -21,7 +22,8 @@ MAX_CLASSES_IN_CONFUSION_MATRIX = 40
 
 def reader_kwargs(options: Options) -> dict[str, Any]:
     """Return the arguments that every reader in `anyrank.data` takes."""
-    return {"val_fraction": options.val_fraction, "seed": options.seed, "skip_bad": options.skip_bad}
+    fold = parse_fold(options.fold) if options.fold else None
+    return {"val_fraction": options.val_fraction, "fold": fold, "seed": options.seed, "skip_bad": options.skip_bad}
 
 
 def data_fields(data: Parts) -> dict[str, Any]:
