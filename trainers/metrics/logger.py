@@ -20,7 +20,7 @@ from .console import Console, format_scores
 from .memory import ResourceWarnings, read_rank_stats, stats_columns
 from .pictures import image_grids
 from .report import render_pictures, render_report
-from .trackers import WandbLogger
+from .trackers import Trackers
 
 WARMUP_STEPS = 3  # The first steps of a job are slow, and do not count in its speed.
 
@@ -66,7 +66,7 @@ class MetricsLogger:
         self.progress = progress
         self.console = Console()
         self.resource_warnings = ResourceWarnings()
-        self.wandb = WandbLogger(distributed.accelerator, self.warn)
+        self.trackers = Trackers(options, self.warn)
 
         # The totals of this job so far, and what they were at three earlier moments.
         self._totals = StepTotals()
@@ -106,12 +106,12 @@ class MetricsLogger:
                 "epochs": f"{epochs_text}; {steps_per_epoch} steps each, in batches of {options.batch_size}",
                 "ranks": f"{ranks_text}, {options.precision}",
                 "folder": f"{self.folder.path}{resumed_text}",
-                "wandb": self.wandb.start(options, self.folder.path, progress.run_id),
+                **self.trackers.start(self.folder.path, progress.run_id),
             }
         )
 
         self._is_running = True
-        self.wandb.log_warnings(self._summary("running")["warnings"])
+        self.trackers.log_warnings(self._summary("running")["warnings"])
         steps_left = (sum(epochs.values()) - progress.epoch) * steps_per_epoch - progress.batch
         last_step = progress.step + steps_left
         self.console.start(progress.step, min(last_step, options.max_steps or last_step))
@@ -152,7 +152,7 @@ class MetricsLogger:
         row |= {"samples_per_s": totals.samples_per_second or None}
         row |= stats_columns(stats, totals.seconds)
         self.folder.append_metrics(row)
-        self.wandb.log(row)
+        self.trackers.log(row)
 
         for warning in self.resource_warnings.check(stats, totals.seconds):
             self.warn(warning)
@@ -167,7 +167,7 @@ class MetricsLogger:
         self._at_epoch_start = self._totals
 
     def finish(self, status: str, val: Scores, pictures: Pictures) -> None:
-        """Write the summary and the report, print the results, and close the wandb run."""
+        """Write the summary and the report, print the results, and close the trackers."""
         peak_mib = read_rank_stats(self.distributed.device).peak_mib
         self._update_peak_memory(self.distributed.all_gather_object(peak_mib))
         if not self.folder:
@@ -186,9 +186,8 @@ class MetricsLogger:
         self.folder.write(REPORT, report)
         self._print_results(summary, self.folder)
 
-        if self.options.wandb_images:
-            self.wandb.log_images(image_grids(pictures))
-        self.wandb.finish(summary, timeout=3 if status == "stopped" else 120)
+        self.trackers.log_images(image_grids(pictures), self.progress.step)
+        self.trackers.finish(summary, timeout=3 if status == "stopped" else 120)
 
     def record_failure(self, message: str) -> None:
         """Record a failure, as far as that is still possible. This is not a collective."""
@@ -198,7 +197,7 @@ class MetricsLogger:
             summary = self._summary("failed") | {"error": message}
             with suppress(RunError):
                 self.folder.write_summary(summary)
-            self.wandb.finish(summary, timeout=3)
+            self.trackers.finish(summary, timeout=3)
 
     def warn(self, warning: object) -> None:
         """Show a warning once, and keep it for the summary."""
@@ -209,7 +208,7 @@ class MetricsLogger:
         warn(text)
         if self._is_running:  # The job may yet be killed, so this does not wait for its end.
             summary = self._summary("running")
-            self.wandb.log_warnings(summary["warnings"])
+            self.trackers.log_warnings(summary["warnings"])
             with suppress(RunError):
                 self.folder.write_summary(summary)
 

@@ -1,122 +1,111 @@
-"""Logging to wandb, through Accelerate's tracker. It never prompts, and its failures never stop training."""
+"""The trackers of --log-with, on the main rank. One that fails stops neither training nor the others."""
 
-import netrc
-import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-from accelerate import Accelerator
-from accelerate.tracking import WandBTracker
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+from accelerate.utils import LoggerType
 from PIL.Image import Image
 
+from ..errors import UsageError
 from ..options import Options
+from .tensorboard_logger import TensorBoardLogger
+from .tracker_logger import TrackerLogger
+from .wandb_logger import WandbLogger
+
+NO_TRACKER = "none"
+SPECIAL_LOGGERS: dict[str, type[TrackerLogger]] = {"wandb": WandbLogger, "tensorboard": TensorBoardLogger}
 
 
-class WandbLogger:
-    """One wandb run for the job, on the main rank."""
+def require_trackers(log_with: Sequence[str]) -> list[str]:
+    """Return each tracker's name once, and refuse those that are unknown or not installed. This imports none."""
+    names = list(dict.fromkeys(log_with))
+    if names == [NO_TRACKER]:
+        return []
+    installed = [str(tracker) for tracker in get_available_trackers()]
+    for name in names:
+        if name == NO_TRACKER:
+            raise UsageError(f"--log-with {NO_TRACKER} means no tracker, so give it alone or leave it out.")
+        if name not in LOGGER_TYPE_TO_CLASS:
+            choices = ", ".join(sorted(LOGGER_TYPE_TO_CLASS))
+            raise UsageError(f"There is no tracker {name!r}. --log-with takes {choices}, or {NO_TRACKER}.")
+        # A tracker class that the user has registered with Accelerate is no LoggerType, and needs no package.
+        if name in LoggerType and name not in installed:
+            package = "'anyrank[tensorboard]'" if name == "tensorboard" else name
+            raise UsageError(f"--log-with {name} needs a package that is not installed: pip install {package}")
+    return names
 
-    def __init__(self, accelerator: Accelerator, warn: Callable[[str], None]) -> None:
-        self.accelerator = accelerator
+
+class Trackers:
+    """Passes each call on to every tracker that is open. Until `start`, none is."""
+
+    def __init__(self, options: Options, warn: Callable[[str], None]) -> None:
+        self.options = options
         self.warn = warn
-        self.run: Any = None
+        self.names = require_trackers(options.log_with)
+        self._open: dict[str, TrackerLogger] = {}
 
-    def start(self, options: Options, folder: Path, run_id: str) -> str:
-        """Open the wandb run, and return a line that says where the metrics go."""
-        if options.wandb == "disabled":
-            return "disabled"
-        with self._warn_on_error():
-            import wandb
-
-            settings = wandb.setup(wandb.Settings(silent=True, console="off", init_timeout=30)).settings
-            mode = options.wandb or settings.mode
-            if mode == "disabled":
-                return "disabled"
-            reason = ""
-            if mode == "online" and not _has_login(settings):
-                mode = "offline"
-                reason = " (no login)"
-
-            project = options.wandb_project or settings.project or "anyrank"
-            try:
-                self._open(project, mode, options, folder, run_id)
-            except wandb.Error as error:
-                if mode == "offline":
-                    raise
-                self.warn(f"wandb cannot go online, so it stays offline: {error}")
-                self._open(project, "offline", options, folder, run_id)
-            return f"offline{reason}, in {folder / 'wandb'}" if self.run.offline else self.run.url
-        return "failed"
+    def start(self, folder: Path, run_id: str) -> dict[str, str]:
+        """Open the trackers, and return the console's labelled lines on where the metrics go."""
+        places = {}
+        for name in self.names:
+            logger = SPECIAL_LOGGERS.get(name, TrackerLogger)(name, self.options, self.warn)
+            places[name] = "failed" if name == "wandb" else f"{name} (failed)"
+            with self._warn_on_error(logger):
+                places[name] = logger.start(folder, run_id)
+                if logger.tracker is not None:
+                    self._open[name] = logger
+        wandb_place = places.pop("wandb", "")
+        return {"wandb": wandb_place, "trackers": "; ".join(places.values())}
 
     def log(self, row: Mapping[str, Any]) -> None:
-        if self.run:
-            with self._warn_on_error():
-                # The step is a column of the row. With `step=`, wandb would drop the rows that a resumed run repeats.
-                self.accelerator.log(dict(row))
+        self._for_each(lambda logger: logger.log(row))
 
     def log_warnings(self, warnings: list[str]) -> None:
-        if self.run:
-            with self._warn_on_error():
-                self.run.summary.update({"warnings": warnings})
+        self._for_each(lambda logger: logger.log_warnings(warnings))
 
-    def log_images(self, images: Mapping[str, Image]) -> None:
-        if self.run:
-            with self._warn_on_error():
-                import wandb
-
-                self.accelerator.log({f"pictures/{name}": wandb.Image(image) for name, image in images.items()})
+    def log_images(self, images: Mapping[str, Image], step: int) -> None:
+        self._for_each(lambda logger: logger.log_images(images, step))
 
     def finish(self, summary: Mapping[str, Any], timeout: float) -> None:
-        """Close the wandb run, but wait at most `timeout` seconds for that."""
+        """Close the trackers. For those that finish in a thread, wait at most `timeout` seconds in all."""
 
-        def close(run: Any) -> None:
-            with self._warn_on_error():
-                run.summary.update({key: summary[key] for key in ("status", "val", "test", "warnings")})
-                run.finish(exit_code=int(summary["status"] == "failed"))
+        def close(logger: TrackerLogger) -> None:
+            with self._warn_on_error(logger):
+                logger.finish(summary)
 
-        if self.run:
-            thread = threading.Thread(target=close, args=[self.run], daemon=True)
-            thread.start()
-            thread.join(timeout)
+        loggers = list(self._open.values())
+        self._open = {}
+        threads = {}
+        for logger in loggers:
+            if logger.finishes_in_a_thread(summary["status"]):
+                threads[logger.name] = threading.Thread(target=close, args=[logger], daemon=True)
+                threads[logger.name].start()
+            else:
+                close(logger)
+
+        deadline = time.monotonic() + timeout
+        for name, thread in threads.items():
+            thread.join(max(0, deadline - time.monotonic()))
             if thread.is_alive():
-                self.warn("wandb did not finish in time. `wandb sync` uploads what it has written.")
-            self.run = None
+                fix = " `wandb sync` uploads what it has written." if name == "wandb" else ""
+                self.warn(f"{name} did not finish in time.{fix}")
 
-    def _open(self, project: str, mode: str, options: Options, folder: Path, run_id: str) -> None:
-        tracker = WandBTracker(
-            project,
-            mode=mode,
-            dir=folder,
-            name=os.environ.get("WANDB_NAME") or folder.resolve().name,
-            id=os.environ.get("WANDB_RUN_ID") or run_id,
-            config=options.stored(),
-            reinit="create_new",  # A wandb run that the user's program has open is neither ended nor written to.
-            resume="allow" if mode == "online" else None,
-        )
-        self.accelerator.log_with = [tracker]
-        self.accelerator.trackers = []
-        self.accelerator.init_trackers(project)
-        self.run = tracker.run
-        self.run.define_metric("*", step_metric="step")
+    def _for_each(self, call: Callable[[TrackerLogger], None]) -> None:
+        for name in self.names:
+            logger = self._open.get(name)
+            if logger:
+                with self._warn_on_error(logger):
+                    call(logger)
 
     @contextmanager
-    def _warn_on_error(self) -> Iterator[None]:
+    def _warn_on_error(self, logger: TrackerLogger) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.run = None
-            self.warn(f"wandb failed, and the run goes on without it: {error}")
-
-
-def _has_login(settings: Any) -> bool:
-    """Look for a login where wandb would. Asking wandb itself would prompt, or rewrite the user's settings."""
-    if settings.api_key or settings.identity_token_file:
-        return True
-    host = urlsplit(settings.base_url).netloc
-    for file in filter(None, (os.environ.get("NETRC"), "~/.netrc", "~/_netrc")):
-        with suppress(OSError, netrc.NetrcParseError):
-            return host in netrc.netrc(Path(file).expanduser()).hosts
-    return False
+            self._open.pop(logger.name, None)  # This comes first, since the warning goes to the open trackers too.
+            self.warn(f"{logger.name} failed, and the run goes on without it: {error}")

@@ -23,7 +23,7 @@ from toys import TOY, Noisy, during_step, rank, small, toy
 
 from anyrank.trainers.metrics import memory
 from anyrank.trainers.metrics.memory import RankStats, ResourceWarnings, read_rank_stats, stats_columns
-from anyrank.trainers.metrics.trackers import _has_login
+from anyrank.trainers.metrics.wandb_logger import _has_login
 
 
 def wandb_rows(run, keys):
