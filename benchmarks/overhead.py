@@ -61,7 +61,7 @@ def seconds_a_step(model: str, **options: Any) -> dict[str, dict[str, list[float
         bare()
         if trainer.progress.phase_epoch > 1:
             for times, took in zip(seconds[trainer.phase.name].values(), (ours, now() - began), strict=True):
-                times.append(took / len(trainer.train_loader))
+                times.append(took / trainer.train_loader.epoch_length)
         began = now()
 
     with patch.object(Trainer, "_end_epoch", take_turns):

@@ -4,6 +4,7 @@ from .errors import RecipeWarning as RecipeWarning
 from .errors import RunError as RunError
 from .errors import UsageError as UsageError
 from .errors import warn as warn
+from .invariance.mean import Mean as Mean
 from .options import Options as Options
 from .options import Tag as Tag
 from .recipe import Captioned as Captioned
@@ -16,3 +17,4 @@ from .recipe import Pictures as Pictures
 from .recipe import Probe as Probe
 from .recipe import Recipe as Recipe
 from .recipe import Terms as Terms
+from .recipe import Update as Update

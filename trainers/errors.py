@@ -20,6 +20,18 @@ class UsageError(RunError):
     status = 2
 
 
+class Pause(Exception):
+    """Raised on all ranks at the same step, at a point from which the run can resume."""
+
+
+class StopWithError(Pause):
+    """A pause after which the job fails with `error`. The run is saved first, so that no work is lost."""
+
+    def __init__(self, error: RunError) -> None:
+        super().__init__(str(error))
+        self.error = error
+
+
 class RecipeWarning(UserWarning):
     """Something that a recipe's author should know. A run shows it once, and keeps it in its summary."""
 

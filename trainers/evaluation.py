@@ -12,13 +12,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import Subset
 
-from .batching.loader import Batch, Loaders, MicroBatch, MicroBatchDataset
+from .batching.loader import Batch, MicroBatch, MicroBatchDataset
+from .batching.loaders import Loaders
 from .batching.sampler import MicroBatchSpec, evenly_spaced
+from .batching.stream import Stream, indexable
 from .checkpoint.progress import Scores
 from .distributed.context import DistributedContext
+from .errors import UsageError
 from .invariance.micro_batch import MicroBatchContext
 from .invariance.precision import evaluation_autocast
-from .invariance.terms import StepOutputs, Sums, add_to, per_sample_terms
+from .invariance.terms import StepOutputs, Sums, add_to, divide_means, per_sample_terms
+from .metrics.metric_objects import MetricAccumulator, split_off_metric_calls
 from .options import Options
 from .recipe import Cases, Pictures, Probe, Recipe, RecipeFunction, SizedDataset, sample_name, signature_of
 from .steps import TermsHook, TrainStep
@@ -48,10 +52,14 @@ class Evaluator:
         self.distributed = distributed
         self.after_batch = after_batch
 
+        self.sample_count = 0  # Of the split that was scored last.
+
         self._probe_train_set: Any = recipe.train
+        if recipe.probe and isinstance(recipe.train, Stream):
+            raise UsageError("A probe reads the training samples by their index, which an IterableDataset lacks.")
         if recipe.probe and recipe.probe.samples and recipe.probe.samples < len(recipe.train):
             indices = evenly_spaced(len(recipe.train), recipe.probe.samples)
-            self._probe_train_set = Subset(recipe.train, indices)  # type: ignore[arg-type]
+            self._probe_train_set = Subset(recipe.train, indices)
 
     @torch.no_grad()
     def scores(self, dataset: SizedDataset | None, step: TrainStep, on_terms: TermsHook = _ignore_terms) -> Scores:
@@ -60,13 +68,17 @@ class Evaluator:
             return {}
         self.model.eval()
         sums: Sums = {}
+        metric_objects = MetricAccumulator(self.recipe.metrics, self.distributed)
+        self.sample_count = 0
         for batch in self.loaders.get(dataset).batches():
-            add_to(sums, step.eval_step(batch, on_terms) | self._sum_metrics(batch, on_terms))
+            add_to(sums, step.eval_step(batch, on_terms) | self._sum_metrics(batch, metric_objects, on_terms))
+            self.sample_count += batch[0].global_batch_size
             self.after_batch()
 
         # Reduce sums and divide once. A mean of the ranks' means would be wrong for unequal shares.
         totals = self.distributed.all_reduce_sum(sums, "scores")
-        means = {name: total / len(dataset) for name, total in totals.items()}
+        means = {name: total / self.sample_count for name, total in totals.items()}
+        means = divide_means(means) | metric_objects.compute()
         if self.recipe.summarize:
             summary = self.recipe.summarize(self.model, means)
             means |= {name: _as_tensor(value) for name, value in summary.items()}
@@ -85,9 +97,9 @@ class Evaluator:
         cases: Sums = {}
         for name, indices, values in chain.from_iterable(self.distributed.all_gather_object(local_values)):
             if name not in cases:
-                cases[name] = values.new_zeros(len(dataset))
+                cases[name] = values.new_zeros(self.sample_count)
             cases[name][indices] = values
-        return scores, cases
+        return scores, divide_means(cases)
 
     @torch.no_grad()
     def probe(self, dataset: SizedDataset | None) -> Scores:
@@ -104,7 +116,7 @@ class Evaluator:
         draw = self.recipe.pictures
         if not draw:
             return {}
-        dataset = self.recipe.val or self.recipe.train
+        dataset = indexable(self.recipe.val or self.recipe.train)
         count = min(PICTURED_SAMPLES, len(dataset), options.micro_batch_size)
         indices = evenly_spaced(len(dataset), count)
 
@@ -120,26 +132,28 @@ class Evaluator:
         with self._autocast():
             return draw(self.model.eval(), micro_batch.data, **kwargs)
 
-    def _run(self, function: RecipeFunction, micro_batch: MicroBatch) -> Any:
+    def run(self, function: RecipeFunction, micro_batch: MicroBatch) -> Any:
         """Run a function as the prepared model runs the loss: under autocast, with its results in float32."""
         with self.context.running(micro_batch) as data, self._autocast():
-            result = function(self.model, data, keys=micro_batch.keys)
+            result = function(self.model, data, keys=micro_batch.keys, **self.context.counters)
         return convert_to_fp32(result) if self.distributed.autocast_dtype else result
 
     def _autocast(self) -> AbstractContextManager[None]:
         return evaluation_autocast(self.distributed.device, self.distributed.autocast_dtype)
 
-    def _sum_metrics(self, batch: Batch, on_terms: TermsHook) -> Sums:
+    def _sum_metrics(self, batch: Batch, metric_objects: MetricAccumulator, on_terms: TermsHook) -> Sums:
         if not self.recipe.metrics:
             return {}
         metrics = RecipeFunction(self.recipe.metrics)
         keep_shapes = self.recipe.summarize is not None
         outputs = StepOutputs(batch)
         for micro_batch in batch:
-            result = self._run(metrics, micro_batch)
+            result, calls = split_off_metric_calls(self.run(metrics, micro_batch))
+            metric_objects.add(calls, micro_batch)
             terms = per_sample_terms(result, micro_batch.keys, default_name="metric", keep_shapes=keep_shapes)
             on_terms(micro_batch, terms)
             outputs.add(terms, micro_batch)
+        metric_objects.end_batch()
         return outputs.sums
 
     def _embed(self, probe: Probe, dataset: SizedDataset) -> Any:
@@ -148,7 +162,7 @@ class Evaluator:
         local_embeddings = []
         for batch in self.loaders.get(dataset).batches():
             for micro_batch in batch:
-                embeddings = self._run(embed, micro_batch)
+                embeddings = self.run(embed, micro_batch)
                 if not micro_batch.is_padding:
                     local_embeddings.append((micro_batch.indices, tree_map(Tensor.cpu, embeddings)))
             self.after_batch()

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from .findings import LIBRARY_PATHS
-from .recipe import CoupledLoss, Recipe, all_phases
+from .recipe import CoupledLoss, Recipe, all_phases, learning_functions
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 COLLECTIONS = (list, tuple, set, deque)
@@ -116,8 +116,18 @@ def recipe_scopes(recipe: Recipe) -> list[Scope]:
             roots[f"{phase.name} rule"] = (phase.rule.statistics, phase.rule.change)
         elif isinstance(phase.loss, CoupledLoss):
             roots[f"{phase.name} loss"] = (phase.loss.embed, phase.loss.combine)
+        elif phase.updates:
+            roots[f"{phase.name} updates"] = learning_functions(phase)
         else:
             roots[f"{phase.name} loss"] = phase.loss
+    for number, callback in enumerate(recipe.callbacks):
+        if not hasattr(callback, "state_dict"):  # Otherwise it says itself what its state is.
+            roots[f"callbacks[{number}]"] = callback
+    return scopes_under(roots, recipe)
+
+
+def scopes_under(roots: Mapping[str, Any], recipe: Recipe) -> list[Scope]:
+    """Return the scopes that some of a recipe's objects lead to, other than those of its datasets."""
     datasets = [recipe.train, recipe.val, recipe.test]
 
     def may_enter(value: Any) -> bool:
@@ -175,8 +185,8 @@ def _references(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((path, value.__self__), (path, value.__func__))
     elif isinstance(value, partial):
         yield from ((path, value.func), (path, value.args), (path, value.keywords))
-    elif isinstance(value, FunctionType):
-        yield path, getattr(value, "__wrapped__", None)
+    elif callable(value) and "__wrapped__" in getattr(value, "__dict__", {}):
+        yield path, value.__wrapped__
     elif isinstance(value, type) and is_user_class(value):
         yield from ((path, member) for member in (*value.__bases__, *vars(value).values()))
 

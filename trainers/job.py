@@ -5,18 +5,18 @@ A run that is stopped and resumed consists of several jobs.
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .batching.loader import Loaders
+from .batching.loaders import Loaders, with_loader_defaults
 from .batching.rng import seeded_for_building
 from .checkpoint.checkpointer import Checkpointer
+from .checkpoint.kept_weights import frozen_base_checksums
 from .checkpoint.progress import Progress
 from .checkpoint.resume import describe_run, find_checkpoint, held_out_changes, require_same_run
 from .checkpoint.run_folder import RunFolder
@@ -26,19 +26,22 @@ from .distributed.failures import join_deadline
 from .distributed.process_state import keep_freed_memory, preserve_process_state
 from .distributed.watchdog import Watchdog
 from .dry_run.checks import dry_run
-from .dry_run.runner import DryRunner, initialize_lazy_modules, runs_without_error
+from .dry_run.mixing import note_mixing
+from .dry_run.runner import DryRunner, counters_to_try, initialize_lazy_modules, runs_without_error
 from .errors import RecipeWarning, warn
 from .evaluation import Evaluator
 from .findings import Finding
 from .invariance.activation_checkpoint import activation_checkpointing, without_reentrant_checkpoints
 from .invariance.batchnorm import CrossRankBatchNorm, sync_batch_norm, without_torchs_sync_batch_norm
+from .invariance.global_count import loss_mentions_mean
 from .invariance.micro_batch import MicroBatchContext
 from .invariance.precision import cast_model, has_half_weights, holds_half_weights
 from .invariance.random_ops import PerSampleRNGMode
 from .metrics.logger import MetricsLogger
 from .options import Options
 from .recipe import Recipe, all_phases
-from .steps import TrainStep, make_train_step
+from .step_variants.choose import make_train_step
+from .steps import TrainStep
 from .trainer import Trainer
 
 BuildRecipe = Callable[[Any], Recipe]  # Takes the options.
@@ -54,6 +57,14 @@ class JobResult(NamedTuple):
     exit_status: int
     folder: Path
     model: nn.Module
+
+
+class PreparedRecipe(NamedTuple):
+    recipe: Recipe
+    options: Options  # With the defaults that the recipe's DataLoader gives.
+    context: MicroBatchContext
+    remarks: list[str]  # Warnings for the main rank to show.
+    findings: list[Finding]  # Those of the dry run.
 
 
 def print_failure(message: str) -> None:
@@ -97,8 +108,9 @@ def evaluation_job(
     """
     distributed, watchdog = _join(options, print_failure, in_process=in_process)
     with ExitStack() as cleanup, watchdog:
-        recipe, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup)
-        load_weights(recipe.model, weights.tensors, options.init)
+        recipe, options, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup)
+        weights.load_into(recipe.model, options.init)
+        context.counters = weights.counters or context.counters
         changes = held_out_changes(weights.data, recipe) if same_data else []
         if changes:
             remarks.append(f"Since the run, {' and '.join(changes)}, so it may have trained on what is scored.")
@@ -106,7 +118,7 @@ def evaluation_job(
             for remark in (*remarks, *findings):
                 warn(str(remark))
 
-        loaders = Loaders(recipe.collate, options, distributed)
+        loaders = Loaders(recipe, options, distributed)
         cleanup.callback(loaders.close)
         step = make_train_step(recipe, all_phases(recipe)[-1], options, distributed, context)
         yield Evaluator(recipe, context, loaders, distributed, after_batch=watchdog.heartbeat), step
@@ -125,7 +137,8 @@ def _make_trainer(
     build: BuildRecipe, options: Options, distributed: DistributedContext, watchdog: Watchdog, cleanup: ExitStack
 ) -> tuple[Trainer, Path]:
     """Return a trainer that stands where the run left off, with the same weights on every rank, and its folder."""
-    recipe, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup)
+    recipe, options, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup)
+    frozen_base = frozen_base_checksums(recipe.model)
     description = describe_run(recipe, options)
     require_same_run(distributed.all_gather_object(description))
 
@@ -136,15 +149,16 @@ def _make_trainer(
         progress = Progress(**checkpoint["progress"])
         if not holds_half_weights(checkpoint["model"]):  # The run has kept even its frozen weights in full precision.
             cast_model(recipe.model, distributed.device, distributed.dtype, keep_frozen_half=False)
-        load_weights(recipe.model, checkpoint["model"], "the checkpoint")
+        load_weights(recipe.model, checkpoint["model"], "the checkpoint", checkpoint.get("frozen"))
     else:
         progress = Progress()
-        weights = distributed.broadcast_object(_initial_weights(recipe, options) if distributed.is_main else {})
-        load_weights(recipe.model, weights, options.init or "rank 0")
+        weights = distributed.broadcast_object(_initial_weights(recipe, options) if distributed.is_main else None)
+        assert weights
+        weights.load_into(recipe.model, options.init or "rank 0")
 
     logger = MetricsLogger(options, distributed, folder, progress)
     checkpointer = Checkpointer(options, folder, description, recipe.facts, progress.step)
-    trainer = Trainer(recipe, context, options, distributed, progress, logger, checkpointer, watchdog)
+    trainer = Trainer(recipe, context, options, distributed, progress, logger, checkpointer, watchdog, frozen_base)
     cleanup.callback(trainer.close)
     if checkpoint:
         trainer.load_state_dict(checkpoint)
@@ -158,22 +172,23 @@ def _make_trainer(
         logger.warn(remark)
     for finding in findings:
         trainer.guards.report(finding, during_training=False)
-    logger.start(recipe, steps_per_epoch=len(trainer.train_loader))
+    logger.start(recipe, trainer.steps_per_epoch)
 
     # This broadcast also makes the other ranks wait until the main rank has started its logging.
     return trainer, distributed.broadcast_object(folder.path if folder else Path())
 
 
-def _initial_weights(recipe: Recipe, options: Options) -> Mapping[str, Tensor]:
+def _initial_weights(recipe: Recipe, options: Options) -> Weights:
     if options.init:
-        return read_weights(options.init).tensors
-    return copy_weights(savable_state_dict(recipe.model, warn=lambda _text: None))
+        return read_weights(options.init)
+    tensors = copy_weights(savable_state_dict(recipe.model, warn=lambda _text: None))
+    return Weights(tensors, facts={}, options={}, data={})
 
 
 def _prepare_recipe(
     build: BuildRecipe, options: Options, distributed: DistributedContext, cleanup: ExitStack
-) -> tuple[Recipe, MicroBatchContext, list[str], list[Finding]]:
-    """Build the recipe on this rank's device. Also returns its context, warnings, and the dry run's findings.
+) -> PreparedRecipe:
+    """Build the recipe on this rank's device, and give it a dry run.
 
     `cleanup` undoes what is done to the model's layers and to the process.
     """
@@ -188,21 +203,34 @@ def _prepare_recipe(
     with seeded_for_building(options.seed), _collect_recipe_warnings() as remarks:
         recipe = build(options)
         cleanup.enter_context(without_torchs_sync_batch_norm(recipe.model))
-        make_runner = partial(
-            DryRunner, recipe, distributed.device, distributed.dtype, rng_mode, distributed.autocast_dtype
-        )
+        options = with_loader_defaults(options, recipe)
+        counters = counters_to_try(recipe, options)
+
+        def make_runner() -> DryRunner:
+            device = distributed.device
+            return DryRunner(recipe, device, distributed.dtype, rng_mode, distributed.autocast_dtype, counters)
+
         cast_model(recipe.model, distributed.device, distributed.dtype)
-        initialize_lazy_modules(recipe, distributed.device, distributed.dtype)
+        initialize_lazy_modules(make_runner())
         if has_half_weights(recipe.model) and not runs_without_error(make_runner()):
             # The recipe gives float32 inputs to its frozen half-precision layers.
             cast_model(recipe.model, distributed.device, distributed.dtype, keep_frozen_half=False)
-        findings = dry_run(make_runner()) if options.rehearse else []
+
+        findings = []
+        has_means = loss_mentions_mean(recipe)
+        if options.rehearse:
+            recipe = note_mixing(make_runner())
+            runner = make_runner()
+            findings = dry_run(runner)
+            has_means = has_means or runner.has_seen_means
 
     if distributed.world_size > 1:
         batch_norm = cleanup.enter_context(sync_batch_norm(recipe.model, distributed))
     else:
         batch_norm = CrossRankBatchNorm()  # It is not installed, so one process keeps torch's own BatchNorm.
     context = MicroBatchContext(recipe, batch_norm, rng_mode, distributed)
+    context.counters = counters[-1]
+    context.has_means = has_means
 
     if options.recompute:
         has_blocks = cleanup.enter_context(activation_checkpointing(recipe.model, context))
@@ -213,7 +241,7 @@ def _prepare_recipe(
         remarks.append(f"Skipped {len(recipe.skipped)} file(s), such as {file}: {cause}.")
     if options.compile and rng_mode.plans:
         remarks.append(NOT_COMPILED)
-    return recipe, context, remarks, findings
+    return PreparedRecipe(recipe, options, context, remarks, findings)
 
 
 @contextmanager

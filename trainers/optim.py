@@ -2,20 +2,30 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from .batching.loaders import GIVE_A_LENGTH
 from .checkpoint.optimizer_state import LR_FIELDS, unwrap_optimizer
 from .errors import UsageError
 from .options import DEFAULT_LR, Options, Schedule
-from .recipe import MakeOptimizer, MakeScheduler, Phase, required_arguments, signature_of
+from .recipe import (
+    MakeOptimizer,
+    MakeScheduler,
+    Phase,
+    Recipe,
+    required_arguments,
+    signature_of,
+    single_updates,
+    term_name,
+)
 
 
 def make_optimizer(model: nn.Module, parameters: list[nn.Parameter], phase: Phase, options: Options) -> Optimizer:
@@ -123,30 +133,34 @@ def preserve_learning_rates(optimizer: object) -> Iterator[None]:
             group.update(rates)
 
 
+class PhaseLength(NamedTuple):
+    epochs: int
+    steps_per_epoch: int | None  # A stream need not have a length.
+
+    @property
+    def steps(self) -> int | None:
+        return self.steps_per_epoch and self.epochs * self.steps_per_epoch
+
+
 class LRSchedule:
-    """Sets an optimizer's learning rates as a function of the step within one phase.
+    """Sets an optimizer's learning rates as a function of the step and the epoch within one phase.
 
     A recipe's scheduler does not go through `accelerator.prepare`, which would step it once for every process. It
-    is not saved either: a resumed run steps it again from the start.
+    is not saved either: a resumed run steps it again from the start, with the same scores if it takes any.
     """
 
     def __init__(
-        self,
-        optimizer: Optimizer,
-        schedule: Schedule | MakeScheduler,
-        *,
-        steps_per_epoch: int,
-        epochs: int,
-        warmup: int,
+        self, optimizer: Optimizer, schedule: Schedule | MakeScheduler, length: PhaseLength, warmup: int, every: int = 1
     ) -> None:
+        """The optimizer is used only in `every` so many steps, and a scheduler counts only those."""
         self.optimizer = unwrap_optimizer(optimizer)
-        self.steps_per_epoch = steps_per_epoch
-        self.epochs = epochs
+        self.length = length
         self.warmup = warmup
+        self.every = every
 
         self.shape: Schedule = "constant"
         self.scheduler: LRScheduler | None = None
-        self._interval = 1  # Optimizer steps for each step of the scheduler.
+        self._asked_for: dict[str, int] = {}  # The lengths that the scheduler was made with.
         self._scheduler_steps = 0
         if callable(schedule):
             self.scheduler = self._make_scheduler(schedule)
@@ -155,39 +169,56 @@ class LRSchedule:
         else:
             names = ", ".join(get_args(Schedule))
             raise UsageError(f"There is no schedule {schedule!r}. Choose {names} or a function.")
+        if self.shape == "cosine" and length.steps is None:
+            raise UsageError(f"A cosine schedule needs the number of steps, but the stream has none. {GIVE_A_LENGTH}")
         self._base_rates = self._get_rates()
 
-    def set_step(self, step: int) -> float:
-        """Set the rates for `step`, which counts from 0 and never goes back. Returns the first group's rate."""
-        if self.scheduler:
-            self._advance(self.scheduler, step // self._interval)
-        factor = lr_factor(self.shape, step, self.steps_per_epoch, self.epochs, self.warmup)
+    @property
+    def plateau(self) -> ReduceLROnPlateau | None:
+        return self.scheduler if isinstance(self.scheduler, ReduceLROnPlateau) else None
+
+    def set_step(self, step: int, epoch: int) -> float:
+        """Set the rates for a step. Both numbers count from 0 and never go back. Returns the first group's rate."""
+        if self.scheduler and not self.plateau:
+            target = self._scheduler_step_for(step, epoch)
+            if target > self._scheduler_steps:
+                with self._changing_base_rates():
+                    for _ in range(self._scheduler_steps, target):
+                        self.scheduler.step()
+                self._scheduler_steps = target
+        factor = lr_factor(self.shape, step, epoch, self.length, self.warmup)
         self._set_rates([rate * factor for rate in self._base_rates])
         return float(self._base_rates[0] * factor)
 
-    def _advance(self, scheduler: LRScheduler, target: int) -> None:
-        if self._scheduler_steps >= target:
-            return
-        # Schedulers build on the rates that they find, so the warm-up's factor is taken out first.
+    def count_validation(self, score: float) -> None:
+        if self.plateau:
+            with self._changing_base_rates():
+                self.plateau.step(score)
+
+    def _scheduler_step_for(self, step: int, epoch: int) -> int:
+        if self._asked_for.keys() == {"epochs"}:
+            return epoch
+        # A sampler or a stream may give more steps than were planned, and OneCycleLR would then raise.
+        last_step = self._asked_for.get("steps", math.inf) - 1
+        return int(min(step // self.every, last_step))
+
+    @contextmanager
+    def _changing_base_rates(self) -> Iterator[None]:
+        """Schedulers build on the rates that they find, so the warm-up's factor is taken out first."""
         self._set_rates(self._base_rates)
         with warnings.catch_warnings(action="ignore"):  # torch warns if the optimizer has not stepped yet.
-            for _ in range(self._scheduler_steps, target):
-                scheduler.step()
+            yield
         self._base_rates = self._get_rates()
-        self._scheduler_steps = target
 
     def _make_scheduler(self, make: MakeScheduler) -> LRScheduler:
-        lengths = {"steps": self.epochs * self.steps_per_epoch, "epochs": self.epochs}
-        kwargs = {name: lengths[name] for name in required_arguments(make) if name in lengths}
-        if kwargs.keys() == {"epochs"}:
-            self._interval = self.steps_per_epoch
-        scheduler = make(self.optimizer, **kwargs)
-        if isinstance(scheduler, ReduceLROnPlateau):
-            raise UsageError(
-                "ReduceLROnPlateau is not a function of the step, so a run could not resume with it. "
-                "Use --schedule cosine or MultiStepLR, and --patience to stop early."
-            )
-        return scheduler
+        required = required_arguments(make)
+        if "epochs" in required:
+            self._asked_for["epochs"] = self.length.epochs
+        if "steps" in required:
+            if self.length.steps is None:
+                raise UsageError(f"The schedule asks for `steps`, but the stream has no length. {GIVE_A_LENGTH}")
+            self._asked_for["steps"] = math.ceil(self.length.steps / self.every)
+        return make(self.optimizer, **self._asked_for)
 
     def _get_rates(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]
@@ -197,14 +228,68 @@ class LRSchedule:
             group["lr"] = rate
 
 
-def lr_factor(schedule: Schedule, step: int, steps_per_epoch: int, epochs: int, warmup: int = 0) -> float:
-    """Return the share of the learning rate for a phase's `step`, which counts from 0."""
+def lr_factor(schedule: Schedule, step: int, epoch: int, length: PhaseLength, warmup: int = 0) -> float:
+    """Return the share of the learning rate for a phase's `step` and `epoch`, which count from 0."""
     warmup_factor = min(1, (step + 1) / warmup) if warmup else 1
     match schedule:
         case "constant":
             return warmup_factor
         case "cosine":
-            return warmup_factor * (1 + math.cos(math.pi * step / (steps_per_epoch * epochs))) / 2
+            assert length.steps
+            return warmup_factor * (1 + math.cos(math.pi * min(step, length.steps) / length.steps)) / 2
         case "linear":
-            epoch = step // steps_per_epoch
-            return warmup_factor * (1 - epoch / epochs)
+            return warmup_factor * (1 - epoch / length.epochs)
+
+
+class PhaseSchedules:
+    """A schedule for each of a phase's optimizers."""
+
+    def __init__(
+        self, recipe: Recipe, phase: Phase, optimizers: Sequence[Optimizer], length: PhaseLength, options: Options
+    ) -> None:
+        self.schedules: dict[str, LRSchedule] = {}  # By the column of metrics that logs the rate.
+        periods = [update.every for update in phase.updates] or [1]
+        for update, optimizer, every in zip(single_updates(phase), optimizers, periods, strict=True):
+            column = f"lr/{update.name}" if self.schedules else "lr"
+            schedule = update.schedule or options.schedule
+            self.schedules[column] = LRSchedule(optimizer, schedule, length, options.warmup, every)
+
+        self._plateau_scores: list[dict[str, float]] = []
+        self._watched: dict[str, str] = {}  # The score that each ReduceLROnPlateau is stepped with.
+        for (column, each), update in zip(self.schedules.items(), single_updates(phase), strict=True):
+            if each.plateau:
+                loss_name = term_name(update, "loss") if phase.updates else "loss"
+                self._watched[column] = _score_for_plateau(each.plateau, recipe, loss_name)
+
+    def set_step(self, step: int, epoch: int) -> dict[str, float]:
+        return {column: schedule.set_step(step, epoch) for column, schedule in self.schedules.items()}
+
+    def count_validation(self, scores: Mapping[str, float]) -> None:
+        """Step each ReduceLROnPlateau. Every rank has the same scores, so all lower their rates together."""
+        watched = {name: scores[name] for name in self._watched.values() if name in scores}
+        if watched:
+            self._plateau_scores.append(watched)
+        for column, name in self._watched.items():
+            if name in watched:
+                self.schedules[column].count_validation(watched[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"plateau_scores": self._plateau_scores}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for scores in state.get("plateau_scores", []):
+            self.count_validation(scores)
+
+
+def _score_for_plateau(scheduler: ReduceLROnPlateau, recipe: Recipe, loss_name: str) -> str:
+    """It follows the monitored score if that should move in the scheduler's direction, and else the loss."""
+    if not recipe.val:
+        raise UsageError("ReduceLROnPlateau needs validation scores. Give the recipe `val`, or pass --val-fraction.")
+    maximizes = scheduler.mode == "max"
+    if recipe.monitor not in (None, "loss") and recipe.maximize == maximizes:
+        return str(recipe.monitor)
+    if maximizes:
+        raise UsageError(
+            'ReduceLROnPlateau has mode="max", so name its score in the recipe: monitor="accuracy", maximize=True.'
+        )
+    return loss_name

@@ -1,9 +1,10 @@
 """What the loop needs to know about a model. Nothing here mentions a rank or a device."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -12,8 +13,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from .errors import UsageError
 from .options import Schedule
 
+if TYPE_CHECKING:
+    from .batching.user_sampler import UserSampler
+
+# A function that has one of these parameters, without a default, is told how far the run is.
+COUNTERS = ("step", "epoch", "total_steps")
+Counters = Mapping[str, int | None]
+
 Terms = Mapping[str, Tensor]  # The named values that a loss returns, such as "loss", "kl" and "accuracy".
-Loss = Callable[..., Tensor | Terms]
+Loss = Callable[..., Any]  # Returns a tensor, a `Mean`, or a dict of such.
 MakeOptimizer = Callable[..., Optimizer]
 MakeScheduler = Callable[..., LRScheduler]
 
@@ -32,7 +40,7 @@ class CoupledLoss:
 
     embed: Callable[..., Any]
     """`embed(model, batch)` returns a tensor with a row for each sample, or a tuple or dict of such tensors."""
-    combine: Callable[[Any, Any], Tensor | Terms]
+    combine: Callable[..., Tensor | Terms]
     """`combine(model, embeddings)` gets those of the global batch, and returns its loss or a dict with a "loss"."""
 
 
@@ -42,7 +50,7 @@ class LocalRule:
 
     statistics: Callable[..., Terms]
     """`statistics(model, batch)` returns named sums over the samples. One named "loss" is only logged."""
-    change: Callable[[Any, Terms, int], Terms]
+    change: Callable[..., Terms]
     """`change(model, sums, batch_size)` gets the global batch's sums, and returns a direction by parameter name."""
 
 
@@ -55,18 +63,43 @@ class Probe:
     score: Callable[[Any, Any], Mapping[str, Tensor | float]]
     """`score(training_embeddings, held_out_embeddings)` runs on the CPU and returns named scores."""
     every: int = 1
-    """The number of epochs between probes. The best weights are always probed at the end."""
+    """The number of validations between probes. The best weights are always probed at the end."""
     samples: int | None = None
     """The most training samples to fit to. They are evenly spaced, and never augmented."""
 
 
 @dataclass(frozen=True, kw_only=True)
+class Update:
+    """One of several optimizer steps that are taken in turn on each batch, such as that of a GAN's discriminator."""
+
+    name: str
+    """It goes before the names of the terms, so the loss of the update "d" is logged as "d_loss"."""
+    loss: Loss | CoupledLoss
+    parameters: Callable[[Any], Iterable[nn.Parameter]] | None = None
+    """`parameters(model)` returns what this update trains. The default is what its optimizer holds, or all."""
+    optimizer: MakeOptimizer | Optimizer | None = None
+    schedule: Schedule | MakeScheduler | None = None
+    every: int = 1
+    """It runs in the first step of a phase, and then in every so many steps."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.every, int) or self.every < 1:
+            raise UsageError(f"The update {self.name!r} has every={self.every!r}, but needs a positive whole number.")
+        if self.parameters is not None and (not callable(self.parameters) or isinstance(self.parameters, nn.Module)):
+            raise UsageError(
+                f"The `parameters` of the update {self.name!r} must be a function, such as "
+                "`lambda model: model.critic.parameters()`."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Phase:
-    """Some epochs of training with either a `loss` or a `rule`. The recipe and the options fill in the rest."""
+    """Some epochs of training with a `loss`, a `rule` or `updates`. The recipe and the options fill in the rest."""
 
     name: str
     loss: Loss | CoupledLoss | None = None
     rule: LocalRule | None = None
+    updates: Sequence[Update] = ()
     epochs: int | None = None
     lr: float | None = None
     parameters: Callable[[Any], Iterable[nn.Parameter]] | None = None
@@ -76,27 +109,53 @@ class Phase:
     schedule: Schedule | MakeScheduler | None = None
 
     def __post_init__(self) -> None:
-        if (self.loss is None) == (self.rule is None):
-            raise UsageError(f"The phase {self.name!r} needs either a loss or a rule.")
+        if (self.loss is not None) + (self.rule is not None) + bool(self.updates) != 1:
+            raise UsageError(f"The phase {self.name!r} needs either a loss or a rule, or else a list of updates.")
+        _require_valid_updates(self.updates)
+
+
+def _require_valid_updates(updates: Sequence[Update]) -> None:
+    if not all(isinstance(update, Update) for update in updates):
+        raise UsageError("Each item of `updates` must be an anyrank.Update(name=..., loss=..., parameters=...).")
+    if len({update.name for update in updates}) < len(updates):
+        raise UsageError("Each update needs a name of its own.")
+    if updates and min(update.every for update in updates) > 1:
+        raise UsageError("Some steps would have no update. Give at least one of the updates every=1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """What anyrank has found out about a recipe's training batches, from its DataLoader and from the dry run."""
+
+    batch_size: int | None = None
+    drop_last: bool = False
+    sampler: "UserSampler | None" = None
+    augment_mixes_samples: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """A model, its data, and either a `loss` or a list of `phases`.
+    """A model, its data, and either a `loss`, a list of `updates` or a list of `phases`.
 
     A loss, `metrics`, `augment`, `embed` or `statistics` may have a parameter `keys`. It then gets one int64 for
     each sample, made from the seed, the epoch and the sample's index. `rand` and `randn` turn keys into noise.
+
+    They may also have the parameters `step` and `epoch`, which count what is complete, and `total_steps`.
     """
 
     model: nn.Module
-    train: SizedDataset
-    val: SizedDataset | None = None
-    test: SizedDataset | None = None
+    train: Any
+    """A Dataset, an IterableDataset, a DataLoader, a tensor, or a tuple of tensors. So are `val` and `test`."""
+    val: Any = None
+    test: Any = None
     loss: Loss | CoupledLoss | None = None
     """`loss(model, batch)` returns one value for each sample, or their mean, or a dict of such with a "loss"."""
+    updates: Sequence[Update] = ()
     phases: Sequence[Phase] = ()
-    metrics: Loss | None = None
-    """`metrics(model, batch)` is like a loss that returns a dict, but runs only for validation and test."""
+    metrics: Any = None
+    """`metrics(model, batch)` is like a loss that returns a dict, but runs only for validation and test.
+
+    It may also be a torchmetrics object or a dict of them, and the function may return such objects."""
     augment: Callable[..., Any] | None = None
     """`augment(batch)` returns another batch. It runs on the device, and only in training."""
     collate: Callable[[list[Any]], Any] | None = None
@@ -105,6 +164,8 @@ class Recipe:
     """An optimizer, its class, or a function of `(parameters)`, `(parameters, lr)` or `(model)` that makes one."""
     schedule: Schedule | MakeScheduler | None = None
     """`schedule(optimizer, steps)` returns a scheduler for each step, or `schedule(optimizer, epochs)` each epoch."""
+    callbacks: Sequence[Any] = ()
+    """Objects with any of the methods `on_step_end`, `on_validation_end`, `state_dict` and `load_state_dict`."""
     summarize: Callable[[Any, Terms], Terms] | None = None
     """`summarize(model, means)` gets each term's mean over a split, and returns scores that are not means."""
     probe: Probe | None = None
@@ -125,10 +186,12 @@ class Recipe:
     """JSON to keep with the weights, such as the names of the classes."""
     skipped: Mapping[str, str] = field(default_factory=dict)
     """Files that were left out of the data, each with the reason, to keep in the run's summary."""
+    _batching: Batching = field(default=Batching(), repr=False)
 
     def __post_init__(self) -> None:
-        if (self.loss is None) == (not self.phases):
-            raise UsageError("A recipe needs either a loss or a list of phases.")
+        if (self.loss is not None) + bool(self.updates) + bool(self.phases) != 1:
+            raise UsageError("A recipe needs either a loss or a list of phases, or else a list of updates.")
+        _require_valid_updates(self.updates)
         if len({phase.name for phase in self.phases}) < len(self.phases):
             raise UsageError("Each phase needs a name of its own.")
 
@@ -162,12 +225,53 @@ Pictures = Mapping[str, Tensor | Captioned | Grid]
 def all_phases(recipe: Recipe) -> list[Phase]:
     """Return a recipe's phases, or its loss as the only phase, with its optimizer and schedule filled in."""
     phases = []
-    for phase in recipe.phases or [Phase(name="train", loss=recipe.loss)]:
+    for phase in recipe.phases or [Phase(name="train", loss=recipe.loss, updates=recipe.updates)]:
         optimizer = phase.optimizer
-        if optimizer is None and phase.loss:
+        if optimizer is None and not phase.rule:
             optimizer = recipe.optimizer
         phases.append(replace(phase, optimizer=optimizer, schedule=phase.schedule or recipe.schedule))
     return phases
+
+
+def single_updates(phase: Phase) -> list[Phase]:
+    """Return each of a phase's updates as a phase with one loss and one optimizer, or else the phase itself."""
+    singles = []
+    for update in phase.updates:
+        single = Phase(
+            name=update.name,
+            loss=update.loss,
+            lr=phase.lr,
+            parameters=update.parameters,
+            optimizer=update.optimizer or phase.optimizer,
+            schedule=update.schedule or phase.schedule,
+        )
+        singles.append(single)
+    return singles or [phase]
+
+
+def term_name(update: Phase, name: str) -> str:
+    """Return the name under which a term of one of several updates is logged."""
+    return f"{update.name}_{name}"
+
+
+def learning_functions(phase: Phase) -> list[Callable[..., Any]]:
+    """Return the functions that make up a phase's losses or its rule."""
+    functions: list[Callable[..., Any]] = []
+    for single in single_updates(phase):
+        if single.rule:
+            functions += [single.rule.statistics, single.rule.change]
+        elif isinstance(single.loss, CoupledLoss):
+            functions += [single.loss.embed, single.loss.combine]
+        elif single.loss is not None:
+            functions.append(single.loss)
+    return functions
+
+
+def counters_used_by(recipe: Recipe) -> set[str]:
+    """Return those of `step`, `epoch` and `total_steps` that some function of the recipe asks for."""
+    functions: list[Any] = [function for phase in all_phases(recipe) for function in learning_functions(phase)]
+    functions += [recipe.augment, recipe.metrics, recipe.probe.embed if recipe.probe else None]
+    return {name for function in functions if function for name in required_arguments(function) if name in COUNTERS}
 
 
 def sample_name(dataset: Any, index: int) -> str:
@@ -175,16 +279,22 @@ def sample_name(dataset: Any, index: int) -> str:
 
 
 class RecipeFunction:
-    """One of a recipe's functions. It can be called with `keys=`, whether or not it has such a parameter."""
+    """One of a recipe's functions. It is offered `keys` and the counters by name, and gets those that it asks for."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.takes_keys = "keys" in signature_of(function)
+        self._positions: dict[str, float] = {}  # Where each parameter that it asks for stands in its signature.
+        for position, (name, parameter) in enumerate(signature_of(function).items()):
+            if name == "keys" or (name in COUNTERS and parameter.default is parameter.empty):
+                self._positions[name] = math.inf if parameter.kind is parameter.KEYWORD_ONLY else position
 
-    def __call__(self, *args: Any, keys: Tensor) -> Any:
-        if self.takes_keys:
-            return self.function(*args, keys=keys)
-        return self.function(*args)
+    def wanted_after(self, positional_count: int) -> list[str]:
+        """In `loss(model, epoch)`, the second parameter is the batch, whatever its name."""
+        return [name for name, position in self._positions.items() if position >= positional_count]
+
+    def __call__(self, *args: Any, **offered: Any) -> Any:
+        kwargs = {name: offered[name] for name in self.wanted_after(len(args)) if name in offered}
+        return self.function(*args, **kwargs)
 
 
 def signature_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

@@ -16,8 +16,9 @@ from .checkpoint.progress import Scores
 from .distributed.context import DistributedContext
 from .errors import UsageError
 from .invariance.gathered_loss import GatheredLoss
+from .invariance.global_count import GlobalCounts
 from .invariance.micro_batch import MicroBatchContext
-from .invariance.terms import StepOutputs, Sums, add_to, per_sample_terms
+from .invariance.terms import StepOutputs, Sums, per_sample_terms
 from .optim import make_optimizer
 from .options import Options
 from .recipe import CoupledLoss, Loss, Phase, Recipe, RecipeFunction
@@ -30,7 +31,7 @@ TermsHook = Callable[[MicroBatch, Sums], object]
 
 
 class TrainStep(ABC):
-    """How one phase learns from a global batch: by backpropagation, or by a local rule without gradients."""
+    """How one phase learns from a global batch: by backpropagation, or in one of the ways in `step_variants/`."""
 
     optimizer: Optimizer
 
@@ -38,6 +39,11 @@ class TrainStep(ABC):
         self.distributed = distributed
         self.accelerator = distributed.accelerator
         self.context = context
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """One for each of the phase's updates."""
+        return [self.optimizer]
 
     @abstractmethod
     def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
@@ -80,13 +86,14 @@ class BackpropStep(TrainStep):
         self.max_grad_norm = options.clip or math.inf
         self.parameters = [parameter for parameter in recipe.model.parameters() if parameter.requires_grad]
         if not self.parameters:
-            raise UsageError(f"The phase {phase.name!r} has a loss, but no parameter needs a gradient.")
+            raise UsageError(f"{phase.name!r} has a loss, but no parameter needs a gradient.")
 
         assert phase.loss
         self.loss = (
             GatheredLoss(phase.loss, context, distributed) if isinstance(phase.loss, CoupledLoss) else phase.loss
         )
-        self.model_with_loss = ModelWithLoss(recipe.model, self.loss, keep_shapes=recipe.summarize is not None)
+        self.model_with_loss = ModelWithLoss(context, self.loss, keep_shapes=recipe.summarize is not None)
+        self.global_counts = GlobalCounts(self.model_with_loss, context, distributed)
         optimizer = make_optimizer(recipe.model, self.parameters, phase, options)
 
         # `prepare` wraps the model in DDP and in autocast, and gives the optimizer fp16's gradient scaler.
@@ -101,7 +108,7 @@ class BackpropStep(TrainStep):
         accelerator = self.accelerator
         model = self.prepared_model
         outputs = StepOutputs(batch)
-        self._cache_embeddings(batch)
+        self._look_ahead(batch)
 
         for micro_batch in batch:
             # Gradient accumulation: only the last micro-batch makes DDP all-reduce the gradients.
@@ -114,6 +121,9 @@ class BackpropStep(TrainStep):
                 # Ranks may hold unequal numbers of samples, so divide the sum by the size of the global batch.
                 # A rank without a sample runs a padding sample with weight 0, so that it joins every all-reduce.
                 loss = terms["loss"].sum() * micro_batch.weight / micro_batch.global_batch_size
+
+                # An `anyrank.Mean`, such as a mean over tokens, is divided by its own count in the global batch.
+                loss = loss + self.global_counts.share_of_means(terms, micro_batch)
 
                 # This is `loss.backward()`, with the loss scaling that fp16 needs.
                 accelerator.backward(loss)
@@ -150,6 +160,11 @@ class BackpropStep(TrainStep):
     def lacks_gradients(self) -> bool:
         return all(parameter.grad is None for parameter in self.parameters)
 
+    def _look_ahead(self, batch: Batch) -> None:
+        """With gradient accumulation, some losses need to know of the later micro-batches from the first one on."""
+        self._cache_embeddings(batch)
+        self.global_counts.count_ahead(batch)
+
     def _cache_embeddings(self, batch: Batch) -> None:
         """A loss that compares samples needs the embeddings of all micro-batches before the first backward pass."""
         if isinstance(self.loss, GatheredLoss):
@@ -163,18 +178,19 @@ class ModelWithLoss(nn.Module):
     call any method of the model, any number of times.
     """
 
-    def __init__(self, model: nn.Module, loss: Loss, *, keep_shapes: bool) -> None:
+    def __init__(self, context: MicroBatchContext, loss: Loss, *, keep_shapes: bool) -> None:
         super().__init__()
-        self.model = model
+        self.context = context
+        self.model = context.model
         self.loss = RecipeFunction(loss)
         self.keep_shapes = keep_shapes
         # If none of a rank's samples count, its loss may be a constant. Adding this parameter to it gives DDP a
         # backward pass in which to join the all-reduce. No optimizer changes it.
-        trainable = next(parameter for parameter in model.parameters() if parameter.requires_grad)
+        trainable = next(parameter for parameter in self.model.parameters() if parameter.requires_grad)
         self.zero = nn.Parameter(trainable.new_zeros(1))
 
     def forward(self, data: object, keys: Tensor) -> Sums:
-        result = self.loss(self.model, data, keys=keys)
+        result = self.loss(self.model, data, keys=keys, **self.context.counters)
         terms = per_sample_terms(result, keys, keep_shapes=self.keep_shapes)
         if torch.is_grad_enabled() and not terms["loss"].requires_grad:
             terms["loss"] = terms["loss"] + self.zero.real
@@ -190,75 +206,3 @@ def scale_gradients(parameters: Iterable[nn.Parameter], factor: int) -> None:
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     if gradients and factor != 1:
         torch._foreach_mul_(gradients, factor)
-
-
-class LocalRuleStep(TrainStep):
-    """A step of a rule without gradients, such as a Hebbian one.
-
-    There is no gradient to all-reduce or to scale, so `accelerator.prepare` has nothing to do here.
-    """
-
-    def __init__(
-        self,
-        recipe: Recipe,
-        phase: Phase,
-        options: Options,
-        distributed: DistributedContext,
-        context: MicroBatchContext,
-    ) -> None:
-        super().__init__(distributed, context)
-        assert phase.rule
-        self.model = recipe.model
-        self.statistics = RecipeFunction(phase.rule.statistics)
-        self.change = phase.rule.change
-        self.parameters = dict(self.model.named_parameters())
-        self.has_custom_optimizer = phase.optimizer is not None
-        self.optimizer = make_optimizer(self.model, list(self.parameters.values()), phase, options)
-
-    @torch.no_grad()
-    def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
-        outputs = StepOutputs(batch)
-        statistics = self._sum_statistics(batch)
-        if "loss" in statistics:
-            outputs.sums["loss"] = statistics.pop("loss").double()
-
-        # Sum the raw statistics over the ranks first. Normalizing them on each rank would depend on the split.
-        statistics = self.distributed.all_reduce_sum(statistics, "rule's statistics")
-        changes = self.change(self.model, statistics, batch[0].global_batch_size)
-        unknown = changes.keys() - self.parameters.keys()
-        if unknown:
-            raise UsageError(f"The rule changes {min(unknown)!r}, but the model has {', '.join(self.parameters)}.")
-
-        totals = reduce_and_check(outputs, nn.utils.get_total_norm(changes.values()))
-
-        if self.has_custom_optimizer:
-            for name, change in changes.items():
-                self.parameters[name].grad = -change
-            self.optimizer.step()
-            self.model.zero_grad()
-        else:
-            for name, change in changes.items():
-                self.parameters[name].add_(change, alpha=self.optimizer.param_groups[0]["lr"])
-        return totals
-
-    def eval_step(self, batch: Batch, on_terms: TermsHook) -> Sums:
-        statistics = self._sum_statistics(batch)
-        return {"loss": statistics["loss"].double()} if "loss" in statistics else {}
-
-    def _sum_statistics(self, batch: Batch) -> Sums:
-        totals: Sums = {}
-        for micro_batch in batch:
-            with self.context.running(micro_batch) as data:
-                statistics = self.statistics(self.model, data, keys=micro_batch.keys)
-            if micro_batch.is_padding:
-                statistics = {name: torch.zeros_like(value) for name, value in statistics.items()}
-            add_to(totals, statistics)
-        return totals
-
-
-def make_train_step(
-    recipe: Recipe, phase: Phase, options: Options, distributed: DistributedContext, context: MicroBatchContext
-) -> TrainStep:
-    if phase.rule:
-        return LocalRuleStep(recipe, phase, options, distributed, context)
-    return BackpropStep(recipe, phase, options, distributed, context)

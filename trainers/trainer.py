@@ -2,45 +2,40 @@
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .batching.loader import Batch, Loaders
+from .batching.loader import Batch
+from .batching.loaders import Loaders, count_steps_per_epoch, count_total_steps
+from .callbacks.ema import ExponentialMovingAverage
+from .callbacks.hooks import Callbacks
 from .checkpoint.checkpointer import Checkpointer
+from .checkpoint.kept_weights import KeptWeights
 from .checkpoint.optimizer_state import load_optimizer_state, optimizer_state
 from .checkpoint.progress import Progress, Scores
 from .checkpoint.python_state import PythonState
-from .checkpoint.weights import copy_weights, load_weights, savable_state_dict
 from .distributed.context import GRAD_NORM, DistributedContext
 from .distributed.watchdog import Watchdog
-from .errors import RunError, UsageError
+from .errors import Pause, RunError, StopWithError, UsageError
 from .evaluation import Evaluator
 from .guards.guards import Guards
+from .introspection import recipe_scopes
+from .invariance.global_augment import augment_global_batch
 from .invariance.micro_batch import MicroBatchContext
-from .invariance.terms import NO_GRADIENT, StepOutputs, Sums
+from .invariance.terms import NO_GRADIENT, StepOutputs, Sums, divide_means
 from .metrics.chance import chance_warning
 from .metrics.logger import MetricsLogger, StepTotals
 from .metrics.non_finite import non_finite_error, non_finite_parameters
-from .optim import LRSchedule, preserve_learning_rates
+from .optim import PhaseLength, PhaseSchedules, preserve_learning_rates
 from .options import Options
-from .recipe import Pictures, Recipe, all_phases
-from .steps import make_train_step
-
-
-class Pause(Exception):
-    """Raised on all ranks at the same step, at a point from which the run can resume."""
-
-
-class StopWithError(Pause):
-    """A pause after which the job fails with `error`. The run is saved first, so that no work is lost."""
-
-    def __init__(self, error: RunError) -> None:
-        self.error = error
+from .recipe import Phase, Pictures, Recipe, all_phases, single_updates
+from .step_variants.choose import make_train_step
 
 
 class Trainer:
@@ -54,6 +49,7 @@ class Trainer:
         logger: MetricsLogger,
         checkpointer: Checkpointer,
         watchdog: Watchdog,
+        frozen_base: Mapping[str, int],
     ) -> None:
         self.recipe = recipe
         self.context = context
@@ -66,16 +62,32 @@ class Trainer:
 
         self.model = recipe.model
         self.phases = all_phases(recipe)
-        self.loaders = Loaders(recipe.collate, options, distributed)
+        self.steps_per_epoch = count_steps_per_epoch(recipe, options)
+        self.total_steps = count_total_steps(recipe, options)
+        if progress.phase_start is None:
+            progress.phase_start = progress.step - progress.phase_epoch * (self.steps_per_epoch or 0) - progress.batch
+
+        self.loaders = Loaders(recipe, options, distributed)
         self.train_loader = self.loaders.get(recipe.train, training=True)
         self.evaluator = Evaluator(recipe, context, self.loaders, distributed, after_batch=self._pause_on_signal)
-        self.best_weights: dict[str, Tensor] | None = None
         self._trainable = {parameter for parameter in self.model.parameters() if parameter.requires_grad}
         self._non_finite_at_start = non_finite_parameters(self.model)
+
+        callbacks = list(recipe.callbacks)
+        ema = None
+        if options.ema:
+            trained = set().union(*map(self._trained_in, self.phases))
+            ema = ExponentialMovingAverage(self.model, options.ema, trained)
+            callbacks.append(ema)
+        self.callbacks = Callbacks(callbacks, options.seed, context, distributed, progress)
+        self.weights = KeptWeights(self.model, ema, frozen_base, logger.warn)
+        self.guards = Guards(recipe, context, options, distributed, progress, logger)
+
         self._phase_cleanup = ExitStack()
-        self.guards = Guards(recipe, context.rng_mode, options, distributed, progress, logger)
         self._begin_phase()
-        self.python_state = PythonState(recipe, distributed.device, logger.warn)
+        self.python_state = PythonState(
+            partial(recipe_scopes, recipe), warn=logger.warn, model=self.model, device=distributed.device
+        )
 
     def run(self) -> int:
         """Train, test and save. Returns the exit status of the job."""
@@ -107,38 +119,58 @@ class Trainer:
         """Train to the end of the last phase, or raise `Pause`."""
         progress = self.progress
         while True:
-            while progress.phase_epoch < self.epochs and not progress.should_stop_early(self.options.patience):
+            while progress.phase_epoch < self.epochs and (progress.batch or not self._should_stop_early()):
                 self._train_epoch()
                 self._end_epoch()
-            if progress.phase + 1 == len(self.phases):
+            if progress.phase + 1 == len(self.phases) or progress.is_stopped_by_callback:
                 return
             progress.enter_next_phase()
-            self.best_weights = None
+            self.weights.best = None
             self.distributed.accelerator.free_memory()  # This lets go of the last phase's DDP wrapper.
             self._begin_phase()
 
     def _train_epoch(self) -> None:
         progress = self.progress
+        if self._is_validation_due():  # The job before this one was stopped while it validated.
+            self._validate_and_log()
+        if self._should_stop_early():
+            return
+
         self.model.train()
         for batch in self.train_loader.batches(progress.epoch, start=progress.batch):
             self._save_or_pause()
             self.guards.before_step(batch, is_last_step=self._is_last_step())
             self._stop_if_strict()
             self._train_batch(batch)
-            is_last_batch = progress.batch == len(self.train_loader)  # Its row is logged with the validation scores.
-            if progress.step % self.options.log_every == 0 and not is_last_batch:
+
+            if progress.has_finished_batches:
+                continue  # The loader ends now, and `_end_epoch` logs this step's row.
+            if self._is_validation_due():
+                self._validate_and_log()
+                self.model.train()
+            elif progress.step % self.options.log_every == 0 and not self._should_stop_early():
                 self._log_row(val={})
                 progress.count_row()
+            if self._should_stop_early():
+                return
 
     def _train_batch(self, batch: Batch) -> None:
         started = time.perf_counter()
-        self.lr_schedule.set_step(self._steps_in_phase())
+        progress = self.progress
+        if self.recipe._batching.augment_mixes_samples:
+            batch = augment_global_batch(batch, self.context, self.distributed)
+
+        self.schedules.set_step(progress.phase_step, progress.phase_epoch)
         totals = self.step.train_step(batch, self._reduce_and_check)
+
+        samples = batch[0].global_batch_size
+        progress.count_step(totals, samples, has_all_terms=not self.phase.updates)
+        progress.has_finished_batches = progress.batch == self.train_loader.epoch_length
+        self._update_counters()
+        self.callbacks.on_step_end(totals, samples)
 
         guard_seconds = self.guards.seconds - self.logger.guard_seconds
         self.logger.guard_seconds = self.guards.seconds
-        samples = batch[0].global_batch_size
-        self.progress.count_step(totals, samples)
         step_totals = StepTotals(
             steps=1,
             samples=samples,
@@ -157,6 +189,7 @@ class Trainer:
         scalars = {name: value for name, value in outputs.sums.items() if value.dim() == 0}
         totals = self._all_reduce_with_votes(scalars | {GRAD_NORM: grad_norm.reshape(())})
         total_norm = totals.pop(GRAD_NORM)
+        totals = divide_means(totals, outputs.batch[0].global_batch_size)
 
         if not math.isfinite(totals.get("loss", 0)):
             culprit = "loss"
@@ -169,16 +202,46 @@ class Trainer:
         raise non_finite_error(culprit, self.progress.step + 1, outputs, self.recipe.train, self.distributed)
 
     def _end_epoch(self) -> None:
-        title = self._epoch_title()
-        probe = self.recipe.probe
-        is_probe_due = probe is not None and (self.progress.epoch + 1) % probe.every == 0
-        val = self.validate(with_probe=is_probe_due)
-        self._log_row(val)
-        self.progress.count_row()
+        progress = self.progress
+        is_last_epoch = progress.phase_epoch + 1 == self.epochs or progress.is_stopped_by_callback
+        if not self._should_stop_early():
+            progress.has_finished_batches = True
+            self._update_counters()
 
-        is_best = self.progress.count_epoch(val, self.recipe.monitor, self.recipe.maximize)
+        is_due = is_last_epoch or not self.options.val_every or self._is_validation_due()
+        if is_due and progress.validated_step != progress.step:
+            self._validate_and_log()
+        elif progress.unlogged_samples:
+            self._log_row(val={})
+            progress.count_row()
+            self.logger.show_epoch(self._epoch_title(), val={}, is_best=False)
+        progress.count_epoch()
+        self._update_counters()
+
+    def _is_validation_due(self) -> bool:
+        """Whether --val-every asks for a validation that has not been done yet."""
+        every = self.options.val_every
+        progress = self.progress
+        return every is not None and progress.step % every == 0 and progress.validated_step != progress.step
+
+    def _validate_and_log(self) -> None:
+        progress = self.progress
+        every = self.options.val_every
+        number = progress.step // every if every else progress.epoch + 1
+        probe = self.recipe.probe
+        is_probe_due = probe is not None and number % probe.every == 0
+
+        with self.weights.using_validated():
+            val = self.validate(with_probe=is_probe_due)
+            val = self.callbacks.on_validation_end(val)
+        self._log_row(val)
+        progress.count_row()
+        self.schedules.count_validation(val)
+
+        is_best = progress.count_validation(val, self.recipe.monitor, self.recipe.maximize)
         if is_best:
-            self.best_weights = copy_weights(savable_state_dict(self.model, self.logger.warn))
+            self.weights.keep_as_best()
+        title = f"{self._epoch_title()}, step {progress.step}" if every else self._epoch_title()
         self.logger.show_epoch(title, val, is_best)
         if val and (probe is None or is_probe_due):
             self._check_monitored_score(val)
@@ -208,18 +271,21 @@ class Trainer:
         """Score the best weights on the test split, unless an earlier job of this run has done so."""
         if self.progress.test is not None:
             return
-        with self._using_best_weights():
+        with self.weights.using_best():
             self.progress.val |= self.evaluator.probe(self.recipe.val)
             scores = self.evaluator.scores(self.recipe.test, self.step)
             self.progress.test = scores | self.evaluator.probe(self.recipe.test)
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything that resuming needs. The data order and the noise follow from `progress`."""
+        """Everything that resuming needs. The noise, and as a rule the data order, follow from `progress`."""
         warn = self.logger.warn
         return {
             "progress": asdict(self.progress),
-            "model": savable_state_dict(self.model, warn),
-            "best": self.best_weights,
+            "counters": dict(self.context.counters),
+            **self.weights.state_dict(),
+            "loader": self.train_loader.state_dict(self.progress.step),
+            "schedules": self.schedules.state_dict(),
+            "callbacks": self.callbacks.state_dict(warn),
             "python_state": self.python_state.state_dict(),
             "later_optimizers": {
                 name: optimizer_state(later, warn) for name, later in self._later_optimizers().items()
@@ -229,7 +295,12 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore all but the model's weights and `progress`, which are needed before the trainer is made."""
-        self.best_weights = state["best"]
+        self.weights.load_state_dict(state)
+        self.train_loader.load_state_dict(
+            state.get("loader", {}), self.progress.step, self.watchdog.heartbeat, self.logger.warn
+        )
+        self.schedules.load_state_dict(state.get("schedules", {}))
+        self.callbacks.load_state_dict(state.get("callbacks", []))
         self.step.load_state_dict(state)
         self.python_state.load_state_dict(state.get("python_state", {}))
         for name, optimizer in self._later_optimizers().items():
@@ -238,9 +309,14 @@ class Trainer:
 
     def _later_optimizers(self) -> dict[str, Optimizer]:
         """Return the optimizer objects that later phases will use. They may hold state from an earlier phase."""
-        later_phases = self.phases[self.progress.phase + 1 :]
-        others = {phase.name: phase.optimizer for phase in later_phases if phase.optimizer is not self.phase.optimizer}
-        return {name: optimizer for name, optimizer in others.items() if isinstance(optimizer, Optimizer)}
+        in_use = [update.optimizer for update in single_updates(self.phase)]
+        later = {}
+        for phase in self.phases[self.progress.phase + 1 :]:
+            for update in single_updates(phase):
+                name = f"{phase.name}/{update.name}" if phase.updates else phase.name
+                if isinstance(update.optimizer, Optimizer) and update.optimizer not in in_use:
+                    later[name] = update.optimizer
+        return later
 
     def close(self) -> None:
         self._freeze_all_but(self._trainable)
@@ -251,21 +327,32 @@ class Trainer:
         options = self.options
         self.phase = self.phases[self.progress.phase]
         self.epochs = self.phase.epochs or options.epochs
-        if self.phase.parameters:
-            self._freeze_all_but(set(self.phase.parameters(self.model)))
-        else:
-            self._freeze_all_but(self._trainable)
+        self._freeze_all_but(self._needing_gradients_in(self.phase))
 
         self._phase_cleanup.close()
-        self._phase_cleanup.enter_context(preserve_learning_rates(self.phase.optimizer))
+        for update in single_updates(self.phase):
+            self._phase_cleanup.enter_context(preserve_learning_rates(update.optimizer))
         self.step = make_train_step(self.recipe, self.phase, options, self.distributed, self.context)
-        self.lr_schedule = LRSchedule(
-            self.step.optimizer,
-            self.phase.schedule or options.schedule,
-            steps_per_epoch=len(self.train_loader),
-            epochs=self.epochs,
-            warmup=options.warmup,
-        )
+        length = PhaseLength(self.epochs, self.steps_per_epoch)
+        self.schedules = PhaseSchedules(self.recipe, self.phase, self.step.optimizers, length, options)
+        self._update_counters()
+
+    def _needing_gradients_in(self, phase: Phase) -> set[nn.Parameter]:
+        return set(phase.parameters(self.model)) if phase.parameters else self._trainable
+
+    def _trained_in(self, phase: Phase) -> set[nn.Parameter]:
+        """A local rule may change any parameter."""
+        return set(self.model.parameters()) if phase.rule else self._needing_gradients_in(phase)
+
+    def _update_counters(self) -> None:
+        """Tell the recipe's functions how many steps and epochs are complete."""
+        progress = self.progress
+        epoch = progress.epoch + progress.has_finished_batches
+        self.context.counters = {"step": progress.step, "epoch": epoch, "total_steps": self.total_steps}
+        self.context.phase_step = progress.phase_step
+
+    def _should_stop_early(self) -> bool:
+        return self.progress.should_stop_early(self.options.patience)
 
     def _freeze_all_but(self, trainable: set[nn.Parameter]) -> None:
         for parameter in self.model.parameters():
@@ -309,8 +396,10 @@ class Trainer:
 
     def _is_last_step(self) -> bool:
         """Whether the coming step is the last of this phase or of this job."""
-        is_last_of_phase = self._steps_in_phase() + 1 == self.epochs * len(self.train_loader)
-        return is_last_of_phase or self.progress.step + 1 == self.options.max_steps
+        progress = self.progress
+        is_last_epoch = progress.phase_epoch + 1 == self.epochs
+        is_last_batch = progress.batch + 1 == self.train_loader.epoch_length
+        return (is_last_epoch and is_last_batch) or progress.step + 1 == self.options.max_steps
 
     def _pause_on_signal(self) -> None:
         self._all_reduce_with_votes({})
@@ -328,14 +417,14 @@ class Trainer:
         return totals
 
     def _log_row(self, val: Scores) -> None:
-        lr = self.lr_schedule.set_step(self._steps_in_phase() - 1)
-        self.logger.log_row(self.phase.name, lr, val)
+        rates = self.schedules.set_step(self.progress.phase_step - 1, self.progress.phase_epoch)
+        self.logger.log_row(self.phase.name, rates, val)
 
     def _write_results(self, status: str) -> None:
         """Log the last row, and write the summary and the report. A job that was told to stop skips what is slow."""
         val = self.progress.val
         if status == "paused":
-            with suppress(Pause):
+            with suppress(Pause), self.weights.using_validated():
                 val = self.validate(with_probe=True)
         if self.progress.unlogged_samples:
             # This row is not counted in `progress`, so a resumed run drops it.
@@ -348,28 +437,14 @@ class Trainer:
         pictures: Pictures = {}
         with suppress(Pause):
             if status == "done":
-                with self._using_best_weights():
+                with self.weights.using_best():
                     pictures = self.evaluator.pictures(self.options, self.step)
             elif status == "paused":
-                pictures = self.evaluator.pictures(self.options, self.step)
+                with self.weights.using_validated():
+                    pictures = self.evaluator.pictures(self.options, self.step)
         self.watchdog.disable_timeout()
         self.logger.guard_seconds = self.guards.seconds
         self.logger.finish(status, val, pictures)
-
-    @contextmanager
-    def _using_best_weights(self) -> Iterator[None]:
-        if not self.best_weights:
-            yield
-            return
-        last_weights = copy_weights(self.model.state_dict())
-        load_weights(self.model, self.best_weights, "the best epoch")
-        try:
-            yield
-        finally:
-            self.model.load_state_dict(last_weights)
-
-    def _steps_in_phase(self) -> int:
-        return self.progress.phase_epoch * len(self.train_loader) + self.progress.batch
 
     def _epoch_title(self) -> str:
         title = f"epoch {self.progress.phase_epoch + 1}/{self.epochs}"

@@ -15,13 +15,21 @@ from anyrank.checking.devices import CPU, OWN_GPU, PretendGPU
 from anyrank.checking.faults import Faults
 from anyrank.recipes import build_recipe
 from anyrank.trainers import CoupledLoss, Options, Recipe, RecipeWarning, RunError
+from anyrank.trainers.batching.loaders import with_loader_defaults
 from anyrank.trainers.batching.rng import seeded_for_building
 from anyrank.trainers.dry_run.checks import run_checks
-from anyrank.trainers.dry_run.runner import FIRST_HALF, DryRunner, initialize_lazy_modules, recipe_calls
+from anyrank.trainers.dry_run.mixing import note_mixing
+from anyrank.trainers.dry_run.runner import (
+    FIRST_HALF,
+    DryRunner,
+    counters_to_try,
+    initialize_lazy_modules,
+    recipe_calls,
+)
 from anyrank.trainers.findings import Finding, error_location
 from anyrank.trainers.invariance.precision import cast_model
 from anyrank.trainers.optim import make_optimizer
-from anyrank.trainers.recipe import all_phases, required_arguments
+from anyrank.trainers.recipe import RecipeFunction, all_phases, required_arguments, single_updates
 
 
 def find_faults(options: Options) -> list[Finding]:
@@ -84,13 +92,15 @@ def _check_in_fp32(recipe: Recipe, options: Options, gpu: PretendGPU) -> None:
         for call in recipe_calls(recipe):
             DryRunner(recipe, CPU, torch.float32).fetch(call, FIRST_HALF)
 
-    initialize_lazy_modules(recipe, CPU, torch.float32)
+    initialize_lazy_modules(_make_runner(recipe, options, CPU, torch.float32))
     recipe.model.to(OWN_GPU)
     attributes_on_cpu = inspect_attributes(recipe.model, gpu.faults)
-    runner = DryRunner(recipe, OWN_GPU, torch.float32)
+    recipe = note_mixing(_make_runner(recipe, options, OWN_GPU, torch.float32))
+    runner = _make_runner(recipe, options, OWN_GPU, torch.float32)
     _run_whole_batch_functions(runner)
     for phase in all_phases(recipe):
-        make_optimizer(recipe.model, list(recipe.model.parameters()), phase, options)
+        for update in single_updates(phase):
+            make_optimizer(recipe.model, list(recipe.model.parameters()), update, options)
     for attribute in attributes_on_cpu.keys() - gpu.used_attributes:
         gpu.faults.unused_attribute(attributes_on_cpu[attribute], attribute)
 
@@ -104,10 +114,15 @@ def _check_in_fp32(recipe: Recipe, options: Options, gpu: PretendGPU) -> None:
 def _check_in_fp64(options: Options, faults: Faults) -> None:
     """Rounding hides a faint coupling between samples in fp32, but not in fp64."""
     recipe = build_recipe(options.model_copy(update={"precision": "fp64"}))
-    initialize_lazy_modules(recipe, CPU, torch.float32)
+    initialize_lazy_modules(_make_runner(recipe, options, CPU, torch.float32))
     cast_model(recipe.model, OWN_GPU, torch.float64)
-    for finding in run_checks(DryRunner(recipe, OWN_GPU, torch.float64)):
+    recipe = note_mixing(_make_runner(recipe, options, OWN_GPU, torch.float64))
+    for finding in run_checks(_make_runner(recipe, options, OWN_GPU, torch.float64)):
         faults.add(finding)
+
+
+def _make_runner(recipe: Recipe, options: Options, device: torch.device, dtype: torch.dtype) -> DryRunner:
+    return DryRunner(recipe, device, dtype, counters=counters_to_try(recipe, with_loader_defaults(options, recipe)))
 
 
 def _run_whole_batch_functions(runner: DryRunner) -> None:
@@ -115,12 +130,13 @@ def _run_whole_batch_functions(runner: DryRunner) -> None:
     with runner.preserving_model(), torch.no_grad():
         for call in recipe_calls(runner.recipe):
             runner.initial_state.restore()
-            micro_batch = runner.fetch(call, (0, 1, 2))
-            result = runner.forward(call, micro_batch)
-            if call.phase and call.phase.rule:
-                call.phase.rule.change(runner.model, result, len(micro_batch.keys))
-            elif call.phase and isinstance(call.phase.loss, CoupledLoss):
-                call.phase.loss.combine(runner.model, result)
+            result, micro_batch = runner.forward(call, (0, 1, 2))
+            counters = runner.context.counters
+            if call.update and call.update.rule:
+                RecipeFunction(call.update.rule.change)(runner.model, result, len(micro_batch.keys), **counters)
+            elif call.update and isinstance(call.update.loss, CoupledLoss):
+                RecipeFunction(call.update.loss.combine)(runner.model, result, **counters)
+        batch = runner.fetch(call, (0, 1, 2)).data
         draw = runner.recipe.pictures
         if draw and "cases" not in required_arguments(draw):  # Those would take a pass over the whole validation split.
-            draw(runner.model.eval(), micro_batch.data)
+            draw(runner.model.eval(), batch)

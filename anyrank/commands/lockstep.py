@@ -40,12 +40,14 @@ class Lockstep:
     def __init__(self, run_folder: Path, reference_folder: Path | None, steps_done: int) -> None:
         self.run_folder = run_folder
         self.reference_folder = reference_folder
-        self.step = steps_done
+        self.step = steps_done + 1
+        self._directions: Directions = {}  # Those of this step so far.
+        self._updates_done = 0
 
     def attach(self, recipe: Recipe) -> Recipe:
         """Return the recipe to train. This changes Accelerate for good, so call it only in a process of the job."""
         # torch's own step hooks would also run for an optimizer inside another, and for one that fits a probe.
-        # Accelerate's wrapper steps exactly once in each step of backpropagation.
+        # Accelerate's wrapper steps exactly once in each update by backpropagation.
         real_step = AcceleratedOptimizer.step
 
         def step(optimizer: AcceleratedOptimizer, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +55,17 @@ class Lockstep:
             return real_step(optimizer, *args, **kwargs)
 
         AcceleratedOptimizer.step = step
-        return replace(recipe, phases=[self._attach_to_rule(phase) for phase in recipe.phases])
+        phases = [self._attach_to_rule(phase) for phase in recipe.phases]
+        return replace(recipe, phases=phases, callbacks=[*recipe.callbacks, self])
+
+    def on_step_end(self, step: int) -> None:
+        """This makes it a callback. It writes down the directions of the step that has ended."""
+        file = _file(self.run_folder, step, int(os.environ["RANK"]))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        pickling.save(self._directions, file)
+        self.step = step + 1
+        self._directions = {}
+        self._updates_done = 0
 
     def _attach_to_rule(self, phase: Phase) -> Phase:
         rule = phase.rule
@@ -61,8 +73,8 @@ class Lockstep:
             return phase
 
         @wraps(rule.change, updated=())  # The checkpoint follows this to the state of the user's function.
-        def change(model: nn.Module, sums: Mapping[str, Tensor], batch_size: int) -> Directions:
-            changes = rule.change(model, sums, batch_size)
+        def change(model: nn.Module, sums: Mapping[str, Tensor], batch_size: int, **counters: int) -> Directions:
+            changes = rule.change(model, sums, batch_size, **counters)
             chosen = self._exchange({f"the change of {name}": value for name, value in changes.items()})
             return dict(zip(changes, chosen, strict=True))
 
@@ -80,11 +92,11 @@ class Lockstep:
             parameter.grad = gradient
 
     def _exchange(self, own: Directions) -> list[Tensor]:
-        """Write down this step's directions, and return the ones to follow in their place."""
-        self.step += 1
-        file = _file(self.run_folder, self.step, int(os.environ["RANK"]))
-        file.parent.mkdir(parents=True, exist_ok=True)
-        pickling.save({name: tensor.detach().clone() for name, tensor in own.items()}, file)
+        """Note one update's directions, and return the ones to follow in their place."""
+        self._updates_done += 1
+        if self._updates_done > 1:
+            own = {f"{name} of update {self._updates_done}": tensor for name, tensor in own.items()}
+        self._directions |= {name: tensor.detach().clone() for name, tensor in own.items()}
 
         reference = read_directions(self.reference_folder, self.step) if self.reference_folder else {}
         return [_in_place_of(tensor, reference.get(name)) for name, tensor in own.items()]

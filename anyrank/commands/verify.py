@@ -24,7 +24,9 @@ from anyrank.launcher import train_in_subprocesses
 from anyrank.recipes import RecipeSource, build_recipe
 from anyrank.run import Run
 from anyrank.trainers import Options, Recipe, RunError, UsageError
+from anyrank.trainers.batching.loaders import with_loader_defaults
 from anyrank.trainers.batching.sampler import evenly_spaced
+from anyrank.trainers.batching.stream import Stream
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
 from anyrank.trainers.distributed.context import uses_gpu
 from anyrank.trainers.distributed.launch import is_launched_rank
@@ -56,6 +58,10 @@ def find_mismatch(options: Options, world_sizes: Sequence[int], source: RecipeSo
         raise UsageError("--processes takes one or more positive numbers, such as 1 2 3.")
 
     options = options.model_copy(update=SHORT_RUN | RECORD_EVERY_STEP)
+    if options.val_every:
+        options = options.model_copy(update={"val_every": 2})
+    if options.steps_per_epoch:
+        options = options.model_copy(update={"steps_per_epoch": 3})
     environment = patch_environment(ACCELERATE_USE_CPU="1") if max(world_sizes) > gpus else nullcontext()
     with environment, tempfile.TemporaryDirectory(prefix="anyrank-verify-") as folder:
         return _compare_runs(options, source, world_sizes, Path(folder))
@@ -117,10 +123,17 @@ def _require_success(status: int) -> None:
 def _shortened_recipe(options: Options, source: RecipeSource, lockstep: Lockstep) -> Recipe:
     """An epoch has three steps. The last has two samples, which leaves a third process without any."""
     recipe = build_recipe(options, source)
+    batch_size = with_loader_defaults(options, recipe).batch_size
+    train = recipe.train
+    sampler = recipe._batching.sampler
+    if sampler:
+        sampler.shorten(3 if sampler.yields_batches else 2 * batch_size + 2)
+    else:
+        train = _subset(train, 2 * batch_size + 2)
     shortened = replace(
         recipe,
-        train=_subset(recipe.train, 2 * options.batch_size + 2),
-        val=_subset(recipe.val, options.batch_size + 2),
+        train=train,
+        val=_subset(recipe.val, batch_size + 2),
         test=None,
         phases=[replace(phase, epochs=EPOCHS) for phase in recipe.phases],
         pictures=None,
@@ -129,6 +142,8 @@ def _shortened_recipe(options: Options, source: RecipeSource, lockstep: Lockstep
 
 
 def _subset(dataset: Any, count: int) -> Any:
+    if isinstance(dataset, Stream):
+        return Stream(dataset.source, dataset.seed, limit=count)
     return Subset(dataset, evenly_spaced(len(dataset), count)) if dataset else None
 
 
@@ -206,7 +221,8 @@ def _values_after_step(run: Run, row: Mapping[str, Any]) -> dict[str, Any]:
     """Return each weight and buffer in the model's order, and then each logged score."""
     checkpoint = read_checkpoint(run.folder / f"checkpoints/step-{row['step']:09d}.safetensors")
     scores = {name: value for name, value in row.items() if name.startswith(("train/", "val/"))}
-    return checkpoint["model"] | scores
+    averages = {f"the average of {name}": value for name, value in checkpoint.get("ema", {}).items()}
+    return checkpoint["model"] | averages | scores
 
 
 def _gap(expected: Any, actual: Any, smallest_size: float = 1) -> float:

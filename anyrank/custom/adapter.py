@@ -5,31 +5,39 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils._pytree import tree_map_only
 
-from anyrank.trainers import CoupledLoss, Options, Phase, Recipe, UsageError
-from anyrank.trainers.recipe import RecipeFunction, signature_of
+from anyrank.trainers import CoupledLoss, Options, Phase, Recipe, Update, UsageError
+from anyrank.trainers.callbacks.hooks import HOOKS, STATE_METHODS, require_valid_callback
+from anyrank.trainers.distributed.context import weight_dtype
+from anyrank.trainers.findings import definition_location
+from anyrank.trainers.metrics.metric_objects import RecordingMetrics
+from anyrank.trainers.recipe import COUNTERS, RecipeFunction, signature_of
 
 from .datasets import with_plain_datasets
 from .float64 import Float64Mode
+from .metric_objects import as_metrics_function, metric_objects_of
 
 Function = Callable[..., Any]
 
 # For each of a recipe's functions: what it is given in order, and what it may also ask for by name.
 ARGUMENTS = {
-    "loss": (["model", "batch"], ["keys"]),
-    "metrics": (["model", "batch"], ["keys"]),
-    "embed": (["model", "batch"], ["keys"]),
-    "statistics": (["model", "batch"], ["keys"]),
-    "augment": (["batch"], ["keys"]),
-    "combine": (["model", "embeddings"], []),
-    "change": (["model", "sums", "batch_size"], []),
+    "loss": (["model", "batch"], ["keys", *COUNTERS]),
+    "metrics": (["model", "batch"], ["keys", *COUNTERS]),
+    "embed": (["model", "batch"], ["keys", *COUNTERS]),
+    "statistics": (["model", "batch"], ["keys", *COUNTERS]),
+    "augment": (["batch"], ["keys", *COUNTERS]),
+    "predict": (["model", "batch"], ["keys"]),
+    "combine": (["model", "embeddings"], [*COUNTERS]),
+    "change": (["model", "sums", "batch_size"], [*COUNTERS]),
     "summarize": (["model", "means"], []),
     "pictures": (["model", "batch"], ["cases"]),
 }
@@ -39,13 +47,16 @@ def adapt_recipe(recipe: Recipe, options: Options) -> Recipe:
     if not isinstance(recipe.model, nn.Module):
         raise UsageError(f"`model` must be an instance of nn.Module, not {recipe.model!r}.")
     adapter = RecipeAdapter(unwrap_model(recipe.model), in_float64=options.precision == "fp64")
-    _require_schedule_function(recipe.schedule)
     return replace(
         with_plain_datasets(recipe, options),
         model=adapter.model,
         loss=recipe.loss and adapter.adapt_loss(recipe.loss),
         phases=[adapter.adapt_phase(phase) for phase in recipe.phases],
-        metrics=recipe.metrics and adapter.wrap_with_keys(recipe.metrics, "metrics"),
+        updates=[adapter.adapt_update(update) for update in recipe.updates],
+        schedule=_as_schedule_function(recipe.schedule),
+        metrics=None if recipe.metrics is None else adapter.adapt_metrics(recipe, weight_dtype(options.precision)),
+        predict=recipe.predict and adapter.wrap_with_keys(recipe.predict, "predict"),
+        callbacks=[adapter.adapt_callback(callback) for callback in recipe.callbacks],
         augment=recipe.augment and adapter.wrap_with_keys(recipe.augment, "augment"),
         probe=recipe.probe and replace(recipe.probe, embed=adapter.wrap_with_keys(recipe.probe.embed, "embed")),
         summarize=recipe.summarize and adapter.wrap(recipe.summarize, "summarize"),
@@ -71,12 +82,31 @@ class RecipeAdapter:
         self.neurons = _prepare_snntorch_neurons(model, in_float64)
 
     def adapt_phase(self, phase: Phase) -> Phase:
-        _require_schedule_function(phase.schedule)
+        phase = replace(phase, schedule=_as_schedule_function(phase.schedule))
+        if phase.updates:
+            return replace(phase, updates=[self.adapt_update(update) for update in phase.updates])
         if not phase.rule:
             return replace(phase, loss=self.adapt_loss(phase.loss))
         statistics = self.wrap_with_keys(phase.rule.statistics, "statistics")
         change = self.wrap(phase.rule.change, "change")
         return replace(phase, rule=replace(phase.rule, statistics=statistics, change=change))
+
+    def adapt_update(self, update: Update) -> Update:
+        return replace(update, loss=self.adapt_loss(update.loss), schedule=_as_schedule_function(update.schedule))
+
+    def adapt_metrics(self, recipe: Recipe, dtype: torch.dtype) -> Function:
+        function = self.wrap_with_keys(as_metrics_function(recipe), "metrics")
+        objects = metric_objects_of(function, recipe)
+        return RecordingMetrics(function, objects, dtype) if objects else function
+
+    def adapt_callback(self, callback: Any) -> SimpleNamespace:
+        require_valid_callback(callback)
+        methods = {name: getattr(callback, name) for name in STATE_METHODS if hasattr(callback, name)}
+        for name in HOOKS:
+            if hasattr(callback, name):
+                hook = getattr(callback, name)
+                methods[name] = functools.update_wrapper(self._in_run_precision(hook), hook, updated=())
+        return SimpleNamespace(**methods)
 
     def adapt_loss(self, loss: Any) -> Any:
         if isinstance(loss, CoupledLoss):
@@ -97,15 +127,20 @@ class RecipeAdapter:
         if isinstance(function, nn.Module):
             self._require_parameters_in_model(function)
         _require_known_parameters(function, role)
-        call = self._in_run_precision(RecipeFunction(function))
+        recipe_function = RecipeFunction(function)
+        call = self._in_run_precision(recipe_function)
 
-        def with_keys(*args: Any, keys: Tensor) -> Any:
+        def with_keys(*args: Any, keys: Tensor, **counters: int) -> Any:
             if isinstance(function, nn.Module):
                 function.to(keys.device)
-            return call(*args, keys=keys)
+            return call(*args, keys=keys, **counters)
 
-        # This keeps the user's function within reach of `inspect.unwrap`, and the signature as it is here.
-        vars(with_keys).update(__signature__=inspect.signature(with_keys), __wrapped__=function)
+        # This keeps the user's function within reach of `inspect.unwrap`, and tells the loop what it asks for.
+        positional, _ = ARGUMENTS[role]
+        names = dict.fromkeys(["keys", *recipe_function.wanted_after(len(positional))])
+        parameters = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+        parameters += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        vars(with_keys).update(__signature__=inspect.Signature(parameters), __wrapped__=function)
         return with_keys
 
     def wrap(self, function: Function, role: str) -> Function:
@@ -164,21 +199,37 @@ def _cast_spikes(neuron: Any, _inputs: Any, output: Any) -> Any:
 def _require_known_parameters(function: Function, role: str) -> None:
     parameters = signature_of(function)
     positional, optional = ARGUMENTS[role]
-    keywords = {name: None for name in optional if name in parameters}
+    named = list(parameters)[len(positional) :] + [name for name in parameters if _is_keyword_only(parameters[name])]
+    keywords = {name: None for name in optional if name in named}
     try:
         if parameters:  # A built-in function has no signature.
             inspect.Signature(list(parameters.values())).bind(*positional, **keywords)
     except TypeError as error:
-        also = f", and `{optional[0]}` if it has a parameter of that name" if optional else ""
+        also = f", and whichever of ({', '.join(optional)}) it names" if optional else ""
+        location = definition_location(function)
+        where = f"{location}: " if location else ""
         raise UsageError(
-            f"`{role}` takes ({', '.join(parameters)}), which anyrank cannot fill: {error}. It is given "
+            f"{where}`{role}` takes ({', '.join(parameters)}), which anyrank cannot fill: {error}. It is given "
             f"({', '.join(positional)}){also}. Give any other parameter a default, or bind it with functools.partial."
         ) from None
 
 
-def _require_schedule_function(schedule: object) -> None:
+def _is_keyword_only(parameter: inspect.Parameter) -> bool:
+    return parameter.kind is parameter.KEYWORD_ONLY
+
+
+def _as_schedule_function(schedule: Any) -> Any:
+    if isinstance(schedule, ReduceLROnPlateau):
+        return functools.partial(_given_scheduler, schedule)
     if isinstance(schedule, LRScheduler):
         raise UsageError(
             "A scheduler does not say how often it should move. Give `schedule` a function that makes it: "
             "`lambda optimizer, epochs: ...` moves it each epoch, `lambda optimizer, steps: ...` each step."
         )
+    return schedule
+
+
+def _given_scheduler(scheduler: ReduceLROnPlateau, optimizer: torch.optim.Optimizer) -> ReduceLROnPlateau:
+    if scheduler.optimizer is not optimizer:
+        raise UsageError("The ReduceLROnPlateau belongs to another optimizer. Pass that one as `optimizer=`.")
+    return copy(scheduler)  # The recipe's own stays as it was built, so that the recipe can be trained again.

@@ -1,6 +1,7 @@
-"""Turning whatever a recipe gives as its data into map-style datasets. The loop makes the batches itself."""
+"""Turning whatever a recipe gives as its data into map-style datasets or streams. The loop makes the batches itself."""
 
 import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,34 +11,49 @@ from torch import Tensor
 from torch.utils import data
 
 from anyrank.trainers import Options, Recipe, RecipeWarning, UsageError
+from anyrank.trainers.batching.stream import Stream
 from anyrank.trainers.checkpoint.encoding import tensor_checksum
 from anyrank.trainers.distributed.context import weight_dtype
+from anyrank.trainers.recipe import Batching
 
-# These visit every sample once in an epoch, so the loop's own order can take their place.
-PLAIN_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+from .data_loaders import batching_of, dataset_of_loader
+from .splitting import held_out_indices
 
 
 def with_plain_datasets(recipe: Recipe, options: Options) -> Recipe:
-    given = {"train": recipe.train, "val": recipe.val, "test": recipe.test}
     dtype = weight_dtype(options.precision)
-    splits = {}
-    for name, value in given.items():
-        if value is not None or name == "train":
-            splits[name] = _as_dataset(name, value, dtype)
+    train = as_dataset("train", recipe.train, dtype, options.seed)
+    val = None if recipe.val is None else as_dataset("val", recipe.val, dtype, options.seed)
+    test = None if recipe.test is None else as_dataset("test", recipe.test, dtype, options.seed)
 
-    loaders: dict[str, Any] = {name: value for name, value in given.items() if isinstance(value, data.DataLoader)}
-    collate = recipe.collate or _common_collate(list(loaders.values()))
-    if "train" in loaders and loaders["train"].batch_size != options.batch_size:
-        warnings.warn(
-            f"Only the DataLoader's dataset and collate_fn are used. Batches have {options.batch_size} samples, "
-            f"not its {loaders['train'].batch_size}: set that with --batch-size.",
-            RecipeWarning,
-            stacklevel=1,
-        )
+    loaders = [given for given in (recipe.train, recipe.val, recipe.test) if isinstance(given, data.DataLoader)]
+    collate = recipe.collate or _common_collate(loaders)
+    batching = batching_of(recipe.train, options) if isinstance(recipe.train, data.DataLoader) else Batching()
+    if isinstance(train, Stream) and options.workers:
+        _warn("--workers does not apply to an IterableDataset. Each process reads it itself, to keep its order.")
 
-    if "val" not in splits and options.val_fraction:
-        splits["train"], splits["val"] = _split_off_validation(splits["train"], options)
-    return replace(recipe, **splits, collate=collate)
+    if options.fold and val is not None:
+        _warn("--fold validates on a part of `train`, so the recipe's own `val` is not used.")
+    if options.fold or (val is None and options.val_fraction):
+        train, val = _split_off_validation(train, recipe, options)
+        if batching.sampler:
+            batching.sampler.restrict_to(train.indices)
+    if batching.sampler and batching.sampler.yields_batches:
+        batching = _with_size_of_largest_batch(batching, options)
+    return replace(recipe, train=train, val=val, test=test, collate=collate, _batching=batching)
+
+
+def _with_size_of_largest_batch(batching: Batching, options: Options) -> Batching:
+    """A batch sampler makes the training batches itself, and the other splits get batches of this size."""
+    assert batching.sampler
+    largest = max(stop - start for start, stop in batching.sampler.order(0).batch_bounds or ())
+    if "batch_size" in options.model_fields_set and options.batch_size != largest:
+        _warn("The DataLoader's batch_sampler makes the training batches, so --batch-size applies only to validation.")
+    return replace(batching, batch_size=largest)
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, RecipeWarning, stacklevel=1)
 
 
 def _common_collate(loaders: list[data.DataLoader[Any]]) -> Any:
@@ -47,18 +63,27 @@ def _common_collate(loaders: list[data.DataLoader[Any]]) -> Any:
     return collates.pop() if collates else None
 
 
-def _as_dataset(name: str, value: Any, dtype: torch.dtype) -> Any:
+def as_dataset(name: str, value: Any, dtype: torch.dtype, seed: int = 0) -> Any:
+    """Return a map-style dataset or a `Stream`. `name` is that of the split."""
     if isinstance(value, data.DataLoader):
-        value = _dataset_of_loader(name, value)
+        value = dataset_of_loader(name, value, seed)
     if isinstance(value, tuple) and value and all(isinstance(item, Tensor | np.ndarray) for item in value):
         value = _dataset_of_arrays(name, value, dtype)
     elif isinstance(value, Tensor | np.ndarray) and value.ndim:
         value = _Rows(_dataset_of_arrays(name, (value,), dtype).tensors[0])
 
-    if isinstance(value, data.IterableDataset) or not (hasattr(value, "__getitem__") and hasattr(value, "__len__")):
+    if isinstance(value, Iterator) and not isinstance(value, data.IterableDataset):
         raise UsageError(
-            f"`{name}` is a {type(value).__name__}, but must be a dataset with __len__ and __getitem__: samples are "
-            "shared out, keyed and resumed by their index. If a stream fits in memory, pass list(stream)."
+            f"`{name}` is a {type(value).__name__}, which can be read only once. Each epoch and each resume reads a "
+            "stream from its start, so put the code into the `__iter__` of an IterableDataset."
+        )
+    is_map_style = hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    if isinstance(value, data.IterableDataset) or (isinstance(value, Iterable) and not is_map_style):
+        return Stream(value, seed)
+    if not is_map_style:
+        raise UsageError(
+            f"`{name}` is a {type(value).__name__}, but must be a dataset with __len__ and __getitem__, or an "
+            "IterableDataset."
         )
     if len(value) == 0:
         raise UsageError(f"`{name}` has no samples.")
@@ -94,23 +119,15 @@ def _dataset_of_arrays(name: str, arrays: tuple[Any, ...], dtype: torch.dtype) -
     return data.TensorDataset(*(tensor.to(dtype) if tensor.dtype == torch.float64 else tensor for tensor in tensors))
 
 
-def _dataset_of_loader(name: str, loader: data.DataLoader[Any]) -> Any:
-    if isinstance(loader.dataset, data.IterableDataset):
-        return loader.dataset
-    sampler = loader.sampler
-    if loader.batch_size is not None:
-        if type(sampler) is data.SubsetRandomSampler:
-            return data.Subset(loader.dataset, [int(index) for index in sampler.indices])
-        if type(sampler) in PLAIN_SAMPLERS and not getattr(sampler, "replacement", False):
-            return loader.dataset
-    raise UsageError(
-        f"The DataLoader of `{name}` has a sampler or batches of its own, which would not be the same on any number "
-        "of processes. Pass its dataset. To choose or repeat samples, use Subset(dataset, list(sampler)); to "
-        "balance classes, weigh the loss."
-    )
+def _split_off_validation(dataset: Any, recipe: Recipe, options: Options) -> list[Any]:
+    if isinstance(dataset, Stream):
+        raise UsageError(
+            "--fold and --val-fraction hold samples out by their index, which an IterableDataset lacks. Give the "
+            "recipe a `val` of its own, such as stream.take(1000) beside train=stream.skip(1000)."
+        )
+    if options.fold or recipe.groups is not None:
+        return [data.Subset(dataset, indices) for indices in held_out_indices(len(dataset), recipe.groups, options)]
 
-
-def _split_off_validation(dataset: Any, options: Options) -> list[Any]:
     val_size = max(1, round(len(dataset) * options.val_fraction))
     if val_size >= len(dataset):
         raise UsageError(f"--val-fraction {options.val_fraction} leaves none of {len(dataset)} sample(s) to train on.")

@@ -3,7 +3,7 @@
 import io
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from multiprocessing import resource_tracker
 from typing import Any, NamedTuple
@@ -17,16 +17,23 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 from ..distributed import pickling
 from ..distributed.context import DistributedContext
 from ..distributed.signals import block_stop_signals, exit_with_parent
+from ..errors import RunError
 from ..options import Options
 from .dataset_state import reopen_inherited_files, seedable_transforms
 from .nested import map_tensors
-from .rng import fork_global_rngs, make_key, seed_global_rngs
+from .rng import RNGState, fork_global_rngs, make_key, seed_global_rngs
 from .sampler import GlobalBatchSampler, MicroBatchSpec
+from .user_sampler import UserSampler
 
 Collate = Callable[[list[Any]], Any]
 
 # Without workers, small batches are loaded several at a time, while the code for that is in the CPU's cache.
 PREFETCH_SECONDS = 0.004
+
+SAME_ON_ALL_RANKS = (
+    "Every rank must get the same samples in the same order, and anyrank shares them out. Remove any split by rank, "
+    "such as split_dataset_by_node, and give any generator or shuffle of your own a seed."
+)
 
 
 class MicroBatch(NamedTuple):
@@ -40,6 +47,8 @@ class MicroBatch(NamedTuple):
     sync_gradients: bool
     offset: int
     seed: int
+    is_augmented: bool = False
+    rng_state: RNGState | None = None  # Where `augment` has left the global generators, if it has already run.
 
     @property
     def weight(self) -> int:
@@ -115,11 +124,19 @@ class MicroBatchDataset(Dataset):
 
 
 class Loader:
-    """A prepared DataLoader over a `GlobalBatchSampler`. Its length is the number of global batches."""
+    """A prepared DataLoader over a `GlobalBatchSampler`."""
 
     def __init__(
-        self, dataset: MicroBatchDataset, options: Options, distributed: DistributedContext, *, training: bool
+        self,
+        dataset: MicroBatchDataset,
+        options: Options,
+        distributed: DistributedContext,
+        *,
+        training: bool,
+        user_sampler: UserSampler | None = None,
     ) -> None:
+        self.distributed = distributed
+        self.user_sampler = user_sampler
         self.wait_seconds = 0.0  # How long the latest batch took to arrive.
         self.sampler = GlobalBatchSampler(
             len(dataset.dataset),
@@ -128,6 +145,8 @@ class Loader:
             training=training,
             accumulation_steps=options.accumulate,
             world_size=distributed.world_size,
+            drop_last=training and options.drop_last,
+            user_sampler=user_sampler,
         )
         on_gpu = distributed.device.type == "cuda"
         loader = DataLoader(
@@ -142,25 +161,28 @@ class Loader:
         # `prepare` gives each rank every Nth micro-batch of the sampler, and moves it to that rank's GPU.
         self.prepared = distributed.accelerator.prepare(loader, device_placement=[on_gpu])
 
-    def __len__(self) -> int:
+    @property
+    def epoch_length(self) -> int:
+        """The number of global batches in the current epoch."""
         return len(self.sampler.batch_bounds)
 
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         """Yield this rank's share of each of the epoch's global batches, from the batch `start` on."""
-        if start >= len(self):
-            return
         self.sampler.seek(epoch, start)
+        self._require_same_order(epoch)
+        if start >= self.epoch_length:
+            return
         micro_batches = iter(self.prepared)
         has_workers = self.prepared.num_workers > 0
 
         position = start
-        while position < len(self):
+        while position < self.epoch_length:
             started = time.perf_counter()
             starts_workers = has_workers and position == start
             with block_stop_signals() if starts_workers else nullcontext():
                 ready = [_next_batch(micro_batches)]
             prefetch_until = started if has_workers else started + PREFETCH_SECONDS
-            while position + len(ready) < len(self) and time.perf_counter() < prefetch_until:
+            while position + len(ready) < self.epoch_length and time.perf_counter() < prefetch_until:
                 ready.append(_next_batch(micro_batches))
 
             position += len(ready)
@@ -168,32 +190,26 @@ class Loader:
             yield from ready
         next(micro_batches, None)  # This lets Accelerate see the end of the epoch.
 
+    def state_dict(self, step: int) -> dict[str, Any]:
+        """Without a user's sampler there is nothing to save, since the order follows from the seed and the epoch."""
+        return self.user_sampler.state_dict() if self.user_sampler else {}
+
+    def load_state_dict(self, state: Mapping[str, Any], *_unused: Any) -> None:
+        if self.user_sampler and state:
+            self.user_sampler.load_state_dict(state)
+
     def close(self) -> None:
         """End persistent workers now, instead of whenever the garbage is collected."""
         iterator = self.prepared.base_dataloader._iterator
         if iterator is not None:
             iterator._shutdown_workers()
 
-
-class Loaders:
-    """A job's loaders. Each is made when it is first needed."""
-
-    def __init__(self, collate: Collate | None, options: Options, distributed: DistributedContext) -> None:
-        self.collate = collate
-        self.options = options
-        self.distributed = distributed
-        self._loaders: dict[tuple[int, bool], Loader] = {}
-
-    def get(self, dataset: Any, *, training: bool = False) -> Loader:
-        key = (id(dataset), training)
-        if key not in self._loaders:
-            micro_batches = MicroBatchDataset(dataset, self.distributed.dtype, self.collate)
-            self._loaders[key] = Loader(micro_batches, self.options, self.distributed, training=training)
-        return self._loaders[key]
-
-    def close(self) -> None:
-        for loader in self._loaders.values():
-            loader.close()
+    def _require_same_order(self, epoch: int) -> None:
+        if not self.user_sampler:
+            return
+        checksums = self.distributed.all_gather_object(self.user_sampler.order(epoch).checksum)
+        if len(set(checksums)) > 1:
+            raise RunError(f"The ranks' samplers differ in epoch {epoch + 1}. {SAME_ON_ALL_RANKS}")
 
 
 def _worker_kwargs(options: Options, distributed: DistributedContext) -> dict[str, Any]:

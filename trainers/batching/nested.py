@@ -13,15 +13,20 @@ from ..introspection import is_user_class
 
 
 def map_tensors(
-    function: Callable[[Tensor], Any], data: Any, on_other: Callable[[Any], Any] = lambda data: data
+    function: Callable[[Tensor], Any],
+    data: Any,
+    on_other: Callable[[Any], Any] = lambda data: data,
+    is_leaf: Callable[[Any], bool] = lambda data: False,
 ) -> Any:
     """Return `data` with `function` applied to each tensor, and `on_other` to each leaf that is no tensor."""
 
     def convert(item: Any) -> Any:
-        return map_tensors(function, item, on_other)
+        return map_tensors(function, item, on_other, is_leaf)
 
     if isinstance(data, Tensor):
         return function(data)
+    if is_leaf(data):
+        return on_other(data)
     if isinstance(data, list | tuple):
         return honor_type(data, (convert(item) for item in data))
     if isinstance(data, Mapping):

@@ -87,6 +87,13 @@ def seed_global_rngs(key: int) -> None:
     random.seed(key)
 
 
+def seed_all_rngs(key: int) -> None:
+    """Seed the generator of this process's GPU too."""
+    seed_global_rngs(key)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(key % 2**63)
+
+
 class HostRNGState(NamedTuple):
     """The states of NumPy's and Python's global generators, which torch knows nothing of."""
 
@@ -100,6 +107,25 @@ class HostRNGState(NamedTuple):
     def restore(self) -> None:
         np.random.set_state(self.numpy)
         random.setstate(self.python)
+
+
+class RNGState(NamedTuple):
+    """The states of all global generators, including that of this process's GPU."""
+
+    host: HostRNGState
+    cpu: Tensor
+    cuda: Tensor | None
+
+    @classmethod
+    def capture(cls) -> "RNGState":
+        cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        return cls(HostRNGState.capture(), torch.get_rng_state(), cuda)
+
+    def restore(self) -> None:
+        self.host.restore()
+        torch.set_rng_state(self.cpu)
+        if self.cuda is not None:
+            torch.cuda.set_rng_state(self.cuda)
 
 
 @contextmanager

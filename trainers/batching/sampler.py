@@ -14,9 +14,11 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from .rng import fold_in, make_key
+from .user_sampler import UserSampler
 
 
 class MicroBatchSpec(NamedTuple):
@@ -50,9 +52,6 @@ class GlobalBatchSampler:
 
     `accelerator.prepare` deals consecutive micro-batches out to the ranks. It neither repeats nor drops any, because
     their number is a multiple of the world size and this class has no `batch_size` attribute.
-
-    A rank that is left without a sample still has to join every all-reduce, and few networks accept an empty batch.
-    So it gets a padding sample, which runs like any other and has weight 0.
     """
 
     def __init__(
@@ -64,61 +63,101 @@ class GlobalBatchSampler:
         training: bool,
         accumulation_steps: int = 1,
         world_size: int = 1,
+        drop_last: bool = False,
+        user_sampler: UserSampler | None = None,
     ) -> None:
         self.num_samples = num_samples
         self.global_batch_size = global_batch_size
         self.seed = seed
         self.training = training
-        self.accumulation_steps = accumulation_steps
-        self.world_size = world_size
-
-        starts = list(range(0, num_samples, global_batch_size))
-        ends_with_one_sample = len(starts) > 1 and num_samples % global_batch_size == 1
-        if training and ends_with_one_sample:
-            starts.pop()  # BatchNorm cannot train on a single sample, so it joins the batch before.
-        self.batch_bounds = list(pairwise([*starts, num_samples]))
+        self.drop_last = drop_last
+        self.user_sampler = user_sampler
+        self.splitter = BatchSplitter(global_batch_size, accumulation_steps, world_size)
+        self.batch_bounds = self._bounds_for(num_samples)
         self.seek(epoch=0)
 
     def seek(self, epoch: int, batch: int = 0) -> None:
         """Set where the next pass starts. Accelerate would call a `set_epoch` method with its own count."""
         self.epoch = epoch
         self.first_batch = batch
+        if self.user_sampler:
+            order = self.user_sampler.order(epoch)
+            self.batch_bounds = order.batch_bounds or self._bounds_for(len(order.indices))
 
     def __len__(self) -> int:
         sizes = [stop - start for start, stop in self.batch_bounds[self.first_batch :]]
-        return sum(map(self._accumulation_steps_for, sizes)) * self.world_size
+        return sum(map(self.splitter.accumulation_steps_for, sizes)) * self.splitter.world_size
 
     def __iter__(self) -> Iterator[MicroBatchSpec]:
         order = self._order()
-        epoch_key = make_key(self.seed, "train" if self.training else "evaluate", self.epoch)
-        keys = fold_in(epoch_key, order).numpy()
+        # A user's sampler may repeat an index, and each repeat should get other noise.
+        counters = torch.arange(len(order)) if self.user_sampler else order
+        keys = sample_keys(self.seed, self.epoch, counters, training=self.training)
         indices = order.numpy()
-
         for start, stop in self.batch_bounds[self.first_batch :]:
-            for step_rows in _split_evenly(range(start, stop), self._accumulation_steps_for(stop - start)):
-                for rank_rows in _split_evenly(step_rows, self.world_size):
-                    rows = rank_rows or step_rows[:1]  # The padding sample is a copy of the step's first.
-                    yield MicroBatchSpec(
-                        indices=indices[rows.start : rows.stop].tolist(),
-                        keys=keys[rows.start : rows.stop].tolist(),
-                        is_padding=not rank_rows,
-                        global_batch_size=stop - start,
-                        sync_gradients=step_rows.stop == stop,
-                        offset=rows.start - start,
-                        seed=make_key("part", int(keys[step_rows.start])),
-                    )
+            yield from self.splitter.split(indices[start:stop], keys[start:stop])
 
     def _order(self) -> torch.Tensor:
         """Return the epoch's sample indices. Training shuffles them by sorting a hash of each index."""
+        if self.user_sampler:
+            return self.user_sampler.order(self.epoch).indices
         indices = torch.arange(self.num_samples)
         if not self.training:
             return indices
         return fold_in(make_key(self.seed, "order", self.epoch), indices).argsort()
 
-    def _accumulation_steps_for(self, batch_size: int) -> int:
+    def _bounds_for(self, num_samples: int) -> list[tuple[int, int]]:
+        return batch_bounds(num_samples, self.global_batch_size, training=self.training, drop_last=self.drop_last)
+
+
+class BatchSplitter(NamedTuple):
+    """Splits a global batch into accumulation steps, and each of those among the ranks.
+
+    A rank that is left without a sample still has to join every all-reduce, and few networks accept an empty batch.
+    So it gets a padding sample, which runs like any other and has weight 0.
+    """
+
+    usual_batch_size: int
+    accumulation_steps: int
+    world_size: int
+
+    def split(self, indices: np.ndarray, keys: np.ndarray) -> Iterator[MicroBatchSpec]:
+        """Yield the micro-batches of all ranks, in the order of the ranks."""
+        size = len(indices)
+        for step_rows in _split_evenly(range(size), self.accumulation_steps_for(size)):
+            for rank_rows in _split_evenly(step_rows, self.world_size):
+                rows = rank_rows or step_rows[:1]  # The padding sample is a copy of the step's first.
+                yield MicroBatchSpec(
+                    indices=indices[rows.start : rows.stop].tolist(),
+                    keys=keys[rows.start : rows.stop].tolist(),
+                    is_padding=not rank_rows,
+                    global_batch_size=size,
+                    sync_gradients=step_rows.stop == size,
+                    offset=rows.start,
+                    seed=make_key("part", int(keys[step_rows.start])),
+                )
+
+    def accumulation_steps_for(self, batch_size: int) -> int:
         """A short last batch takes fewer steps, so that BatchNorm gets no single sample unless the options ask so."""
-        min_samples = 2 if self.global_batch_size >= 2 * self.accumulation_steps else 1
+        min_samples = 2 if self.usual_batch_size >= 2 * self.accumulation_steps else 1
         return max(1, min(self.accumulation_steps, batch_size // min_samples))
+
+
+def batch_bounds(num_samples: int, batch_size: int, *, training: bool, drop_last: bool) -> list[tuple[int, int]]:
+    """Return where each global batch starts and stops in an epoch's order."""
+    if drop_last:
+        num_samples -= num_samples % batch_size
+    starts = list(range(0, num_samples, batch_size))
+    ends_with_one_sample = len(starts) > 1 and num_samples % batch_size == 1
+    if training and ends_with_one_sample:
+        starts.pop()  # BatchNorm cannot train on a single sample, so it joins the batch before.
+    return list(pairwise([*starts, num_samples]))
+
+
+def sample_keys(seed: int, epoch: int, counters: torch.Tensor, *, training: bool) -> np.ndarray:
+    """Return a random key for each of the `counters`, which tell the samples of an epoch apart."""
+    epoch_key = make_key(seed, "train" if training else "evaluate", epoch)
+    return fold_in(epoch_key, counters).numpy()
 
 
 def evenly_spaced(num_samples: int, count: int) -> list[int]:

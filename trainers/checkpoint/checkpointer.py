@@ -5,11 +5,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor
-
 from ..distributed.signals import STOP_SIGNALS, StopRequest
 from ..options import Options
-from .run_folder import BEST_WEIGHTS, LAST_WEIGHTS, RunFolder
+from .run_folder import BEST_WEIGHTS, EMA_WEIGHTS, LAST_WEIGHTS, RunFolder
 from .serialization import Checkpoint, save_checkpoint
 from .weights import Weights, weights_to_bytes
 
@@ -61,12 +59,22 @@ class Checkpointer:
         if self.folder:
             state = get_state()
             save_checkpoint(self.folder, state | {"run": self.description}, step, self.options.keep_checkpoints)
-            self.folder.write(LAST_WEIGHTS, self._weights_file(state["model"]))
-            self.folder.write(BEST_WEIGHTS, self._weights_file(state["best"] or state["model"]))
+            self.folder.write(LAST_WEIGHTS, self._weights_file(state, "model"))
+            if "ema" in state:
+                self.folder.write(EMA_WEIGHTS, self._weights_file(state, "ema"))
+            best = next(name for name in ("best", "ema", "model") if state.get(name) is not None)
+            self.folder.write(BEST_WEIGHTS, self._weights_file(state, best))
         self._note_saved(step)
 
-    def _weights_file(self, state_dict: dict[str, Tensor]) -> bytes:
-        weights = Weights(state_dict, self.facts, self.options.network_options(), self.description["data"])
+    def _weights_file(self, state: Checkpoint, which: str) -> bytes:
+        weights = Weights(
+            tensors=state[which],
+            facts=self.facts,
+            options=self.options.network_options(),
+            data=self.description["data"],
+            counters=state["counters"],
+            frozen=state["frozen"],
+        )
         return weights_to_bytes(weights)
 
     def _note_saved(self, step: int) -> None:

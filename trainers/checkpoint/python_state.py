@@ -12,22 +12,31 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..introspection import COLLECTIONS, GENERATORS, get_generator_state, recipe_scopes, set_generator_state
-from ..recipe import Recipe
+from ..introspection import COLLECTIONS, GENERATORS, ModuleScope, Scope, get_generator_state, set_generator_state
 from .encoding import can_encode, tensor_checksum
 
 MAX_HASHED_BYTES = 2**26  # A larger tensor or array is judged by its identity and its count of in-place changes.
+
+CPU = torch.device("cpu")
 
 Key = tuple[str, str]  # A scope's path, and the name of a variable in it.
 
 
 class PythonState:
-    """Make this while the recipe is still as it was built."""
+    """Make this while the objects are still as they were built. What the state dict of `model` holds is left out."""
 
-    def __init__(self, recipe: Recipe, device: torch.device, warn: Callable[[str], None]) -> None:
-        self.recipe = recipe
-        self.device = device
+    def __init__(
+        self,
+        find_scopes: Callable[[], list[Scope]],
+        *,
+        warn: Callable[[str], None],
+        model: nn.Module | None = None,
+        device: torch.device = CPU,
+    ) -> None:
+        self.find_scopes = find_scopes
         self.warn = warn
+        self.model = model
+        self.device = device
         self._initial = {key: fingerprint for key, _, fingerprint in self._variables()}
 
     def state_dict(self) -> dict[Key, Any]:
@@ -44,7 +53,7 @@ class PythonState:
         return state
 
     def load_state_dict(self, state: Mapping[Key, Any]) -> None:
-        scopes = {scope.path: scope for scope in recipe_scopes(self.recipe)}
+        scopes = {scope.path: scope for scope in self.find_scopes()}
         for (path, name), value in state.items():
             self._initial.pop((path, name), None)  # It has changed in this run, so every later checkpoint needs it.
             if path not in scopes:
@@ -55,12 +64,16 @@ class PythonState:
 
     def _variables(self) -> Iterator[tuple[Key, Any, Any]]:
         """Yield each variable that the model's state dict does not hold, with its value and its fingerprint."""
-        saved = {
-            id(value) for value in self.recipe.model.state_dict(keep_vars=True).values() if isinstance(value, Tensor)
-        }
-        for scope in recipe_scopes(self.recipe):
+        state_dict = self.model.state_dict(keep_vars=True) if self.model is not None else {}
+        saved = {id(value) for value in state_dict.values() if isinstance(value, Tensor)}
+        for scope in self.find_scopes():
             for name, value in scope.read().items():
-                if id(value) not in saved:
+                if id(value) in saved or isinstance(value, torch.device):  # A resumed run may have other devices.
+                    continue
+                if isinstance(scope, ModuleScope) and isinstance(value, nn.Parameter):
+                    # This module lies outside the model, like a teacher that a callback updates.
+                    yield (scope.path, name), value, tensor_checksum(value)
+                else:
                     yield (scope.path, name), value, fingerprint(value)
 
 
@@ -106,7 +119,8 @@ def restore_value(current: Any, stored: Any, device: torch.device) -> Any:
         set_generator_state(current, stored)
         return current
     if isinstance(current, Tensor) and isinstance(stored, Tensor):
-        if current.shape != stored.shape or current.dtype != stored.dtype or current.requires_grad:
+        is_replaced = current.shape != stored.shape or current.dtype != stored.dtype or current.requires_grad
+        if is_replaced and not isinstance(current, nn.Parameter):
             return stored.to(current.device)
         current.data = stored.to(current.device)
         return current

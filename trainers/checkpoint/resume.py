@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import TensorDataset
 
 from ..batching.dataset_state import own_generators, preserve_own_generators
-from ..batching.loader import MicroBatchDataset
+from ..batching.loader import SAME_ON_ALL_RANKS, MicroBatchDataset
 from ..batching.sampler import MicroBatchSpec, evenly_spaced
+from ..batching.stream import Stream, indexable, length_of
 from ..errors import UsageError, warn
 from ..options import Options, Tag, flag
-from ..recipe import Recipe, all_phases
+from ..recipe import Phase, Recipe, all_phases
 from .python_state import fingerprint
 from .run_folder import BEST_WEIGHTS, CHECKPOINTS, LAST_WEIGHTS, RunFolder
 from .serialization import Checkpoint, load_newest_checkpoint
@@ -30,12 +31,21 @@ RunDescription = Mapping[str, Any]  # Checkpoints store it, so its keys and its 
 
 def describe_run(recipe: Recipe, options: Options) -> RunDescription:
     """Return what decides a run's result: the options that matter, the phases, and each split's size and contents."""
+    sampler = recipe._batching.sampler
     harmless = options.tagged(Tag.MAY_CHANGE)
     return {
         "options": {name: value for name, value in options.stored().items() if name not in harmless},
         "data": _describe_data(recipe),
-        "phases": [phase.name for phase in all_phases(recipe)],
+        "phases": [_describe_phase(phase) for phase in all_phases(recipe)],
+        "sampler": sampler.order(0).checksum if sampler else None,
+        "is_stream": isinstance(recipe.train, Stream),
     }
+
+
+def _describe_phase(phase: Phase) -> str:
+    if not phase.updates:
+        return phase.name
+    return f"{phase.name} ({' and '.join(update.name for update in phase.updates)})"
 
 
 def find_checkpoint(folder: RunFolder, description: RunDescription) -> Checkpoint | None:
@@ -79,12 +89,12 @@ def require_same_run(descriptions: list[RunDescription]) -> None:
     """Each machine reads its own copy of the options and the data, and those copies must match."""
     main = descriptions[0]
     for rank, other in enumerate(descriptions):
-        differences = [*_changed_options(main, other).values(), *_changed_data(main["data"], other["data"])]
+        differences = [*_changed_options(main, other).values(), *_changed_samples(main, other)]
         if differences:
-            raise UsageError(
-                f"Between rank 0 and rank {rank}, {'; '.join(differences)}. "
-                "Give every machine the same options and data."
-            )
+            fix = "Give every machine the same options and data."
+            if main["is_stream"] or main["sampler"]:
+                fix += f" {SAME_ON_ALL_RANKS}"
+            raise UsageError(f"Between rank 0 and rank {rank}, {'; '.join(differences)}. {fix}")
 
 
 def held_out_changes(stored_data: Mapping[str, Any], recipe: Recipe) -> list[str]:
@@ -100,7 +110,7 @@ def _allowed_changes(stored: RunDescription, current: RunDescription) -> list[st
     if stored.get("phases", current["phases"]) != current["phases"]:
         refused.append(f"the phases changed from {', '.join(stored['phases'])} to {', '.join(current['phases'])}")
     if not refused:  # A changed option, such as the seed, may change the data too. The option is then the cause.
-        refused = _changed_data(stored["data"], current["data"])
+        refused = _changed_samples(stored, current)
     if refused:
         raise UsageError(
             f"Cannot resume, since this would be another run: {'; '.join(refused)}. "
@@ -111,11 +121,20 @@ def _allowed_changes(stored: RunDescription, current: RunDescription) -> list[st
 
 def _changed_options(old: RunDescription, new: RunDescription) -> dict[str, str]:
     changed = {}
-    for name, old_value in old["options"].items():
+    # A run that was stored before an option existed has had its default.
+    defaults = {name: field.default for name, field in Options.model_fields.items() if name in new["options"]}
+    for name, old_value in (defaults | old["options"]).items():
         new_value = new["options"].get(name)
         if old_value != new_value:
             changed[name] = f"{flag(name)} changed from {old_value} to {new_value}"
     return changed
+
+
+def _changed_samples(old: RunDescription, new: RunDescription) -> list[str]:
+    differences = _changed_data(old["data"], new["data"])
+    if not differences and old.get("sampler") != new["sampler"]:
+        differences.append("the order that the sampler gives changed")
+    return differences
 
 
 def _changed_data(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -138,7 +157,7 @@ def _are_comparable(first: str, second: str) -> bool:
 def _describe_data(recipe: Recipe) -> dict[str, list[Any]]:
     description = {}
     for split, dataset in (("training", recipe.train), ("validation", recipe.val), ("test", recipe.test)):
-        description[split] = [0, ""] if dataset is None else [len(dataset), _fingerprint(dataset)]
+        description[split] = [0, ""] if dataset is None else [length_of(dataset), _fingerprint(indexable(dataset))]
     return description
 
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..errors import UsageError
-from .encoding import can_encode, cpu_copy, decode, encode
+from .encoding import can_encode, cpu_copy, decode, encode, tensor_checksum
 from .python_state import cannot_save
 from .run_folder import BEST_WEIGHTS
 
@@ -36,7 +36,7 @@ class Weights(NamedTuple):
 
     def load_into(self, model: nn.Module, source: object) -> None:
         """A mismatch is reported as bad input that came from `source`."""
-        load_weights(model, self.tensors, source)
+        load_weights(model, self.tensors, source, self.frozen)
 
 
 def weights_to_bytes(weights: Weights) -> bytes:
@@ -114,17 +114,36 @@ def savable_state_dict(model: nn.Module, warn: Callable[[str], None]) -> dict[st
     return state_dict
 
 
-def load_weights(model: nn.Module, state_dict: Mapping[str, Tensor], source: object) -> None:
+def load_weights(
+    model: nn.Module, state_dict: Mapping[str, Tensor], source: object, frozen: Mapping[str, int] | None = None
+) -> None:
     """Like `model.load_state_dict`, but a mismatch is reported as bad input that came from `source`.
 
-    Where `state_dict` lacks a module's extra state, the module keeps its own.
+    Where `state_dict` lacks a module's extra state, the module keeps its own. It also keeps the `frozen` weights that
+    `state_dict` lacks, if they have the given checksums.
     """
-    own_extra_state = {name: value for name, value in model.state_dict().items() if name.endswith(EXTRA_STATE)}
+    frozen = frozen or {}
+    kept = {}
+    for name, value in model.state_dict().items():
+        if name.endswith(EXTRA_STATE):
+            kept[name] = value
+        elif name in frozen and name not in state_dict:
+            if frozen_checksum(value) != frozen[name]:
+                raise UsageError(
+                    f"The frozen weight {name} is not the one that {source} was trained with. Only the adapter was "
+                    "saved, so the recipe has to build the same base model."
+                )
+            kept[name] = value
     try:
-        model.load_state_dict(own_extra_state | dict(state_dict))
+        model.load_state_dict(kept | dict(state_dict))
     except RuntimeError as error:
         _, _, details = str(error).partition(":")
         raise UsageError(f"The model does not fit the weights of {source}:{details}") from None
+
+
+def frozen_checksum(weight: Tensor) -> int:
+    """This is the same in every precision that a run may cast the weight to."""
+    return tensor_checksum(weight.float())
 
 
 def copy_weights(state_dict: Mapping[str, Any]) -> dict[str, Any]:

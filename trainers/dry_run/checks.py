@@ -2,14 +2,15 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import product
 
 from ..batching.dataset_state import own_generators
 from ..checkpoint.python_state import fingerprint
 from ..errors import RunError, UsageError
 from ..findings import Finding, error_location
 from ..invariance.random_ops import RandomOp
-from ..invariance.terms import Sums, add_to
-from ..recipe import CoupledLoss, all_phases
+from ..invariance.terms import Sums, add_to, divide_means
+from ..recipe import term_name
 from . import diagnose
 from .runner import DryRunner, RecipeCall, recipe_calls
 from .snapshot import Attribute, Snapshot
@@ -39,7 +40,8 @@ def run_checks(runner: DryRunner) -> Iterator[Finding]:
     """Teach the runner's `rng_mode` the recipe's random ops, and yield each fault once."""
     reported = set()
     with runner.preserving_model():
-        for call in recipe_calls(runner.recipe):
+        for counters, call in product(runner.counters_to_try, recipe_calls(runner.recipe)):
+            runner.context.counters = counters
             for seed in _learn_random_ops(runner, call):
                 runner.seed = seed
                 for finding in check_call(runner, call):
@@ -166,14 +168,21 @@ def _require_monitored_score(runner: DryRunner) -> None:
     recipe = runner.recipe
     if not recipe.val or recipe.monitor in ("loss", None):
         return
-    if recipe.summarize or recipe.probe or isinstance(all_phases(recipe)[-1].loss, CoupledLoss):
-        return  # These add scores that the dry run does not compute. The trainer checks after the first epoch.
+    evaluation_calls = [call for call in recipe_calls(recipe) if not call.training]
+    has_coupled_loss = any(call.role == "embed" for call in evaluation_calls)
+    if recipe.summarize or recipe.probe or recipe.callbacks or has_coupled_loss or runner.has_seen_metric_objects:
+        return  # These add scores that the dry run does not compute. The trainer checks after the first validation.
+
+    def names_of(call: RecipeCall, samples: tuple[int, ...]) -> list[str]:
+        names = list(divide_means(runner.run(call, samples)))
+        if call.phase and call.phase.updates and call.update:
+            return [term_name(call.update, name) for name in names]
+        return names
 
     names_by_batch = set()
     for samples in (runner.first_half, runner.second_half, runner.whole[:1]):
-        evaluation_calls = [call for call in recipe_calls(recipe) if not call.training]
         with suppress(Exception):  # That a single sample fails is another finding.
-            names_by_batch.add(frozenset(name for call in evaluation_calls for name in runner.run(call, samples)))
+            names_by_batch.add(frozenset(name for call in evaluation_calls for name in names_of(call, samples)))
     if len(names_by_batch) != 1:
         return  # The names depend on the samples, so the score may belong to a rare class.
     (names,) = names_by_batch

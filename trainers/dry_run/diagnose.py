@@ -14,12 +14,16 @@ from .snapshot import Attribute
 from .tracing import BranchCoverage, TensorTrace, comparable_host_rng_state
 
 RETURN_PER_SAMPLE = "Return one value for each sample, as reduction='none' does."
+USE_MEAN = "To divide by a count, such as that of tokens or of masked pixels, return anyrank.Mean(total, count)."
+MIX_IN_AUGMENT = "Mixup and CutMix get the global batch in `augment`, as in augment=lambda batch: mixup(*batch)."
 RANDOM_FUNCTIONS = ("rand", "normal", "bernoulli", "uniform")
 
 
 def unkeyed_randomness(location: SourceLocation | None) -> Finding:
     problem = "This random draw cannot be keyed by sample, so the run depends on the number of processes."
-    return Finding("randomness", location, problem, USE_KEYS)
+    is_shuffle = location is not None and ("perm" in location.source or "shuffle" in location.source)
+    fix = MIX_IN_AUGMENT if is_shuffle else USE_KEYS
+    return Finding("randomness", location, problem, fix)
 
 
 def unrepeatable_result(runner: DryRunner, call: RecipeCall, trace: TensorTrace) -> Finding:
@@ -53,7 +57,11 @@ def weighted_mean(location: SourceLocation) -> Finding:
         "With class weights or ignored labels, this mean divides by a total over the process's own samples, so it "
         "changes with the number of processes."
     )
-    return Finding("coupling", location, problem, RETURN_PER_SAMPLE)
+    fix = (
+        "Compute the losses with reduction='none', and return anyrank.Mean(losses.sum(), count). The count is "
+        "(labels != ignore_index).sum(), or weight[labels].sum() with class weights."
+    )
+    return Finding("coupling", location, problem, fix)
 
 
 def single_sample_error(error: Exception) -> Finding:
@@ -110,7 +118,7 @@ def coupling(runner: DryRunner, call: RecipeCall, name: str) -> Finding:
             problem = (
                 "The collate draws random numbers or mixes samples, so batches change with the number of processes."
             )
-            fix = "Do that in the dataset or `augment`."
+            fix = f"Do that in the dataset or `augment`. {MIX_IN_AUGMENT}"
             return Finding("coupling", definition_location(runner.recipe.collate), problem, fix)
 
     # It may be NumPy or `random`, if a larger batch draws more numbers from them.
@@ -130,13 +138,16 @@ def coupling(runner: DryRunner, call: RecipeCall, name: str) -> Finding:
         return unkeyed_randomness(location)
     if is_padded:
         problem = "Padding, or another sample, reaches a sample's result here"
-        fix = "Mask the padding out, or pad every batch to one fixed length."
+        fix = f"Mask the padding out, or pad every batch to one fixed length. {USE_MEAN}"
     elif call.role == "statistics":
         problem = "The statistics are not plain sums over the samples"
         fix = "Return sums, and divide or normalize them in the rule's `change`."
     else:
         problem = "A sample's result depends on the rest of its batch here"
-        fix = f"{RETURN_PER_SAMPLE} Compare samples only in the `combine` of an anyrank.CoupledLoss."
+        fix = (
+            f"{RETURN_PER_SAMPLE} {USE_MEAN} Compare samples only in the `combine` of an anyrank.CoupledLoss. "
+            f"{MIX_IN_AUGMENT}"
+        )
     return Finding("coupling", location, f"{problem}, so the {name} changes with the number of processes.", fix)
 
 

@@ -10,15 +10,20 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..batching.loader import MicroBatch, MicroBatchDataset
-from ..batching.nested import tensors_in
+from ..batching.loaders import count_epochs, count_total_steps
+from ..batching.nested import map_tensors, tensors_in
 from ..batching.sampler import MicroBatchSpec
+from ..batching.stream import indexable
 from ..errors import UsageError
 from ..invariance.batchnorm import CrossRankBatchNorm
+from ..invariance.global_augment import Column, columns_of, with_rows_of
 from ..invariance.micro_batch import MicroBatchContext
 from ..invariance.precision import evaluation_autocast, has_half_weights
 from ..invariance.random_ops import PerSampleRNGMode
-from ..invariance.terms import NO_GRADIENT, Sums, per_sample_terms, sum_terms
-from ..recipe import CoupledLoss, Phase, Recipe, RecipeFunction, all_phases
+from ..invariance.terms import NO_GRADIENT, Sums, loss_with_totals, mean_parts_of, per_sample_terms, sum_terms
+from ..metrics.metric_objects import split_off_metric_calls
+from ..options import Options
+from ..recipe import Counters, CoupledLoss, Phase, Recipe, RecipeFunction, all_phases, counters_used_by, single_updates
 from .snapshot import Snapshot
 
 # Before training, the batch has five samples. Each number stands for one of them.
@@ -27,6 +32,7 @@ FIRST_HALF = (0, 1)
 SECOND_HALF = (2, 3, 4)
 
 GRADIENT_PREFIX = "gradient of "
+FIRST_STEP: Counters = {"step": 0, "epoch": 0, "total_steps": 1}
 
 
 class RecipeCall(NamedTuple):
@@ -37,16 +43,24 @@ class RecipeCall(NamedTuple):
     dataset: Any
     training: bool
     phase: Phase | None = None
+    update: Phase | None = None  # The phase itself, unless that has several updates.
 
     @property
     def has_gradient(self) -> bool:
         return self.training and self.role != "statistics"
 
+    @property
+    def enables_grad(self) -> bool:
+        """Updates are validated with gradients enabled, for the sake of gradient penalties."""
+        return self.has_gradient or bool(self.phase and self.phase.updates)
+
 
 def recipe_calls(recipe: Recipe) -> list[RecipeCall]:
     """Return every way in which the loop calls the recipe on a micro-batch."""
-    calls = [_training_call(phase, recipe.train) for phase in all_phases(recipe)]
-    held_out = recipe.val or recipe.test
+    calls = []
+    for phase in all_phases(recipe):
+        calls += [_training_call(phase, update, indexable(recipe.train)) for update in single_updates(phase)]
+    held_out = indexable(recipe.val or recipe.test)
     if held_out:
         calls += [call._replace(dataset=held_out, training=False) for call in calls]
         if recipe.metrics:
@@ -56,13 +70,24 @@ def recipe_calls(recipe: Recipe) -> list[RecipeCall]:
     return calls
 
 
-def _training_call(phase: Phase, dataset: Any) -> RecipeCall:
-    if phase.rule:
-        return RecipeCall("statistics", phase.rule.statistics, dataset, training=True, phase=phase)
-    if isinstance(phase.loss, CoupledLoss):
-        return RecipeCall("embed", phase.loss.embed, dataset, training=True, phase=phase)
-    assert phase.loss
-    return RecipeCall("loss", phase.loss, dataset, training=True, phase=phase)
+def _training_call(phase: Phase, update: Phase, dataset: Any) -> RecipeCall:
+    if update.rule:
+        return RecipeCall("statistics", update.rule.statistics, dataset, True, phase, update)
+    if isinstance(update.loss, CoupledLoss):
+        return RecipeCall("embed", update.loss.embed, dataset, True, phase, update)
+    assert update.loss
+    return RecipeCall("loss", update.loss, dataset, True, phase, update)
+
+
+def counters_to_try(recipe: Recipe, options: Options) -> list[Counters]:
+    """Code that asks for the step may change later on, so it is tried at the start, the middle and the end."""
+    total_steps = count_total_steps(recipe, options)
+    last_step = (total_steps or 10**6) - 1
+    last_epoch = count_epochs(recipe, options) - 1
+    moments = [(0, 0)]
+    if counters_used_by(recipe):
+        moments += [(last_step // 2, last_epoch // 2), (last_step, last_epoch)]
+    return [{"step": step, "epoch": epoch, "total_steps": total_steps} for step, epoch in moments]
 
 
 class DryRunner:
@@ -73,6 +98,7 @@ class DryRunner:
         dtype: torch.dtype,
         rng_mode: PerSampleRNGMode | None = None,
         autocast_dtype: torch.dtype | None = None,
+        counters: Sequence[Counters] = (FIRST_STEP,),
     ) -> None:
         """It runs in full precision. Only a model with half-precision weights may need the run's `autocast_dtype`."""
         self.recipe = recipe
@@ -81,8 +107,13 @@ class DryRunner:
         self.dtype = dtype
         self.rng_mode = rng_mode or PerSampleRNGMode()
         self.context = MicroBatchContext(recipe, _PerSampleNorm(), self.rng_mode)
+        self.context.counters = counters[0]
+        self.counters_to_try = counters
         self.has_half_weights = has_half_weights(self.model)
         self.autocast_dtype = autocast_dtype if self.has_half_weights else None
+
+        self.has_seen_means = False
+        self.has_seen_metric_objects = False
 
         self.seed = 0
         self.whole: tuple[int, ...] = WHOLE
@@ -140,15 +171,35 @@ class DryRunner:
         tensors = tensors_in(self.fetch(call, samples).data)
         return {str(number): _as_real(tensor).cpu().double() for number, tensor in enumerate(tensors)}
 
-    def forward(self, call: RecipeCall, micro_batch: MicroBatch) -> Any:
-        """Return what the recipe's function returns."""
+    def augment(self, micro_batch: MicroBatch, seed: int) -> list[Column]:
+        """Return the tensors that `augment` makes of a copy of the samples."""
+        copy = micro_batch._replace(data=map_tensors(Tensor.clone, micro_batch.data), seed=seed)
+        return columns_of(self.context.augmented_as_a_whole(copy).data)
+
+    def forward(
+        self, call: RecipeCall, samples: Sequence[int], tracer: AbstractContextManager[Any] | None = None
+    ) -> tuple[Any, MicroBatch]:
+        """Return what the recipe's function returns for some samples, and their micro-batch."""
         self.model.train(call.training)
-        with (
-            torch.set_grad_enabled(call.has_gradient),
-            self.context.running(micro_batch) as data,
-            evaluation_autocast(self.device, self.autocast_dtype),
-        ):
-            return RecipeFunction(call.function)(self.model, data, keys=micro_batch.keys)
+        micro_batch = self.fetch(call, samples)
+        mixed = None
+        if call.training and self.recipe._batching.augment_mixes_samples:
+            mixed_samples, rows = self._samples_to_mix(samples)
+            mixed = self.fetch(call, mixed_samples)
+
+        with torch.set_grad_enabled(call.enables_grad), tracer or nullcontext():
+            if mixed:
+                micro_batch = with_rows_of(micro_batch, self.context.augmented_as_a_whole(mixed), rows)
+            with self.context.running(micro_batch) as data, evaluation_autocast(self.device, self.autocast_dtype):
+                function = RecipeFunction(call.function)
+                return function(self.model, data, keys=micro_batch.keys, **self.context.counters), micro_batch
+
+    def _samples_to_mix(self, samples: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+        """Return the global batch to augment, and where `samples` stand in it. timm's Mixup needs an even size."""
+        if self.rng_mode.is_recording:  # To show its batch axis, a random op has to grow with the samples.
+            return (*samples, *samples), range(len(samples))
+        padding = self.whole[: len(self.whole) % 2]
+        return (*self.whole, *padding), samples
 
     def run(
         self,
@@ -165,10 +216,8 @@ class DryRunner:
         """
         if reset:
             self.initial_state.restore()
-        micro_batch = self.fetch(call, samples)
         with torch.set_grad_enabled(call.has_gradient), warnings.catch_warnings(action="ignore"):
-            with tracer or nullcontext():
-                result = self.forward(call, micro_batch)
+            result, micro_batch = self.forward(call, samples, tracer)
             sums = self._sum_result(
                 call, result, micro_batch, backward=backward and call.has_gradient and self._may_backward
             )
@@ -197,7 +246,7 @@ class DryRunner:
         if self.dtype == torch.float64:
             return 1e-8
         # In float32, one pixel or ReLU that rounding tips over moves a score or a gradient far more than a loss.
-        return 1e-4 if name == "loss" else 1e-2
+        return 1e-4 if name.partition("/")[0] == "loss" else 1e-2
 
     def _sum_result(self, call: RecipeCall, result: Any, micro_batch: MicroBatch, *, backward: bool) -> Sums:
         if call.role == "statistics":
@@ -206,10 +255,13 @@ class DryRunner:
             leaves = tree_leaves(result)
             return {f"embedding {number}": torch.as_tensor(leaf).sum(0) for number, leaf in enumerate(leaves)}
 
+        result, metric_calls = split_off_metric_calls(result)
+        self.has_seen_metric_objects |= bool(metric_calls)
         terms = per_sample_terms(result, micro_batch.keys, default_name="loss" if call.role == "loss" else "metric")
         sums = sum_terms(terms, micro_batch)
+        self.has_seen_means |= call.role == "loss" and bool(mean_parts_of("loss", terms))
         if backward:
-            sums |= self._gradients(terms["loss"])
+            sums |= self._gradients(loss_with_totals(terms))
         return sums
 
     def _gradients(self, losses: Tensor) -> Sums:
@@ -243,8 +295,9 @@ def runs_without_error(runner: DryRunner) -> bool:
     return True
 
 
-def initialize_lazy_modules(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
+def initialize_lazy_modules(runner: DryRunner) -> None:
     """Run lazy layers, such as nn.LazyLinear, once, so that they have weights to sync and to optimize."""
+    recipe = runner.recipe
 
     def has_lazy_tensors() -> bool:
         return any(map(nn.parameter.is_lazy, (*recipe.model.parameters(), *recipe.model.buffers())))
@@ -252,12 +305,13 @@ def initialize_lazy_modules(recipe: Recipe, device: torch.device, dtype: torch.d
     for call in recipe_calls(recipe):
         if not has_lazy_tensors():
             return
-        micro_batch = DryRunner(recipe, device, dtype).fetch(call, FIRST_HALF)
+        micro_batch = runner.fetch(call, FIRST_HALF)
         data = micro_batch.data
-        with torch.no_grad():
+        offered = {"keys": micro_batch.keys, **runner.context.counters}
+        with torch.set_grad_enabled(bool(call.phase and call.phase.updates)):
             if recipe.augment:
-                data = RecipeFunction(recipe.augment)(data, keys=micro_batch.keys)
-            RecipeFunction(call.function)(recipe.model.eval(), data, keys=micro_batch.keys)
+                data = RecipeFunction(recipe.augment)(data, **offered)
+            RecipeFunction(call.function)(recipe.model.eval(), data, **offered)
     if has_lazy_tensors():
         raise UsageError("A lazy layer never runs, and so has no shape. Remove it, or give it its sizes.")
 

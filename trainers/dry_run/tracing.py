@@ -108,7 +108,8 @@ def _follows_from_halves(
 
 
 def _is_weighted_mean(_input: Tensor, target: Tensor, **kwargs: Any) -> bool:
-    has_unequal_weights = kwargs["weight"] is not None or kwargs["ignore_index"] != -100
+    has_ignored_labels = kwargs["ignore_index"] != -100 or bool((target == -100).any())
+    has_unequal_weights = kwargs["weight"] is not None or has_ignored_labels
     return has_unequal_weights and kwargs["reduction"] == "mean" and not target.is_floating_point()
 
 

@@ -10,10 +10,10 @@ from ..checkpoint.progress import Progress
 from ..distributed.context import DistributedContext
 from ..dry_run.runner import RecipeCall, recipe_calls
 from ..findings import Finding
-from ..invariance.random_ops import PerSampleRNGMode
+from ..invariance.micro_batch import MicroBatchContext
 from ..metrics.logger import MetricsLogger
 from ..options import Options
-from ..recipe import Recipe
+from ..recipe import Recipe, all_phases
 from .replicas import differing_tensors, model_checksums, replicas_differ
 from .split_check import SplitCheck
 
@@ -32,18 +32,19 @@ class Guards:
     def __init__(
         self,
         recipe: Recipe,
-        rng_mode: PerSampleRNGMode,
+        context: MicroBatchContext,
         options: Options,
         distributed: DistributedContext,
         progress: Progress,
         logger: MetricsLogger,
     ) -> None:
         self.recipe = recipe
+        self.context = context
         self.options = options
         self.distributed = distributed
         self.progress = progress
         self.logger = logger
-        self.split_check = SplitCheck(recipe, rng_mode, distributed)
+        self.split_check = SplitCheck(recipe, context.rng_mode, distributed)
         self.findings: list[str] = []  # This job's, as they were shown.
         self.seconds = 0.0
 
@@ -116,19 +117,19 @@ class Guards:
     def _check_batch(self, batch: Batch) -> None:
         self._checks += 1
         step = self.progress.step + 1
-        calls = recipe_calls(self.recipe)
+        phase = all_phases(self.recipe)[self.progress.phase]
+        calls = [call for call in recipe_calls(self.recipe) if call.phase is None or call.phase.name == phase.name]
         micro_batch = batch[self._checks % len(batch)]
-        checked = [(calls[self.progress.phase], micro_batch.indices.tolist())]
+        checked = [(call, micro_batch.indices.tolist()) for call in calls if call.training]
 
         # Every fourth time, one of the functions that validate gets some samples too.
-        phase = calls[self.progress.phase].phase
-        evaluation_calls = [call for call in calls if not call.training and call.phase in (None, phase)]
+        evaluation_calls = [call for call in calls if not call.training]
         if evaluation_calls and self._checks % 4 == 0:
             checked.append((evaluation_calls[self._checks // 4 % len(evaluation_calls)], []))
 
         for call, indices in checked:
             samples = self._choose_samples(call, indices, count=len(micro_batch.indices))
-            for finding in self.split_check.run(call, samples, seed=step):
+            for finding in self.split_check.run(call, samples, seed=step, counters=self.context.counters):
                 self.note(finding._replace(problem=f"{finding.problem} This was first seen at step {step}."))
 
     def _choose_samples(self, call: RecipeCall, indices: Sequence[int], count: int) -> list[int]:

@@ -17,7 +17,7 @@ from ..dry_run.runner import DryRunner, RecipeCall
 from ..findings import Finding
 from ..invariance.random_ops import PerSampleRNGMode
 from ..invariance.terms import Sums, add_to
-from ..recipe import Recipe
+from ..recipe import Counters, Recipe
 from .rollback import Rollback
 
 
@@ -30,7 +30,7 @@ class SplitCheck:
         self._explained: set[str] = set()  # The sums and variables whose difference has been looked into.
         self._unknown_ops: list[Finding] = []  # Random ops that the dry run did not meet.
 
-    def run(self, call: RecipeCall, indices: Sequence[int], seed: int) -> list[Finding]:
+    def run(self, call: RecipeCall, indices: Sequence[int], seed: int, counters: Counters) -> list[Finding]:
         """Check `call` on the samples at `indices`, of which there must be an even number."""
         rollback = Rollback(self.recipe)
         self.is_possible = rollback.is_complete
@@ -38,6 +38,7 @@ class SplitCheck:
             return []
 
         runner = self._make_runner(indices, seed)
+        runner.context.counters = counters
         modes = {module: module.training for module in self.recipe.model.modules()}
         try:
             with fork_global_rngs(), preserve_own_generators(call.dataset), self.distributed.collectives.forbidden():

@@ -18,7 +18,7 @@ from ..distributed.context import DistributedContext
 from ..errors import UsageError
 from ..recipe import CoupledLoss, RecipeFunction, Terms
 from .micro_batch import MicroBatchContext
-from .terms import Sums, add_to, per_sample_terms
+from .terms import Sums, add_to, divide_means, per_sample_terms
 
 
 class GatheredLoss:
@@ -26,7 +26,7 @@ class GatheredLoss:
 
     def __init__(self, loss: CoupledLoss, context: MicroBatchContext, distributed: DistributedContext) -> None:
         self.embed = RecipeFunction(loss.embed)
-        self.combine = loss.combine
+        self.combine = RecipeFunction(loss.combine)
         self.context = context
         self.distributed = distributed
         self._cached: Any = None
@@ -42,11 +42,11 @@ class GatheredLoss:
         with preserve_buffers(model):
             for micro_batch in batch:
                 with self.context.running(micro_batch) as data, self.distributed.accelerator.autocast():
-                    embeddings.append(self.embed(model, data, keys=micro_batch.keys))
+                    embeddings.append(self.embed(model, data, keys=micro_batch.keys, **self.context.counters))
         self._cached = self._all_gather(batch, embeddings)
 
     def __call__(self, model: nn.Module, data: Any, keys: Tensor) -> Terms:
-        return self._combine(model, self.embed(model, data, keys=keys))
+        return self._combine(model, self.embed(model, data, keys=keys, **self.context.counters))
 
     @torch.compiler.disable
     def _combine(self, model: nn.Module, local_embeddings: Any) -> Terms:
@@ -63,13 +63,14 @@ class GatheredLoss:
             # The step weights each micro-batch by its share of the global batch. That is right for parameters
             # that `combine` uses itself, which every micro-batch sees. No other sees these rows, so it is undone.
             zeros = zeros * (micro_batch.global_batch_size / len(local))
-            return gathered + _pad_to_global_batch(zeros.to(gathered.dtype), micro_batch)
+            return gathered + pad_to_global_batch(zeros.to(gathered.dtype), micro_batch)
 
         # `combine` is cheap and sensitive to rounding, so it runs in full precision.
         with self.context.suspended(), torch.autocast(self.distributed.device.type, enabled=False):
-            result = self.combine(model, tree_map(attach_gradient, global_embeddings, local_embeddings))
+            embeddings = tree_map(attach_gradient, global_embeddings, local_embeddings)
+            result = self.combine(model, embeddings, **self.context.counters)
         terms = per_sample_terms(result, micro_batch.keys.new_empty(micro_batch.global_batch_size))
-        return {name: values.mean(dtype=torch.float64) for name, values in terms.items()}
+        return divide_means({name: values.mean(dtype=torch.float64) for name, values in terms.items()})
 
     def _all_gather(self, batch: Batch, embeddings: Sequence[Any]) -> Any:
         """Return all ranks' embeddings in the order of the global batch.
@@ -83,7 +84,7 @@ class GatheredLoss:
                 if not isinstance(tensor, Tensor) or tensor.shape[:1] != micro_batch.keys.shape:
                     raise UsageError("A coupled loss's `embed` must return tensors with a row for each sample.")
                 rows = torch.zeros_like(tensor) if micro_batch.is_padding else tensor.detach()
-                add_to(sums, {f"embedding {number}": _pad_to_global_batch(rows.double(), micro_batch)})
+                add_to(sums, {f"embedding {number}": pad_to_global_batch(rows.double(), micro_batch)})
 
         totals = self.distributed.all_reduce_sum(sums, "embeddings")
         gathered = []
@@ -105,7 +106,7 @@ def preserve_buffers(model: nn.Module) -> Iterator[None]:
                 buffer.data.copy_(before[name])
 
 
-def _pad_to_global_batch(rows: Tensor, micro_batch: MicroBatch) -> Tensor:
+def pad_to_global_batch(rows: Tensor, micro_batch: MicroBatch) -> Tensor:
     """Put a micro-batch's rows where they stand in the global batch, among zeros."""
     zeros = rows.new_zeros(micro_batch.global_batch_size, *rows.shape[1:])
     return zeros.slice_scatter(rows, dim=0, start=micro_batch.offset, end=micro_batch.offset + len(rows))

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..batching.loader import MicroBatch
-from ..batching.rng import fold_in, seed_global_rngs
+from ..batching.rng import RNGState, fold_in, seed_all_rngs
 from ..distributed.collective_log import CollectiveLog
 from ..distributed.context import DistributedContext
-from ..recipe import Recipe, RecipeFunction
+from ..recipe import Counters, Recipe, RecipeFunction
 from .batchnorm import CrossRankBatchNorm
 from .random_ops import PerSampleRNGMode
 
@@ -31,6 +32,10 @@ class MicroBatchContext:
         self.batch_norm = batch_norm
         self.rng_mode = rng_mode
         self.augment = RecipeFunction(recipe.augment) if recipe.augment else None
+        self.counters: Counters = {"step": 0, "epoch": 0, "total_steps": 1}  # Whoever runs the recipe keeps them true.
+        self.phase_step = 0  # Finished steps of the current phase.
+        self.has_means = False  # Whether a loss may return a `Mean`.
+        self._starting_buffers: list[tuple[Tensor, Tensor]] = []
 
         # With one seed, all ranks agree on what they draw once for a whole batch. But if a per-sample draw could
         # not be taken from the keys, one seed would repeat the same noise on every rank.
@@ -42,27 +47,67 @@ class MicroBatchContext:
         """Yield the data that the model should see."""
         self.micro_batch = micro_batch
         self.batch_norm.is_padding = micro_batch.is_padding
+        for buffer, value in self._starting_buffers:
+            buffer.data.copy_(value)
 
-        seed = micro_batch.seed + self.seed_offset
-        seed_global_rngs(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed(seed % 2**63)
+        if micro_batch.rng_state and not self.seed_offset:
+            micro_batch.rng_state.restore()
+        else:
+            seed_all_rngs(micro_batch.seed + self.seed_offset)
 
         with self.collectives.forward_pass(), self.rng_mode.using_keys(micro_batch.keys):
-            if self.augment and self.model.training:
-                augment_keys = fold_in(micro_batch.keys, 1)  # These differ from the keys that the loss gets.
-                yield self.augment(micro_batch.data, keys=augment_keys)
+            if self.model.training and not micro_batch.is_augmented:
+                yield self._augment(micro_batch)
             else:
                 yield micro_batch.data
+
+    def augmented(self, micro_batch: MicroBatch) -> MicroBatch:
+        """Augment a micro-batch now, for a step that runs it more than once."""
+        with self.running(micro_batch) as data:
+            return micro_batch._replace(data=data, is_augmented=True)
+
+    def augmented_as_a_whole(self, global_batch: MicroBatch) -> MicroBatch:
+        """Augment a whole global batch. Every rank gets the same result, whatever random numbers it takes."""
+        seed_all_rngs(global_batch.seed)
+        with self.rng_mode.using_keys(global_batch.keys), self.rng_mode.on_whole_batch(), self._plain_batch_norm():
+            data = self._augment(global_batch)
+        return global_batch._replace(data=data, is_augmented=True, rng_state=RNGState.capture())
+
+    def _augment(self, micro_batch: MicroBatch) -> Any:
+        if not self.augment:
+            return micro_batch.data
+        keys = fold_in(micro_batch.keys, 1)  # These differ from the keys that the loss gets.
+        return self.augment(micro_batch.data, keys=keys, **self.counters)
+
+    @contextmanager
+    def same_buffers_for_each_micro_batch(self) -> Iterator[None]:
+        """Spectral norm refines its buffers in each forward pass. Gradient accumulation should not add refinements.
+
+        BatchNorm's statistics are left out, since they should see every micro-batch.
+        """
+        for module in self.model.modules():
+            if not isinstance(module, _BatchNorm):
+                self._starting_buffers += [(buffer, buffer.clone()) for buffer in module.buffers(recurse=False)]
+        try:
+            yield
+        finally:
+            self._starting_buffers = []
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """Give plain BatchNorm and plain random ops to code that already sees the whole global batch."""
         keys = self.rng_mode.keys
         self.rng_mode.keys = None
+        try:
+            with self._plain_batch_norm():
+                yield
+        finally:
+            self.rng_mode.keys = keys
+
+    @contextmanager
+    def _plain_batch_norm(self) -> Iterator[None]:
         self.batch_norm.enabled = False
         try:
             yield
         finally:
-            self.rng_mode.keys = keys
             self.batch_norm.enabled = True

@@ -65,6 +65,7 @@ class RandomOp(NamedTuple):
     location: SourceLocation | None
     can_be_keyed: bool
     is_dropout: bool
+    sees_whole_batch: bool = False  # Then every rank draws all of it alike, and it needs no keys.
 
 
 @dataclass
@@ -98,6 +99,7 @@ class PerSampleRNGMode(TorchDispatchMode):
         self.on_unknown_op: Callable[[Finding], None] | None = None
         self.keys: Tensor | None = None
         self._has_unknown_ops = False
+        self._sees_whole_batch = False
         self._calls: Counter[CallSite] = Counter()
         self._recorded_ops: list[RandomOp] | None = None
         self._tape: Tape | None = None
@@ -123,6 +125,14 @@ class PerSampleRNGMode(TorchDispatchMode):
         """Append each random op to `ops`, and leave its output alone."""
         return self._temporarily("_recorded_ops", ops)
 
+    @property
+    def is_recording(self) -> bool:
+        return self._recorded_ops is not None
+
+    def on_whole_batch(self) -> AbstractContextManager[None]:
+        """The ops inside this context run on the whole global batch, on every rank."""
+        return self._temporarily("_sees_whole_batch", True)
+
     def learn(self, ops_of_two: list[RandomOp], ops_of_three: list[RandomOp]) -> None:
         """Find each call site's batch axis from the ops that batches of two and of three samples made."""
         op_by_site = {op.site: op for op in ops_of_two + ops_of_three}
@@ -132,7 +142,8 @@ class PerSampleRNGMode(TorchDispatchMode):
             axis = _common_batch_axis(shapes_of_two, shapes_of_three)
             if axis == IRREGULAR or (axis is not None and not op.can_be_keyed):
                 axis = None
-                self.unkeyed_ops.append(op)
+                if not op.sees_whole_batch:
+                    self.unkeyed_ops.append(op)
             self.plans.setdefault(site, SitePlan(op, len(self.plans), axis))
 
     def is_keyed(self, op: RandomOp) -> bool:
@@ -177,7 +188,8 @@ class PerSampleRNGMode(TorchDispatchMode):
         output = result[0] if isinstance(result, tuple) else result
 
         if self._recorded_ops is not None:
-            self._recorded_ops.append(_describe(operator, output, has_generator=has_generator))
+            op = _describe(operator, output, has_generator=has_generator)
+            self._recorded_ops.append(op._replace(sees_whole_batch=self._sees_whole_batch))
             # Reseed, so that later draws, and the branches that they choose, do not depend on the batch size.
             for generator, _ in states:
                 generator.manual_seed((generator.initial_seed() + 1) % 2**63)
@@ -201,7 +213,7 @@ class PerSampleRNGMode(TorchDispatchMode):
         if site not in self.plans:
             op = _describe(operator, output, has_generator=False)
             self.plans[site] = SitePlan(op, len(self.plans), batch_axis=None)
-            if self.on_unknown_op:
+            if self.on_unknown_op and not self._sees_whole_batch:
                 problem = "This random draw did not come up in the dry run, so the run may depend on the ranks."
                 self.on_unknown_op(Finding("randomness", op.location, problem, USE_KEYS))
 
@@ -214,11 +226,12 @@ class PerSampleRNGMode(TorchDispatchMode):
 
     @contextmanager
     def _temporarily(self, attribute: str, value: Any) -> Iterator[None]:
+        previous = getattr(self, attribute)
         setattr(self, attribute, value)
         try:
             yield
         finally:
-            setattr(self, attribute, None)
+            setattr(self, attribute, previous)
 
 
 def _call_site(operator: Any) -> CallSite:

@@ -1,7 +1,12 @@
-"""The terms that a loss or a metric returns: first one value for each sample, and then their sums."""
+"""The terms that a loss or a metric returns: first one value for each sample, and then their sums.
 
+A `Mean` becomes several terms, such as "loss/total 1 of 1" and "loss/count 1 of 1", which can be summed like any
+other. `divide_means` puts them together again.
+"""
+
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,8 +14,12 @@ from torch import Tensor
 
 from ..batching.loader import Batch, MicroBatch
 from ..errors import UsageError
+from .mean import Mean
 
 Sums = dict[str, Tensor]
+Summed = TypeVar("Summed", Tensor, float)
+
+MEAN_PART = re.compile(r"(?P<term>.*)/(?P<part>total|count) (?P<number>\d+ of (?P<means>\d+))")
 
 NO_GRADIENT = "The loss has no gradient. Return the tensor itself, without .item() or .detach()."
 
@@ -24,8 +33,11 @@ def per_sample_terms(result: Any, keys: Tensor, *, default_name: str = "loss", k
     if not isinstance(result, Mapping):
         result = {default_name: result}
 
-    terms = {}
+    terms: Sums = {}
     for name, value in result.items():
+        if isinstance(value, Mean):
+            terms |= _mean_parts(name, value, keys)
+            value = value.rest
         if isinstance(value, int | float | np.number | np.bool_):
             value = torch.full(keys.shape, float(value), dtype=torch.float64, device=keys.device)
         _require_one_row_per_sample(name, value, len(keys))
@@ -40,6 +52,52 @@ def per_sample_terms(result: Any, keys: Tensor, *, default_name: str = "loss", k
     if default_name == "loss" and "loss" not in terms:
         raise UsageError(f'The loss returned {", ".join(terms)}, but must return a dict with the key "loss".')
     return terms
+
+
+def _mean_parts(name: str, mean: Mean, keys: Tensor) -> Sums:
+    parts = {}
+    for number, fraction in enumerate(mean.fractions, start=1):
+        for part, value in zip(("total", "count"), fraction, strict=True):
+            values = torch.as_tensor(value, dtype=torch.float64, device=keys.device)
+            if values.shape[:1] == keys.shape:
+                rows = values.unsqueeze(-1).flatten(1).sum(1)
+            else:
+                rows = (values.sum() / len(keys)).expand(len(keys))
+            parts[f"{name}/{part} {number} of {len(mean.fractions)}"] = rows
+    return parts
+
+
+def mean_parts_of(term: str, sums: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Return the names of the total and the count of each `Mean` in a term."""
+    matches = [MEAN_PART.fullmatch(name) for name in sums if name.startswith(f"{term}/total ")]
+    found = [match for match in matches if match]
+    if len({match["means"] for match in found}) > 1:
+        raise UsageError(
+            f"{term!r} holds more anyrank.Means for some samples than for others, so they cannot be matched. "
+            "Add every Mean in every batch. One with a count of 0 adds nothing."
+        )
+    return [(match[0], f"{term}/count {match['number']}") for match in found]
+
+
+def divide_means(sums: Mapping[str, Summed], num_samples: int = 1) -> dict[str, Summed]:
+    """Add each `Mean` to its term, once for each of the samples that `sums` were taken over."""
+    divided = {name: value for name, value in sums.items() if not MEAN_PART.fullmatch(name)}
+    if len(divided) == len(sums):
+        return divided
+    for term in divided:
+        for total, count in mean_parts_of(term, sums):
+            divided[term] = divided[term] + num_samples * sums[total] / nonzero(sums[count])
+    return divided
+
+
+def nonzero(count: Summed) -> Summed:
+    """A mean over nothing is taken to be 0, so a count of 0 becomes 1."""
+    return count + (count == 0)
+
+
+def loss_with_totals(terms: Sums) -> Tensor:
+    """Return each sample's loss, with the total of each `Mean` in place of its quotient."""
+    return sum((terms[total] for total, _ in mean_parts_of("loss", terms)), start=terms["loss"])
 
 
 def _require_one_row_per_sample(name: str, value: object, batch_size: int) -> None:
@@ -81,4 +139,4 @@ class StepOutputs:
     def add(self, terms: Sums, micro_batch: MicroBatch) -> None:
         add_to(self.sums, sum_terms(terms, micro_batch))
         if "loss" in terms:
-            self.losses.append(terms["loss"].detach())
+            self.losses.append(loss_with_totals(terms).detach())

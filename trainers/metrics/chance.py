@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 from ..batching.rng import fork_global_rngs, seed_global_rngs
+from ..batching.stream import Stream
 from ..recipe import Recipe, SizedDataset
 
 ACCURACY_NAMES = ("accuracy", "acc")
@@ -26,7 +27,7 @@ def chance_warning(recipe: Recipe, scores: Mapping[str, float]) -> str | None:
 
 def _compare_with_chance(recipe: Recipe, scores: Mapping[str, float]) -> str | None:
     names = [name for name in scores if name.lower() in ACCURACY_NAMES]
-    if not names or recipe.val is None or len(recipe.val) < MIN_SAMPLES:
+    if not names or recipe.val is None or isinstance(recipe.val, Stream) or len(recipe.val) < MIN_SAMPLES:
         return None
     accuracy = float(scores[names[0]])
     if accuracy > 1:  # It is given in percent.

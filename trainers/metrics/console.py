@@ -14,6 +14,7 @@ from ..errors import write_line
 SECONDS_BETWEEN_REFRESHES = 0.1
 SECONDS_BETWEEN_LINES = 30
 BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n}/{total}{postfix}"
+FORMAT_WITHOUT_TOTAL = "{desc} step {n}{postfix}"
 
 
 class Console:
@@ -22,14 +23,16 @@ class Console:
         self._speed_text = ""
         self._refreshed_at = -math.inf
 
-    def start(self, step: int, total_steps: int) -> None:
+    def start(self, step: int, total_steps: int | None) -> None:
+        """A stream without a length has no `total_steps`."""
         self._first_step = step
         self._total_steps = total_steps
         self._started_at = time.monotonic()
         self._printed_at = self._started_at
         if can_show_progress_bar():
+            bar_format = BAR_FORMAT if total_steps else FORMAT_WITHOUT_TOTAL
             self._bar = tqdm(
-                total=total_steps, initial=step, file=sys.stdout, bar_format=BAR_FORMAT, dynamic_ncols=True, leave=False
+                total=total_steps, initial=step, file=sys.stdout, bar_format=bar_format, dynamic_ncols=True, leave=False
             )
 
     def is_refresh_due(self) -> bool:
@@ -38,19 +41,23 @@ class Console:
     def show_step(self, step: int, title: str, loss: float, samples_per_second: float) -> None:
         now = time.monotonic()
         self._refreshed_at = now
-        seconds_per_step = (now - self._started_at) / (step - self._first_step)
-        time_left = tqdm.format_interval(seconds_per_step * (self._total_steps - step))
-        self._speed_text = f"{samples_per_second:.0f} samples/s, {time_left} left"
+        self._speed_text = f"{samples_per_second:.0f} samples/s"
+        step_text = f"step {step}"
+        if self._total_steps:
+            seconds_per_step = (now - self._started_at) / (step - self._first_step)
+            time_left = tqdm.format_interval(seconds_per_step * max(0, self._total_steps - step))
+            self._speed_text += f", {time_left} left"
+            step_text += f"/{self._total_steps}"
 
         if self._bar is not None:
             self._bar.set_description_str(title, refresh=False)
             self._bar.set_postfix_str(_join(", ", _format_loss(loss), self._speed_text), refresh=False)
             self._bar.update(step - self._bar.n)
         elif now - self._printed_at > SECONDS_BETWEEN_LINES:
-            self.print(_join("  ", title, f"step {step}/{self._total_steps}", _format_loss(loss), self._speed_text))
+            self.print(_join("  ", title, step_text, _format_loss(loss), self._speed_text))
 
-    def show_epoch(self, title: str, loss: float, val: Mapping[str, float], is_best: bool) -> None:
-        columns = [title, _format_loss(loss)]
+    def show_epoch(self, title: str, losses: Mapping[str, float], val: Mapping[str, float], is_best: bool) -> None:
+        columns = [title, ", ".join(f"{name} {value:.4f}" for name, value in losses.items())]
         if val:
             mark = " (best)" if is_best else ""
             columns.append(f"| val {format_scores(val)}{mark}")

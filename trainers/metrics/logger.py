@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..batching.stream import length_of
 from ..checkpoint.progress import Progress, Scores
 from ..checkpoint.run_folder import REPORT, RunFolder, read_metrics
 from ..distributed.context import DistributedContext
@@ -74,6 +75,7 @@ class MetricsLogger:
         self._at_epoch_start = StepTotals()
         self._at_last_row = StepTotals()
 
+        self._latest_means: Scores = {}
         self._started_at = time.monotonic()
         self._peak_memory = [0.0] * distributed.world_size
         self._warnings: list[str] = []
@@ -82,7 +84,7 @@ class MetricsLogger:
         device = distributed.device
         self._device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
-    def start(self, recipe: Recipe, steps_per_epoch: int) -> None:
+    def start(self, recipe: Recipe, steps_per_epoch: int | None) -> None:
         self.recipe = recipe
         if not self.folder:
             return
@@ -97,13 +99,14 @@ class MetricsLogger:
         epochs = {phase.name: phase.epochs or options.epochs for phase in all_phases(recipe)}
         epochs_text = ", ".join(f"{count} {name}" if recipe.phases else str(count) for name, count in epochs.items())
         ranks_text = f"{self.distributed.world_size} x {self._device_name}, {self.distributed.threads} thread(s) each"
+        steps_text = f"{steps_per_epoch} steps each" if steps_per_epoch else "each to the end of the stream"
         resumed_text = f", resumed at step {progress.step}" if progress.step else ""
         self.console.print_labelled(
             {
                 "model": f"{options.title}, {parameter_count:,} parameters",
                 "data": recipe.description,
-                "samples": ", ".join(f"{len(dataset):,} {name}" for name, dataset in splits.items() if dataset),
-                "epochs": f"{epochs_text}; {steps_per_epoch} steps each, in batches of {options.batch_size}",
+                "samples": ", ".join(f"{_size_text(dataset)} {name}" for name, dataset in splits.items() if dataset),
+                "epochs": f"{epochs_text}; {steps_text}, in batches of {options.batch_size}",
                 "ranks": f"{ranks_text}, {options.precision}",
                 "folder": f"{self.folder.path}{resumed_text}",
                 **self.trackers.start(self.folder.path, progress.run_id),
@@ -112,9 +115,11 @@ class MetricsLogger:
 
         self._is_running = True
         self.trackers.log_warnings(self._summary("running")["warnings"])
-        steps_left = (sum(epochs.values()) - progress.epoch) * steps_per_epoch - progress.batch
-        last_step = progress.step + steps_left
-        self.console.start(progress.step, min(last_step, options.max_steps or last_step))
+        last_steps = [options.max_steps] if options.max_steps else []
+        if steps_per_epoch:
+            steps_left = (sum(epochs.values()) - progress.epoch) * steps_per_epoch - progress.batch
+            last_steps.append(progress.step + steps_left)
+        self.console.start(progress.step, min(last_steps, default=None))
 
     @contextmanager
     def showing_log_records(self) -> Iterator[None]:
@@ -137,7 +142,7 @@ class MetricsLogger:
         if self.folder and self.console.is_refresh_due():
             self._show_step(title)
 
-    def log_row(self, phase: str, lr: float, val: Scores) -> None:
+    def log_row(self, phase: str, rates: Scores, val: Scores) -> None:
         """Write a row of metrics for the steps since the last row."""
         totals = self._totals.since(self._at_last_row)
         self._at_last_row = self._totals
@@ -146,8 +151,9 @@ class MetricsLogger:
         if not self.folder:
             return
 
-        row = {"step": self.progress.step, "epoch": self.progress.epoch + 1, "phase": phase, "lr": lr}
-        row |= {f"train/{name}": value for name, value in self.progress.training_means().items()}
+        row = {"step": self.progress.step, "epoch": self.progress.epoch + 1, "phase": phase, **rates}
+        self._latest_means = self.progress.training_means()
+        row |= {f"train/{name}": value for name, value in self._latest_means.items()}
         row |= {f"val/{name}": value for name, value in val.items()}
         row |= {"samples_per_s": totals.samples_per_second or None}
         row |= stats_columns(stats, totals.seconds)
@@ -163,7 +169,10 @@ class MetricsLogger:
     def show_epoch(self, title: str, val: Scores, is_best: bool) -> None:
         if self.folder:
             self._show_step(title)
-            self.console.show_epoch(title, self._totals.since(self._at_epoch_start).mean_loss, val, is_best)
+            losses = {"loss": self._totals.since(self._at_epoch_start).mean_loss}
+            if math.isnan(losses["loss"]):  # Several updates have a loss each, and a local rule need not have any.
+                losses = {name: value for name, value in self._latest_means.items() if name.endswith("_loss")}
+            self.console.show_epoch(title, losses, val, is_best)
         self._at_epoch_start = self._totals
 
     def finish(self, status: str, val: Scores, pictures: Pictures) -> None:
@@ -234,6 +243,7 @@ class MetricsLogger:
             "guard_seconds": round(self.guard_seconds, 2),
             "peak_memory_mib": [round(peak, 1) for peak in self._peak_memory],
             "best_epoch": self.progress.best_epoch,
+            "best_step": self.progress.best_step,
             "val": self.progress.val,
             "test": self.progress.test or {},
             "warnings": list(
@@ -249,7 +259,8 @@ class MetricsLogger:
             progress_text += f", at {summary['samples_per_s']:.0f} samples/s"
         val_text = format_scores(summary["val"])
         if val_text and status == "done" and summary["best_epoch"]:
-            val_text += f" (best weights, epoch {summary['best_epoch']})"
+            when = f"step {summary['best_step']}" if self.options.val_every else f"epoch {summary['best_epoch']}"
+            val_text += f" (best weights, {when})"
 
         lines = {
             status: progress_text,
@@ -262,6 +273,11 @@ class MetricsLogger:
             lines["resume"] = self.options.how_to_resume(folder.path)
         self.console.print("")
         self.console.print_labelled(lines)
+
+
+def _size_text(dataset: Any) -> str:
+    length = length_of(dataset)
+    return "streamed" if length is None else f"{length:,}"
 
 
 class _LogHandler(logging.Handler):

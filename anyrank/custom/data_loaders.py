@@ -1,0 +1,78 @@
+"""What anyrank takes from a recipe's DataLoader: its dataset, its sampler, its batch size and `drop_last`."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from torch.utils import data
+
+from anyrank.trainers import Options, RecipeWarning, UsageError
+from anyrank.trainers.batching.user_sampler import UserSampler
+from anyrank.trainers.recipe import Batching
+
+# These visit every sample once in an epoch, so the loop's own shuffling takes their place.
+PLAIN_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+
+
+@contextmanager
+def unsharded_distributed_samplers() -> Iterator[None]:
+    """Make each DistributedSampler yield all samples, with or without a process group. The loop shares them out."""
+    initialize = data.DistributedSampler.__init__
+
+    def for_one_rank(
+        sampler: Any, dataset: Any, num_replicas: int | None = None, rank: int | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        initialize(sampler, dataset, 1, 0, *args, **kwargs)
+
+    with patch.object(data.DistributedSampler, "__init__", for_one_rank):
+        yield
+
+
+def dataset_of_loader(name: str, loader: data.DataLoader[Any], seed: int) -> Any:
+    if loader.batch_sampler is None:
+        raise UsageError(
+            f"The DataLoader of `{name}` has batch_size=None, so its dataset makes the batches, and they could not "
+            "be shared out among the ranks. Let the dataset give single samples, and join them in `collate_fn`."
+        )
+    sampler = _user_sampler(loader, seed)
+    if sampler is None and type(loader.sampler) is data.SubsetRandomSampler:
+        return data.Subset(loader.dataset, [int(index) for index in loader.sampler.indices])
+    if sampler is None or name == "train":
+        return loader.dataset
+    return data.Subset(loader.dataset, sampler.order(0).indices.tolist())  # Every validation scores the same samples.
+
+
+def batching_of(loader: data.DataLoader[Any], options: Options) -> Batching:
+    """--batch-size replaces a plain DataLoader's way of batching, of which `drop_last` is a part."""
+    sampler = _user_sampler(loader, options.seed)
+    if sampler and sampler.yields_batches:
+        return Batching(sampler=sampler)
+
+    batches: Any = loader.batch_sampler
+    drop_last = batches.drop_last
+    is_plain = sampler is None and not isinstance(loader.dataset, data.IterableDataset)
+    if drop_last and is_plain and "batch_size" in options.model_fields_set:
+        drop_last = False
+        if "drop_last" not in options.model_fields_set:
+            text = "With --batch-size, the DataLoader's drop_last is not used. Pass --drop-last or --no-drop-last."
+            warnings.warn(text, RecipeWarning, stacklevel=1)
+    return Batching(batch_size=batches.batch_size, drop_last=drop_last, sampler=sampler)
+
+
+def _user_sampler(loader: data.DataLoader[Any], seed: int) -> UserSampler | None:
+    """Return the sampler to follow, or None if the loop's own order can take its place."""
+    if isinstance(loader.dataset, data.IterableDataset):
+        return None
+    batch_sampler: Any = loader.batch_sampler
+    if type(batch_sampler) is not data.BatchSampler:
+        return UserSampler(batch_sampler, yields_batches=True, seed=seed)
+
+    sampler: Any = batch_sampler.sampler
+    if type(sampler) is data.SubsetRandomSampler and sampler is loader.sampler:
+        return None
+    is_plain = type(sampler) in PLAIN_SAMPLERS and not getattr(sampler, "replacement", False)
+    if is_plain and (type(sampler) is data.DistributedSampler or len(sampler) == len(loader.dataset)):  # type: ignore[arg-type]
+        return None
+    return UserSampler(sampler, yields_batches=False, seed=seed)

@@ -1,0 +1,187 @@
+"""From an IterableDataset to this rank's share of each global batch.
+
+Every rank reads the whole stream, and collates only its own samples. Dealing files or shards out to the ranks would
+read less, but the order would then depend on their number. A resumed run reads the stream from the start of its
+pass, and skips the batches that it has trained on.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ..distributed.context import DistributedContext
+from ..errors import RunError, StopWithError, UsageError
+from ..options import Options
+from .loader import SAME_ON_ALL_RANKS, Batch, Collate, MicroBatchDataset
+from .rng import make_key
+from .sampler import BatchSplitter, sample_keys
+from .stream import Stream
+
+
+class StreamBatch(NamedTuple):
+    samples: list[Any]
+    start: int  # The position of the first sample in its pass.
+    ends_pass: bool
+
+    def describe(self) -> str:
+        """Return a few words that are the same wherever the same batch was read."""
+        return f"{len(self.samples)} {self.ends_pass} {rough_checksum(self.samples[-1])}"
+
+
+class StreamLoader:
+    """Has the interface of `Loader`. An epoch is one pass over the stream, unless --steps-per-epoch is given."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        collate: Collate | None,
+        options: Options,
+        distributed: DistributedContext,
+        *,
+        training: bool,
+    ) -> None:
+        self.stream = stream
+        self.options = options
+        self.distributed = distributed
+        self.training = training
+        self.splitter = BatchSplitter(options.batch_size, options.accumulate, distributed.world_size)
+        self.fixed_epoch_length = options.steps_per_epoch if training else None
+        self.epoch_length = self.fixed_epoch_length  # Otherwise it is known once the epoch's last batch has been read.
+        self.wait_seconds = 0.0
+
+        self._samples_by_position: dict[int, Any] = {}
+        self._dataset = MicroBatchDataset(self._samples_by_position, distributed.dtype, collate)
+        self._latest: StreamBatch | None = None
+        self._steps_read = 0  # Batches that have been read, over all passes.
+        self._pass_number = -1
+        self._pass: Iterator[StreamBatch] = iter(())
+        self._pass_state: dict[str, Any] = {}
+        self._descriptions: dict[int, str] = {}  # Of the latest two batches, by their step.
+
+    def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
+        """Yield this rank's share of the epoch's batches. `load_state_dict` has skipped those before `start`."""
+        if not self.fixed_epoch_length:
+            if start == 0:
+                self._begin_pass(epoch)
+            is_over = self._latest is not None and self._latest.ends_pass
+            self.epoch_length = start if is_over else None
+
+        position = start
+        while position != self.epoch_length:
+            started = time.perf_counter()
+            batch = self._read_batch()
+            self._require_same_on_all_ranks(batch)
+            position += 1
+            if batch.ends_pass and not self.fixed_epoch_length:
+                self.epoch_length = position
+            own_share = self._own_share(batch)
+            self.wait_seconds = time.perf_counter() - started
+            yield own_share
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        """The loader may already have read the batch of the step after `step`."""
+        return self._pass_state | {"latest_batch": self._descriptions.get(step)}
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], step: int, heartbeat: Callable[[], None], warn: Callable[[str], None]
+    ) -> None:
+        if "pass" not in state:
+            return
+        self._steps_read = state["first_step"]
+        self.stream.python_state.load_state_dict(state["python_state"])
+        self._begin_pass(state["pass"])
+        while self._steps_read < step:
+            self._read_batch()
+            heartbeat()
+        if self._latest and self._latest.describe() != state["latest_batch"]:
+            warn(
+                "The stream gave other samples this time, so the resumed run may repeat some and miss others. "
+                "Make its order depend only on a seed and on `set_epoch`."
+            )
+
+    def close(self) -> None:
+        self._pass = iter(())
+
+    def _begin_pass(self, pass_number: int) -> None:
+        if self.training:
+            # A stream may keep a generator or a count from pass to pass. Before the first, it is as it was built.
+            python_state = deepcopy(self.stream.python_state.state_dict()) if pass_number else {}
+            self._pass_state = {"pass": pass_number, "first_step": self._steps_read, "python_state": python_state}
+        self._pass_number = pass_number
+        self._pass = self._cut_into_batches(self.stream.samples(pass_number))
+        self._latest = None
+
+    def _read_batch(self) -> StreamBatch:
+        if self._pass_number < 0 or (self._latest and self._latest.ends_pass):
+            self._begin_pass(self._pass_number + 1)
+        batch = next(self._pass, None)
+        if batch is None:
+            raise self._empty_pass_error()
+        self._latest = batch
+        self._steps_read += 1
+        previous_step = self._steps_read - 1
+        self._descriptions = {previous_step: self._descriptions.get(previous_step, "")}
+        self._descriptions[self._steps_read] = batch.describe()
+        return batch
+
+    def _cut_into_batches(self, samples: Iterator[Any]) -> Iterator[StreamBatch]:
+        """Cut as `batch_bounds` does. Reading one batch ahead tells which is the last."""
+        size = self.options.batch_size
+        drop_last = self.training and self.options.drop_last
+
+        def read() -> list[Any]:
+            batch = list(islice(samples, size))
+            return [] if drop_last and len(batch) < size else batch
+
+        start = 0
+        batch = read()
+        while batch:
+            following = read()
+            if self.training and len(following) == 1 < size:
+                batch += following
+                following = []
+            yield StreamBatch(batch, start, ends_pass=not following)
+            start += len(batch)
+            batch = following
+
+    def _own_share(self, batch: StreamBatch) -> Batch:
+        if self.training:
+            self.stream.examples.samples = batch.samples
+        positions = torch.arange(batch.start, batch.start + len(batch.samples))
+        keys = sample_keys(self.options.seed, self._pass_number, positions, training=self.training)
+        self._samples_by_position.clear()
+        self._samples_by_position.update(enumerate(batch.samples, batch.start))
+
+        specs = list(self.splitter.split(positions.numpy(), keys))
+        own_specs = specs[self.distributed.rank :: self.distributed.world_size]
+        return [self._dataset.fetch(spec, self.distributed.device) for spec in own_specs]
+
+    def _require_same_on_all_ranks(self, batch: StreamBatch) -> None:
+        if len(set(self.distributed.all_gather_object(batch.describe()))) > 1:
+            raise RunError(f"The ranks' streams differ from about sample {batch.start} on. {SAME_ON_ALL_RANKS}")
+
+    def _empty_pass_error(self) -> Exception:
+        name = type(self.stream.source).__name__
+        if self._pass_number == 0 and self.training:
+            return UsageError(f"{name} has too few samples for one batch of {self.options.batch_size}.")
+        problem = f"{name} yields no samples when it is read again. Start it afresh in `__iter__`."
+        return StopWithError(UsageError(problem))
+
+
+def rough_checksum(sample: Any) -> str:
+    """Only three digits of a float count, since transforms round differently from one machine to the next."""
+    parts: list[Any] = []
+    for leaf in tree_leaves(sample):
+        if isinstance(leaf, str | bytes | int):
+            parts.append(leaf)
+            continue
+        with suppress(TypeError, ValueError, RuntimeError):  # The leaf is neither a number nor an array.
+            values = torch.as_tensor(leaf)
+            parts.append(f"{values.double().abs().sum():.3g}" if values.is_floating_point() else int(values.sum()))
+    return str(make_key(*parts))

@@ -1,0 +1,91 @@
+"""Dividing each `Mean` in a loss by the count of the global batch, before the backward pass.
+
+Without gradient accumulation, that takes one small all-reduce between the forward and the backward pass. With it,
+the later micro-batches have not been counted yet, so all of them run through an extra forward pass first.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..batching.loader import Batch, MicroBatch
+from ..batching.nested import map_tensors
+from ..distributed.context import DistributedContext
+from ..errors import UsageError
+from ..introspection import FunctionScope, scopes_under
+from ..recipe import Recipe, all_phases, learning_functions
+from .gathered_loss import preserve_buffers
+from .mean import Mean
+from .micro_batch import MicroBatchContext
+from .terms import Sums, add_to, mean_parts_of, nonzero, sum_terms
+
+UNEXPECTED_MEAN = (
+    "The loss returned an anyrank.Mean, but did not in the dry run, so the ranks have not agreed to count. "
+    "Return it in every batch, with a count of 0 where nothing counts, and leave out --no-rehearse."
+)
+
+
+class GlobalCounts:
+    """All ranks must agree on whether to count, which is what `context.has_means` says."""
+
+    def __init__(
+        self, forward: Callable[[Any, Tensor], Sums], context: MicroBatchContext, distributed: DistributedContext
+    ) -> None:
+        self.forward = forward
+        self.context = context
+        self.distributed = distributed
+        self._sums: Sums | None = None  # The totals and the counts of the global batch.
+
+    def count_ahead(self, batch: Batch) -> None:
+        """Call this before each global batch."""
+        self._sums = None
+        if len(batch) == 1 or not self.context.has_means:
+            return
+        sums: Sums = {}
+        with preserve_buffers(self.context.model):
+            for micro_batch in batch:
+                # The loss gets a copy of the data, since it may change that, as `batch.pop("labels")` does.
+                copy = micro_batch._replace(data=map_tensors(Tensor.clone, micro_batch.data))
+                with self.context.running(copy) as data:
+                    add_to(sums, _sum_means(self.forward(data, copy.keys), copy))
+        self._sums = self.distributed.all_reduce_sum(sums, "counts")
+
+    def share_of_means(self, terms: Sums, micro_batch: MicroBatch) -> Tensor | float:
+        """Return what this micro-batch adds to the loss of the global batch through each `Mean`."""
+        parts = mean_parts_of("loss", terms)
+        if not self.context.has_means:
+            if parts:
+                raise UsageError(UNEXPECTED_MEAN)
+            return 0.0
+
+        sums = self._sums
+        if sums is None:
+            sums = self.distributed.all_reduce_sum(_sum_means(terms, micro_batch), "counts")
+        mean_parts_of("loss", sums)  # This raises, on every rank, if the ranks' Means do not match.
+
+        share: Tensor | float = 0.0
+        for total, count in parts:
+            global_count = nonzero(sums[count])
+            share = share + terms[total].sum() / global_count
+            if terms[count].requires_grad:  # This is the second half of the quotient rule.
+                share = share - sums[total] / global_count**2 * (terms[count] - terms[count].detach()).sum()
+        return share * micro_batch.weight
+
+
+def _sum_means(terms: Sums, micro_batch: MicroBatch) -> Sums:
+    parts = {name: terms[name] for names in mean_parts_of("loss", terms) for name in names}
+    return sum_terms(parts, micro_batch)
+
+
+def loss_mentions_mean(recipe: Recipe) -> bool:
+    """Whether the code of a loss names `anyrank.Mean`. This also finds one in a branch that the dry run misses."""
+    losses = [function for phase in all_phases(recipe) for function in learning_functions(phase)]
+    package = sys.modules["anyrank"]
+    for scope in scopes_under({"losses": losses, "model": recipe.model}, recipe):
+        if isinstance(scope, FunctionScope):
+            for value in scope.read().values():
+                if value is Mean or (value is package and "Mean" in scope.global_names):
+                    return True
+    return False

@@ -1,0 +1,144 @@
+"""Several optimizer steps in turn on each batch, as a GAN takes them.
+
+Each update is an ordinary `BackpropStep`, with a DDP wrapper of its own around only the parameters that it trains.
+So the discriminator's update neither computes nor all-reduces the generator's gradients.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from ..batching.loader import Batch, MicroBatch
+from ..batching.rng import fold_in, make_key
+from ..checkpoint.progress import Scores
+from ..distributed.context import DistributedContext
+from ..errors import UsageError
+from ..invariance.micro_batch import MicroBatchContext
+from ..invariance.terms import Sums
+from ..options import Options
+from ..recipe import Phase, Recipe, single_updates, term_name
+from ..steps import BackpropStep, StepCheck, TermsHook, TrainStep
+
+Value = TypeVar("Value")
+
+
+class SeveralUpdatesStep(TrainStep):
+    def __init__(
+        self,
+        recipe: Recipe,
+        phase: Phase,
+        options: Options,
+        distributed: DistributedContext,
+        context: MicroBatchContext,
+    ) -> None:
+        super().__init__(distributed, context)
+        self.trainable = [parameter for parameter in recipe.model.parameters() if parameter.requires_grad]
+        self.periods = [update.every for update in phase.updates]
+        self.updates = single_updates(phase)
+        self.steps: list[BackpropStep] = []
+        for update in self.updates:
+            with self._training_only(parameters_of(update, recipe.model)):
+                self.steps.append(BackpropStep(recipe, update, options, distributed, context))
+        self._current = self.steps[0]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [step.optimizer for step in self.steps]
+
+    def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
+        batch = [self.context.augmented(micro_batch) for micro_batch in batch]  # All updates see the same samples.
+        totals: Scores = {}
+        for number, (update, step) in enumerate(zip(self.updates, self.steps, strict=True)):
+            if self.context.phase_step % self.periods[number]:
+                continue
+            self._select(step)
+            same_buffers = self.context.same_buffers_for_each_micro_batch() if len(batch) > 1 else nullcontext()
+            with self._training_only(set(step.parameters)), same_buffers:
+                sums = step.train_step(self._with_own_noise(batch, number), reduce_and_check)
+            totals |= _named_after(update, sums)
+        return totals
+
+    def eval_step(self, batch: Batch, on_terms: TermsHook) -> Sums:
+        totals: Sums = {}
+        for number, (update, step) in enumerate(zip(self.updates, self.steps, strict=True)):
+
+            def show_terms(micro_batch: MicroBatch, terms: Sums, update: Phase = update) -> None:
+                on_terms(micro_batch, _named_after(update, {name: value.detach() for name, value in terms.items()}))
+
+            # A gradient penalty needs autograd. With all parameters frozen, any other loss builds no graph.
+            with self._training_only(set()), torch.enable_grad():
+                sums = step.eval_step(self._with_own_noise(batch, number), show_terms)
+            totals |= _named_after(update, sums)
+        return totals
+
+    def skips_overflow(self) -> bool:
+        return self._current.skips_overflow()
+
+    def lacks_gradients(self) -> bool:
+        return self._current.lacks_gradients()
+
+    def state_dict(self, warn: Callable[[str], None]) -> dict[str, Any]:
+        states = [step.state_dict(warn) for step in self.steps]
+        return {"updates": {update.name: state for update, state in zip(self.updates, states, strict=True)}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for update, step in zip(self.updates, self.steps, strict=True):
+            step.load_state_dict(state["updates"][update.name])
+
+    def _select(self, step: BackpropStep) -> None:
+        """Two updates may share parameters, and must not then disturb each other."""
+        self._current = step
+        # In fp16, `clip_grad_norm_` unscales the gradients once for each optimizer that Accelerate knows of.
+        self.accelerator._optimizers = [step.optimizer]
+        # DDP notes a parameter as used in any backward pass, even in that of another wrapper.
+        for module in step.prepared_model.modules():
+            if isinstance(module, DistributedDataParallel):
+                module.reducer._get_local_used_map().zero_()
+            if module is step.model_with_loss:
+                break
+
+    def _with_own_noise(self, batch: Batch, number: int) -> Batch:
+        """Give an update other random numbers than those before it. A draw for a whole batch is made once."""
+        own = []
+        for micro_batch in batch:
+            # One seed would repeat in every micro-batch whatever noise cannot be drawn from the keys.
+            seed = micro_batch.seed if self.context.rng_mode.unkeyed_ops else batch[0].seed
+            keys = fold_in(micro_batch.keys, make_key("update", number)) if number else micro_batch.keys
+            own.append(micro_batch._replace(keys=keys, seed=make_key(seed, "update", number), rng_state=None))
+        return own
+
+    @contextmanager
+    def _training_only(self, parameters: set[nn.Parameter]) -> Iterator[None]:
+        for parameter in self.trainable:
+            parameter.requires_grad_(parameter in parameters)
+        try:
+            yield
+        finally:
+            for parameter in self.trainable:
+                parameter.requires_grad_(True)
+
+
+def parameters_of(update: Phase, model: nn.Module) -> set[nn.Parameter]:
+    """Return the parameters that an update asks to train."""
+    if update.parameters:
+        parameters = set(update.parameters(model))
+    elif isinstance(update.optimizer, Optimizer):
+        parameters = {parameter for group in update.optimizer.param_groups for parameter in group["params"]}
+    else:
+        parameters = set(model.parameters())
+    if parameters - set(model.parameters()):
+        raise UsageError(
+            f"The update {update.name!r} trains parameters that are not the model's, and would be neither synced nor "
+            "saved. Put every module that learns into the model, for example with nn.ModuleDict."
+        )
+    return parameters
+
+
+def _named_after(update: Phase, terms: Mapping[str, Value]) -> dict[str, Value]:
+    """A term whose name begins with an underscore is not logged, and stays so."""
+    return {name if name.startswith("_") else term_name(update, name): value for name, value in terms.items()}
