@@ -48,18 +48,22 @@ def table_of_groups(runs: Runs) -> Table:
         key = tuple(_option_text(run, name) for name in options)
         runs_by_options.setdefault(key, []).append(run)
     groups = {key: group for key, group in runs_by_options.items() if len(group) > 1}
-    scores = _score_names([run for group in groups.values() for run in group])
+    scores = _score_names([run for group in groups.values() for run in _counted_runs(group)])
 
     rows = []
     notes = []
     for key, group in groups.items():
         name = f"{group[0].name} +{len(group) - 1}"
-        # Unfinished runs would drag the mean down, so they count only if there are no others.
-        counted = [run for run in group if run.status == "done"] or group
+        counted = _counted_runs(group)
         rows.append([name, *key, str(len(counted)), *(_mean_text(counted, score) for score in scores)])
         remarks = [*_on_unfinished(group), *_on_missing_scores(counted), *_on_repeats(counted)]
         notes += [f"{name}: {remark}" for remark in remarks]
     return Table(["group", *options, "n", *scores], rows, notes)
+
+
+def _counted_runs(group: Runs) -> Runs:
+    """Unfinished runs would distort the mean, so they count only if there are no others."""
+    return [run for run in group if run.status == "done"] or group
 
 
 def _differing_options(runs: Runs) -> list[str]:
