@@ -1,4 +1,4 @@
-"""Logging to TensorBoard, through Accelerate's tracker. Its curves hold the same rows as metrics.jsonl."""
+"""Logging to TensorBoard, through Accelerate's tracker. It gets the numbers in each row of metrics.jsonl."""
 
 from collections.abc import Mapping
 from pathlib import Path
