@@ -9,7 +9,8 @@ from typing import Any
 
 from .commands.verify import find_mismatch
 from .configuration import options_from_keywords
-from .custom.options import recipe_name
+from .custom.factory import RecipeFactory
+from .custom.options import CustomOptions, recipe_name
 from .launcher import train_in_subprocesses
 from .recipes import RecipeSource, build_recipe
 from .run import Run
@@ -29,8 +30,9 @@ from .trainers.job import run_job_in_process
 def train(recipe: RecipeSource = None, /, **options: Any) -> Run:
     """Train a zoo model by its name, a `Recipe`, a function that returns one, or "FILE.py:FUNCTION".
 
-    `options` are those of `anyrank train`, such as `epochs=3, processes=2`. A model that the caller holds ends up
-    with the trained weights, on any number of processes. Ctrl-C saves, and then raises KeyboardInterrupt.
+    `options` are those of `anyrank train`, such as `epochs=3, processes=2`, and the function's own parameters. A model
+    that the caller holds ends up with the trained weights, on any number of processes. Ctrl-C saves, and then raises
+    KeyboardInterrupt.
     """
     source, resolved = _resolve(recipe, options)
     require_same_accumulation(resolved.accumulate)
@@ -46,6 +48,7 @@ def train(recipe: RecipeSource = None, /, **options: Any) -> Run:
             exit_with_launcher()
         status, folder, model = run_job_in_process(build, resolved)
         run = run_on_main_rank(lambda: Run(folder))  # Other machines may not see the folder.
+        run._source = source  # It stays out of the broadcast, since each rank has its own.
         run.model = model.cpu().eval()
 
     if status == 128 + signal.SIGINT:
@@ -56,7 +59,7 @@ def train(recipe: RecipeSource = None, /, **options: Any) -> Run:
 
 
 def load(folder: str | os.PathLike[str], recipe: RecipeSource = None) -> Run:
-    """Open a run's folder. `recipe` is needed for `.model` only if the run's own cannot be found again."""
+    """Open a run's folder. `.model` and `.predict` need `recipe` only if the run's own cannot be found again."""
     return Run(Path(folder).expanduser(), recipe)
 
 
@@ -80,4 +83,9 @@ def _resolve(recipe: RecipeSource, keywords: dict[str, Any]) -> tuple[RecipeSour
         return None, options_from_keywords(keywords)
     if isinstance(recipe, str | os.PathLike):
         return None, options_from_keywords(keywords | {"model": os.fspath(recipe)})
-    return recipe, options_from_keywords(keywords | {"model": recipe_name(recipe)})
+
+    options = options_from_keywords(keywords | {"model": recipe_name(recipe)})
+    assert isinstance(options, CustomOptions)
+    factory = RecipeFactory(recipe)
+    factory.complete(options)  # A mistake shows before any process starts.
+    return factory, options

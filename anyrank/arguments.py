@@ -4,9 +4,14 @@ import argparse
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from contextlib import suppress
+from typing import Any, NoReturn, get_origin
 
-from .configuration import merge_for_training, merge_over_trained_run, resolve_options
+from pydantic import TypeAdapter, ValidationError
+
+from .configuration import merge_for_training, merge_over_trained_run, resolve_options, with_config_file
+from .custom.options import is_custom
+from .custom.values import choices, takes_many
 from .recipes import MODEL_CHOICES, options_class
 from .trainers import Options, UsageError
 from .trainers.options import ALIASES, flag
@@ -36,6 +41,8 @@ def parse_training(args: Sequence[str], command: str = "train") -> Options:
             description = "With --model, --help shows that model's own options too."
         parser = Parser(f"anyrank {command}", usage=usage, description=description)
         _add_option_flags(parser, model, helps={})
+        if model and is_custom(model) and {"--help", "-h"} & set(args):
+            _add_help_of_recipe(parser, model)
         return parser
 
     options, _ = _parse(args, make_parser, merge_for_training, extra_names=[])
@@ -86,7 +93,11 @@ def _parse(
     extra_names: Sequence[str],
 ) -> tuple[Options, argparse.Namespace]:
     args = [_with_hyphens(arg) for arg in args]
-    parser = make_parser(_find_model(args, merge))
+    model = _find_model(_with_plain_switches(args, Options), merge)
+    args = _with_plain_switches(args, options_class(model) if model else Options)
+    parser = make_parser(model)
+    if model and is_custom(model):
+        _accept_other_flags(parser, args)
     parsed, unknown = parser.parse_known_intermixed_args(args)
 
     # Unknown flags go on to `Options`, which refuses them and suggests a similar name.
@@ -98,12 +109,69 @@ def _parse(
     flags = vars(parsed)
     extra_values = argparse.Namespace(**{name: flags.pop(name) for name in extra_names})
     extra_values.given_flags = set(flags)
-    return resolve_options(merge(flags) | unknown_options), extra_values
+    for name, value in flags.items():
+        if isinstance(value, list) and len(value) == 1:
+            flags[name] = value[0]  # The option's type decides whether this is a value, an item or a whole list.
+    given = with_config_file(flags)
+    return resolve_options(merge(given) | unknown_options, given_now=[*given, *unknown_options]), extra_values
 
 
 def _with_hyphens(arg: str) -> str:
     """Turn --batch_size into --batch-size, and leave a value after `=` as it is."""
     return re.sub(r"^--[\w-]+", lambda match: match[0].replace("_", "-"), arg)
+
+
+def _with_plain_switches(args: Sequence[str], cls: type[Options]) -> list[str]:
+    """Turn --compile=True into --compile and --compile=False into --no-compile. A wandb sweep writes them so."""
+    names = [name for name, field in cls.model_fields.items() if field.annotation is bool]
+    switches = {spelling for name in names for spelling in _spellings(name)}
+    plain = []
+    for arg in args:
+        switch, equals, text = arg.partition("=")
+        if switch in switches and equals:
+            try:
+                is_on = TypeAdapter(bool).validate_python(text)
+            except ValidationError:
+                raise UsageError(f"{switch} cannot be {text!r}: it is either True or False.") from None
+            arg = switch if is_on else switch.replace("--", "--no-", 1)
+        plain.append(arg)
+    return plain
+
+
+def _accept_other_flags(parser: Parser, args: Sequence[str]) -> None:
+    """Any other flag may belong to the recipe's function, whose file has not run yet. It takes any number of values."""
+    for arg in args:
+        name = arg.partition("=")[0]
+        if re.fullmatch(r"--\w[\w-]*", name):
+            with suppress(argparse.ArgumentError):  # The parser has this flag already.
+                parser.add_argument(name, nargs="*", help=argparse.SUPPRESS)
+
+
+def _add_help_of_recipe(parser: Parser, model: str) -> None:
+    """List the options of the recipe's function. This runs its file, so it is done only for --help."""
+    from .custom.factory import RecipeFactory
+    from .custom.loading import find_source
+    from .custom.parameters import EMPTY
+
+    group = parser.add_argument_group(f"options of {model}")
+    try:
+        parameters = RecipeFactory(find_source(model)).parameters
+    except Exception as error:
+        group.description = f"They cannot be listed. {type(error).__name__}: {error}".replace("%(", "%%(")
+        return
+    for name, (annotation, default, help_text) in parameters.items():
+        if default is EMPTY:
+            help_text += " Required."
+        elif default not in (None, "", []):
+            help_text += f" Default: {default}."
+        kwargs: dict[str, Any] = {"help": help_text.strip().replace("%", "%%")}
+        if annotation is bool:
+            kwargs["action"] = argparse.BooleanOptionalAction
+        else:
+            kwargs["metavar"] = _metavar(name, annotation)
+            kwargs["nargs"] = "*" if takes_many(annotation) else None
+        with suppress(argparse.ArgumentError):  # A switch has taken this name for its --no- form.
+            group.add_argument(flag(name), **kwargs)
 
 
 def _find_model(args: Sequence[str], merge: Callable[[dict[str, Any]], dict[str, Any]]) -> str | None:
@@ -138,13 +206,11 @@ def _add_option_flags(parser: Parser, model: str | None, helps: Mapping[str, str
         if field.annotation is bool:
             kwargs["action"] = argparse.BooleanOptionalAction
         else:
-            kwargs["metavar"] = "|".join(_choices(field.annotation)) or name.rpartition("_")[2].upper()
+            kwargs["metavar"] = _metavar(name, field.annotation)
             kwargs["nargs"] = "*" if get_origin(field.annotation) is list else None
         group = parser if name in Options.model_fields else model_group
         group.add_argument(*_spellings(name), **kwargs)
 
 
-def _choices(annotation: Any) -> list[str]:
-    if get_origin(annotation) is Literal:
-        return [str(choice) for choice in get_args(annotation)]
-    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+def _metavar(name: str, annotation: Any) -> str:
+    return "|".join(choices(annotation)) or name.rpartition("_")[2].upper()

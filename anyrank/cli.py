@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .arguments import Parser, parse_command, parse_training
+from .custom.options import is_custom
 from .recipes import MODEL_CHOICES, bad_input_as_usage_error, build_recipe
 from .trainers import Options, RunError
 from .trainers.distributed.launch import (
@@ -80,15 +81,31 @@ def evaluate(args: Sequence[str]) -> int:
 
 
 def predict(args: Sequence[str]) -> int:
-    """Run inference on files without labels, and write masks, classes or embeddings."""
+    """Run inference, and write masks, classes, embeddings, or what your own recipe's `predict` returns."""
     options, extra = parse_command(
         args,
         command="predict",
         description=predict.__doc__,
-        usage="RUN INPUT... --out FOLDER",
-        shown={"out": "The folder for the results.", "batch_size": None, "skip_bad": None},
+        usage="RUN [INPUT...] --out FOLDER",
+        shown={
+            "out": "The folder for the results.",
+            "data": "For your own recipe: other data to give to its function.",
+            "processes": "For your own recipe: share the samples among this many processes.",
+            "batch_size": None,
+            "skip_bad": None,
+        },
         extra={
-            "inputs": {"nargs": "+", "metavar": "INPUT", "help": "Files, folders or archives."},
+            "inputs": {
+                "nargs": "*",
+                "default": [],
+                "metavar": "INPUT",
+                "help": "Files, folders or archives. For your own recipe: its `data`, or files of arrays.",
+            },
+            "--part": {
+                "choices": ["test", "val", "train"],
+                "default": None,
+                "help": "For your own recipe: the split to predict (default: the first of these that the data has).",
+            },
             "--overlays": {"action": "store_true", "default": False, "help": "Also draw each mask on its image."},
             "--postprocess": {
                 "type": _positive_int,
@@ -101,9 +118,14 @@ def predict(args: Sequence[str]) -> int:
             "--overwrite": OVERWRITE,
         },
     )
+    world_size = processes_to_start(options.processes) if is_custom(options.model) else 1
+    if world_size > 1:
+        return start_processes(["-P", "-m", "anyrank", "predict", *args], world_size)
     from .commands.predict import write_predictions
 
-    print(write_predictions(options, **vars(extra)))
+    message = write_predictions(options, **vars(extra))
+    if message:
+        print(message)
     return 0
 
 

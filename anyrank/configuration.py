@@ -8,12 +8,14 @@
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_origin
 
-from .custom.options import is_custom, split_recipe_name
+from .custom.options import CustomOptions, is_custom, split_recipe_name
+from .custom.values import alternatives, as_list, is_list_text
 from .recipes import MODEL_CHOICES, options_class
 from .trainers import Options, Tag, UsageError
 from .trainers.checkpoint.run_folder import BEST_WEIGHTS, LAST_WEIGHTS, newest_default_folder, stored_options
@@ -22,15 +24,32 @@ from .zoo import ZOO
 
 
 def options_from_keywords(keywords: Mapping[str, Any]) -> Options:
+    given = _read_keywords(keywords)
+    return resolve_options(merge_for_training(given), given_now=given)
+
+
+def options_for_using(stored: Mapping[str, Any], keywords: Mapping[str, Any]) -> Options:
+    """Like `merge_over_trained_run`, for keywords and for a run whose options have been read already."""
+    given = _read_keywords(keywords)
+    return resolve_options(_without_training_options(stored, given) | given, given_now=given)
+
+
+def _read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in keywords.items()}
-    return resolve_options(merge_for_training(replace_aliases(given)))
+    return with_config_file(replace_aliases(given))
 
 
-def resolve_options(given: Mapping[str, Any]) -> Options:
-    """Check the merged options, fill in the defaults, and make paths absolute."""
+def resolve_options(given: Mapping[str, Any], given_now: Collection[str] = ()) -> Options:
+    """Check the merged options, fill in the defaults, and make paths absolute.
+
+    `given_now` names those of them that come from the user, and not from a stored run.
+    """
     if given.get("model") is None:
         raise UsageError(f"Say what to train with --model {MODEL_CHOICES}, or resume a run with --out and --resume.")
-    options = options_class(str(given["model"])).resolve(given)
+    cls = options_class(str(given["model"]))
+    options = cls.resolve({name: _read_spelling(cls, name, value) for name, value in given.items()})
+    if isinstance(options, CustomOptions):
+        options.note_origins(given_now, _options_of_resumed_run(given) if options.resume else {})
 
     changes: dict[str, Any] = {}
     if options.out:
@@ -46,12 +65,29 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
     return options.model_copy(update=changes)
 
 
-def merge_for_training(flags: dict[str, Any]) -> dict[str, Any]:
+def _read_spelling(cls: type[Options], name: str, value: Any) -> Any:
+    """A list may be given as its only item. A wandb sweep writes a list as "[12, 32]", and no value as "None"."""
+    if name not in cls.model_fields or not isinstance(value, str):
+        return value
+    types = [get_origin(member) or member for member in alternatives(cls.model_fields[name].annotation)]
+    if value == "None" and NoneType in types and str not in types and Path not in types:
+        return None
+    if list in types or (tuple in types and is_list_text(value)):
+        return as_list(value)
+    return value
+
+
+def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the flags on top of the options in their --config file."""
     given = dict(flags)
     config_file = given.pop("config", None)
     if config_file:
-        given = read_options(_path(config_file)) | given
+        return read_options(_path(config_file)) | given
+    return given
 
+
+def merge_for_training(flags: dict[str, Any]) -> dict[str, Any]:
+    given = with_config_file(flags)
     stored = {}
     if str(given.get("resume")).lower() in ("true", "yes", "on", "1"):
         if given.get("model") and not given.get("out"):
@@ -68,17 +104,21 @@ def merge_over_trained_run(flags: dict[str, Any]) -> dict[str, Any]:
     model = given.get("model")
     if model is not None and model != stored.get("model") and not is_custom(str(model)):
         stored = {}
+    return _without_training_options(stored, given) | given
 
-    model = model or stored.get("model")
+
+def _without_training_options(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    stored = dict(stored)
+    model = given.get("model") or stored.get("model")
     cls = ZOO[model].options_class if model in ZOO else Options
     dropped = cls.tagged(Tag.TRAINING_ONLY)
     if stored.get("precision") != "fp64":
         stored["precision"] = "fp32"
     if "data" in given:
         dropped |= cls.tagged(Tag.DATA_SPECIFIC)
-        if not cls.splits_other_data(stored | given):
+        if not cls.splits_other_data(stored | dict(given)):
             stored["val_fraction"] = 0
-    return {name: value for name, value in stored.items() if name not in dropped} | given
+    return {name: value for name, value in stored.items() if name not in dropped}
 
 
 def options_beside(weights: Path) -> dict[str, Any]:

@@ -1,22 +1,26 @@
-"""Training in new processes, for a script or a notebook that wants the result back.
+"""Running a job in new processes, for a script or a notebook that wants the result back.
 
 A forked process would inherit CUDA, OpenMP's threads and Accelerate's state, and a spawned one could not import a
 notebook's classes. So the recipe is pickled by value, and travels through files in a temporary folder.
 """
 
-import json
 import linecache
 import os
 import tempfile
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .trainers import Options, Recipe, RunError, UsageError
+from .trainers import Options, RunError, UsageError
 from .trainers.distributed import pickling
 from .trainers.distributed.launch import exit_with_launcher
 from .trainers.distributed.spawn import start_processes
 from .trainers.job import BuildRecipe, run_job
+
+# `job(load_payload, options, report_failure)` returns an exit status and a result. Unpickling the payload may run the
+# user's code, so the job decides when that happens.
+RankJob = Callable[[Callable[[], Any], Options, Callable[[str], None]], tuple[int, Any]]
 
 RANK_PROGRAM = f"""
 import pathlib, sys
@@ -30,11 +34,21 @@ except KeyboardInterrupt:
 
 def train_in_subprocesses(build: BuildRecipe, options: Options, world_size: int) -> tuple[int, Path]:
     """Return the job's exit status and the run's folder, or raise the job's failure."""
+    return run_in_subprocesses(_train, build, options, world_size)
+
+
+def _train(load: Callable[[], Any], options: Options, report_failure: Callable[[str], None]) -> tuple[int, Any]:
+    result = run_job(lambda options: load()(options), options, report_failure)
+    return result.exit_status, result.folder
+
+
+def run_in_subprocesses(job: RankJob, payload: Any, options: Options, world_size: int) -> tuple[int, Any]:
+    """Run `job` on each rank. Return the exit status and the result of rank 0, or raise the job's failure."""
     with tempfile.TemporaryDirectory(prefix="anyrank-") as name:
         exchange = Path(name)
         try:
-            pickling.save((options, _notebook_sources()), exchange / "options")
-            pickling.save(build, exchange / "build")
+            pickling.save((job, options, _notebook_sources()), exchange / "job")
+            pickling.save(payload, exchange / "payload")
         except Exception as error:
             raise UsageError(
                 f"The recipe cannot be sent to other processes: {error}. Pass a function that builds the recipe, "
@@ -46,8 +60,7 @@ def train_in_subprocesses(build: BuildRecipe, options: Options, world_size: int)
             error_class = UsageError if status == UsageError.status else RunError
             raise error_class((exchange / "failure").read_text("utf-8"))
         if (exchange / "result").exists():  # The job has ended well, however the interpreters then exited.
-            status, folder = json.loads((exchange / "result").read_text())
-            return status, Path(folder)
+            return pickling.load(exchange / "result")
     if status == 130:
         raise KeyboardInterrupt
     raise RunError(f"The processes ended with status {status} before they could say why. See their output.")
@@ -56,26 +69,27 @@ def train_in_subprocesses(build: BuildRecipe, options: Options, world_size: int)
 def run_rank(exchange: Path) -> int:
     """The main function of each new process. Returns its exit status."""
 
-    def build(options: Options) -> Recipe:
-        return pickling.load(exchange / "build", mmap=True)(options)
+    def load_payload() -> Any:
+        return pickling.load(exchange / "payload", mmap=True)
 
     def report_failure(message: str) -> None:
         (exchange / "failure").write_text(message, "utf-8", errors="replace")
 
     exit_with_launcher()
     try:
-        options, notebook_sources = pickling.load(exchange / "options")
+        job, options, notebook_sources = pickling.load(exchange / "job")
         linecache.cache.update(notebook_sources)
-        result = run_job(build, options, report_failure)
+        status, result = job(load_payload, options, report_failure)
     except RunError as error:  # This was found before the ranks had joined.
         report_failure(str(error))
         return error.status
-    except Exception:  # The job reports its own failures, so this one came before or after it.
+    except Exception:  # A training job reports its own failures, so this one came before or after it.
         report_failure(f"Rank {os.environ['RANK']} failed outside of training.\n{traceback.format_exc().rstrip()}")
         return RunError.status
     if os.environ["RANK"] == "0":
-        (exchange / "result").write_text(json.dumps([result.exit_status, str(result.folder)]))
-    return result.exit_status
+        pickling.save((status, result), exchange / "partial")
+        (exchange / "partial").rename(exchange / "result")
+    return status
 
 
 def _notebook_sources() -> dict[str, Any]:

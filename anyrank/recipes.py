@@ -29,13 +29,15 @@ def build_recipe(options: Options, source: RecipeSource = None, facts: dict[str,
     """`facts` describe the data that the model was trained on, such as its classes. Other data must then fit them."""
     # These load torch, which --help does without.
     from .custom.adapter import adapt_recipe
-    from .custom.loading import call_source, find_source
+    from .custom.factory import as_factory
+    from .custom.loading import find_source
 
     with bad_input_as_usage_error():
         if options.model in ZOO:
             model = ZOO[options.model].load()
             return model.recipe(options, model.load_data(options, facts or {}))
-        recipe = call_source(source or find_source(options.model), options)
+        assert isinstance(options, CustomOptions)
+        recipe = as_factory(source or find_source(options.model)).build(options)
         return adapt_recipe(recipe, options)
 
 

@@ -3,20 +3,25 @@
 import inspect
 import json
 import math
+import os
 import sys
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+import yaml
 from torch import Tensor, nn
 
+from .configuration import options_for_using
+from .custom.factory import as_factory
 from .custom.options import split_recipe_name
+from .custom.predicting import predict_dataset
 from .recipes import RecipeSource, build_recipe, options_class
-from .trainers import UsageError
+from .trainers import Options, UsageError
 from .trainers.batching.rng import seeded_for_building
 from .trainers.checkpoint.run_folder import BEST_WEIGHTS, CONFIG, LAST_WEIGHTS, SUMMARY, read_metrics
-from .trainers.checkpoint.weights import Weights, load_weights, read_weights
+from .trainers.checkpoint.weights import Weights, read_weights
 from .trainers.distributed.context import weight_dtype
 from .trainers.invariance.precision import cast_model, holds_half_weights
 from .trainers.metrics.report import curves_by_chart
@@ -32,7 +37,7 @@ class Run:
 
     folder: Path
     options: dict[str, Any]
-    """The resolved options, as in config.yaml."""
+    """The resolved options, as in config.yaml. Those of the recipe's function are among them."""
     history: list[dict[str, Any]]
     """The rows of metrics.jsonl."""
     summary: dict[str, Any]
@@ -43,8 +48,7 @@ class Run:
     def __init__(self, folder: Path, recipe: RecipeSource = None) -> None:
         if not (folder / CONFIG).is_file():
             raise UsageError(f"{folder} holds no run: it has no {CONFIG}.")
-        stored = read_options(folder / CONFIG)
-        self._options = options_class(str(stored.get("model"))).resolve(stored)
+        self._options = _read_config(folder / CONFIG)
         self._source = recipe
         self.folder = folder
         self.options = self._options.stored()
@@ -57,7 +61,8 @@ class Run:
             raise UsageError(f"Cannot read the run in {folder}: {error}") from None
         self.weights = last.tensors
         self.best_weights = best.tensors
-        self._facts = last.facts
+        self._last = last
+        self._best = best
 
     @cached_property
     def model(self) -> nn.Module:
@@ -68,8 +73,23 @@ class Run:
             model = self._build_model()
         dtype = weight_dtype(self._options.precision)
         cast_model(model, torch.device("cpu"), dtype, keep_frozen_half=holds_half_weights(self.weights))
-        load_weights(model, self.weights, self.folder)
+        self._last.load_into(model, self.folder)
         return model.eval()
+
+    def predict(self, dataset: Any, **options: Any) -> Any:
+        """Return what the recipe's `predict` gives with the best weights, for all samples in order and on the CPU.
+
+        `dataset` is anything that a recipe's `train` may be. `options` are those of `anyrank predict`, such as
+        `batch_size=256, processes=2`. Under a launcher, every rank must call this, and each gets the whole result.
+        """
+        if self._options.model in ZOO:
+            raise UsageError("A zoo model predicts from files: use `anyrank predict RUN INPUT...`, or `run.model`.")
+        weights = self._best if self._best.tensors else self._last
+        if not weights.tensors:
+            raise UsageError(f"The run in {self.folder} has not saved any weights.")
+        name, source = self._find_recipe()
+        resolved = options_for_using(self.options, options | {"model": name, "init": self.folder})
+        return predict_dataset(partial(build_recipe, source=source), resolved, weights, dataset)
 
     def plot(self) -> "Figure":
         """Return the curves as a matplotlib figure. A notebook shows it."""
@@ -98,16 +118,36 @@ class Run:
             figure._ipython_display_ = lambda: None  # type: ignore[attr-defined]
         return figure
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A run can be pickled, such as by a pool of processes, even if its recipe has lambdas and open files."""
+        return vars(self) | {"_source": None}
+
     def __repr__(self) -> str:
         return f"<Run {self.folder}: {self.summary['status']} at step {self.summary['steps']}>"
 
     def _build_model(self) -> nn.Module:
         name = self._options.model
         if name in ZOO:  # This needs no data, which may be gone.
-            return ZOO[name].load().network(self._options, self._facts)
-        if isinstance(self._source, str):
-            return build_recipe(self._options.model_copy(update={"model": self._source})).model
-        return build_recipe(self._options, self._source or _function_in_main_module(name)).model
+            return ZOO[name].load().network(self._options, self._last.facts)
+        name, source = self._find_recipe()
+        return build_recipe(self._options.model_copy(update={"model": name}), source).model
+
+    def _find_recipe(self) -> tuple[str, RecipeSource]:
+        """Return the recipe's name, and the recipe itself unless its file has to run."""
+        if isinstance(self._source, str | os.PathLike):
+            return os.fspath(self._source), None
+        source = self._source or _function_in_main_module(self._options.model)
+        return self._options.model, source and as_factory(source)
+
+
+def _read_config(file: Path) -> Options:
+    """Only the recipe's function knows the types of its options. To leave its file alone, YAML's types are used."""
+    stored = read_options(file)
+    cls = options_class(str(stored.get("model")))
+    typed = yaml.safe_load(file.read_bytes())
+    for name in stored.keys() - cls.model_fields.keys():
+        stored[name] = typed.get(name, stored[name])
+    return cls.resolve(stored)
 
 
 def _function_in_main_module(name: str) -> RecipeSource:

@@ -28,6 +28,26 @@ def test_flags_may_have_underscores_as_accelerates_do():
     assert (options.batch_size, options.wandb_project) == (3, "a_b")
 
 
+def test_flags_may_be_spelt_as_a_wandb_sweep_spells_them():
+    sweep = ["--unet_only=True", "--pin_memory=False", "--size=[64, 32]", "--clip=None"]
+    sweep += ["--log_with=['wandb', 'tensorboard']", "--gradient_checkpointing=true", "--resume=False"]
+    plain = "--unet-only --no-pin-memory --size 64x32 --log-with wandb tensorboard --recompute"
+    assert parse("--model uvae", *sweep).model_dump() == parse(f"--model uvae {plain}").model_dump()
+    assert parse("--model snn", "--widths=[4, 8]").widths == [4, 8]
+
+
+def test_a_list_may_be_given_as_its_only_item(tmp_path):
+    (file := tmp_path / "options.yaml").write_text("log_with: tensorboard")
+    assert parse("--model snn --config", file).log_with == ["tensorboard"]
+    assert parse("--model snn --log-with tensorboard").log_with == ["tensorboard"]
+    assert options_from_keywords({"model": "own.py", "log_with": "tensorboard"}).log_with == ["tensorboard"]
+
+
+def test_only_given_options_count_as_set():
+    assert not {"batch_size", "drop_last"} & parse("--model own.py --width 3").model_fields_set
+    assert {"batch_size", "drop_last"} <= parse("--model own.py --batch-size 32 --drop_last=False").model_fields_set
+
+
 FAMILIAR = {
     "gradient_accumulation_steps": 2,
     "max_grad_norm": 0.5,
@@ -97,6 +117,7 @@ def test_stored_options_read_back_the_same(tmp_path_factory, lr, size, project, 
         ("--model snn extra", "Did not expect 'extra'"),
         ("--model snn --epochs", "--epochs: expected one argument"),
         ("--model snn --batch-size 0", "--batch-size cannot be '0'"),
+        ("--model snn --compile=maybe", "--compile cannot be 'maybe'"),
         ("--model snn --lr nan", "--lr cannot be 'nan'"),
         ("--model uvae --size big", "--size cannot be 'big'.*640x512"),
         ("--model uvae --precision half", "--precision cannot be 'half'.*'bf16'"),

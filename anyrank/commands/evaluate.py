@@ -17,6 +17,8 @@ from anyrank.trainers.job import evaluation_job
 from anyrank.trainers.recipe import sample_name
 from anyrank.zoo import ZOO
 
+from .loading import choose_split
+
 
 def print_scores(options: Options, split: str | None, cases_file: Path | None) -> None:
     """Every rank scores its share of the samples, and the main rank prints one JSON object."""
@@ -30,7 +32,7 @@ def print_scores(options: Options, split: str | None, cases_file: Path | None) -
     # Whatever the recipe prints goes to stderr, so that stdout holds nothing but the JSON.
     with redirect_stdout(sys.stderr), job as (evaluator, step):
         recipe = evaluator.recipe
-        split = _choose_split(recipe, split)
+        split = choose_split(recipe, split)
         dataset = getattr(recipe, split)
         scores, cases = evaluator.scores_and_cases(dataset, step)
         if split != "train":
@@ -43,13 +45,6 @@ def print_scores(options: Options, split: str | None, cases_file: Path | None) -
         result["skipped"] = recipe.skipped
     if evaluator.distributed.is_main:
         print(json.dumps(json_safe(result)))
-
-
-def _choose_split(recipe: Recipe, asked: str | None) -> str:
-    available = [name for name in ("test", "val", "train") if getattr(recipe, name)]
-    if asked and asked not in available:
-        raise UsageError(f"The data has no {asked} split. It has {' and '.join(available)}.")
-    return asked or available[0]
 
 
 def _write_cases(file: Path, cases: Terms, dataset: Any, recipe: Recipe) -> None:

@@ -1,25 +1,55 @@
 """`anyrank export`: a file that works without anyrank."""
 
+from itertools import islice
 from pathlib import Path
 
+import torch
+
+from anyrank.custom.exporting import export_predict
+from anyrank.custom.predicting import require_predict
+from anyrank.inference.exporting import Exported, require_onnx
+from anyrank.recipes import build_recipe
 from anyrank.trainers import Options, UsageError
 from anyrank.trainers.checkpoint.run_folder import write_file
+from anyrank.trainers.checkpoint.weights import read_weights
+from anyrank.trainers.job import evaluation_job
+from anyrank.zoo import ZOO
 
-from .loading import load_trained, require_zoo_model
+from .loading import choose_split, load_trained
+
+EXAMPLE_BATCHES = 8
+EXAMPLE_BATCH_SIZE = 5
 
 
 def export_model(options: Options, *, overwrite: bool) -> str:
     """Write the file, and return what to tell the user."""
-    zoo_model = require_zoo_model(options, "be exported")
-    trained = load_trained(options)
-    file = _output_file(options, zoo_model.export_file_name)
+    zoo_model = ZOO[options.model].load() if options.model in ZOO else None
+    file = _output_file(options, zoo_model.export_file_name if zoo_model else "model.onnx")
     if file.exists() and not overwrite:
         raise UsageError(f"{file} exists. Choose another --out, or pass --overwrite.")
 
-    trained.model.float()
-    exported = zoo_model.export(trained)
+    if zoo_model:
+        trained = load_trained(options)
+        trained.model.float()
+        exported = zoo_model.export(trained)
+    else:
+        exported = _export_custom(options)
     write_file(file, exported.contents)
     return f"Wrote {file}\n{exported.usage}"
+
+
+def _export_custom(options: Options) -> Exported:
+    """The recipe's own data gives the examples with which `predict` is traced and checked."""
+    require_onnx()
+    changes = {"precision": "fp32", "batch_size": EXAMPLE_BATCH_SIZE, "accumulate": 1, "workers": 0, "rehearse": False}
+    options = options.model_copy(update=changes)
+    weights = read_weights(options.init or "")
+    with evaluation_job(build_recipe, options, weights, same_data=False) as (evaluator, _):
+        recipe = evaluator.recipe
+        predict = require_predict(recipe)
+        batches = evaluator.loaders.get(getattr(recipe, choose_split(recipe, None))).batches()
+        examples = [batch[0].to(torch.device("cpu")) for batch in islice(batches, EXAMPLE_BATCHES)]
+    return export_predict(recipe.model.cpu().float(), predict, examples, recipe.facts)
 
 
 def _output_file(options: Options, default_name: str) -> Path:

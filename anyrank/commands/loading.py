@@ -1,19 +1,19 @@
-"""Building a zoo model with the weights that a command was given, without its training data."""
+"""What a command works on: a split of the data, or a zoo model with the given weights and without its data."""
 
 from typing import Any
 
 from anyrank.inference.trained import Trained
-from anyrank.trainers import Options, UsageError
-from anyrank.trainers.checkpoint.weights import load_weights, read_weights
+from anyrank.trainers import Options, Recipe, UsageError
+from anyrank.trainers.checkpoint.weights import read_weights
 from anyrank.trainers.distributed.context import weight_dtype
 from anyrank.zoo import ZOO
-from anyrank.zoo.model import ZooModel
 
 
-def require_zoo_model(options: Options, purpose: str) -> ZooModel[Any, Any]:
-    if options.model not in ZOO:
-        raise UsageError(f"Only the zoo's models can {purpose}. For your own, use anyrank.load(RUN).model.")
-    return ZOO[options.model].load()
+def choose_split(recipe: Recipe, asked: str | None) -> str:
+    available = [name for name in ("test", "val", "train") if getattr(recipe, name)]
+    if asked and asked not in available:
+        raise UsageError(f"The data has no {asked} split. It has {' and '.join(available)}.")
+    return asked or available[0]
 
 
 def load_trained(options: Options) -> Trained[Any]:
@@ -27,5 +27,5 @@ def load_trained(options: Options) -> Trained[Any]:
         names = ", ".join(weights.tensors)
         raise UsageError(f"{options.init} has no {error}, so it is not of a {options.model}. It has {names}.") from None
     network.to(weight_dtype(options.precision))
-    load_weights(network, weights.tensors, options.init)
+    weights.load_into(network, options.init)
     return Trained(network.eval(), options, facts)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from anyrank.configuration import options_from_keywords
+from anyrank.configuration import resolve_options
 from anyrank.recipes import build_recipe
 from anyrank.run import Run
 from anyrank.trainers import RunError, warn
@@ -32,7 +32,7 @@ def write_report(folder: Path) -> Path:
 def _draw_pictures(run: Run) -> Markup:
     weights = read_weights(run.folder)
     precision = "fp64" if run.options["precision"] == "fp64" else "fp32"
-    options = options_from_keywords(run.options | {"precision": precision, "init": None, "compile": False})
+    options = resolve_options(run.options | {"precision": precision, "init": None, "compile": False})
     build = partial(build_recipe, facts=weights.facts)
     with evaluation_job(build, options, weights, same_data=True, in_process=True) as (evaluator, step):
         return render_pictures(evaluator.pictures(options, step))

@@ -1,4 +1,4 @@
-"""From FILE.py:FUNCTION, or from a function, to its recipe."""
+"""From FILE.py:FUNCTION to the function."""
 
 import sys
 from importlib import import_module
@@ -8,8 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from anyrank.trainers import Options, Recipe, UsageError
-from anyrank.trainers.recipe import required_arguments, signature_of
+from anyrank.trainers import UsageError
 
 from .options import split_recipe_name
 
@@ -30,30 +29,6 @@ def find_source(model: str) -> Any:
         functions = [key for key, value in vars(module).items() if getattr(value, "__globals__", None) is vars(module)]
         raise UsageError(f"{file} has no function {name!r}. It has {', '.join(functions) or 'none at all'}.")
     return getattr(module, name)
-
-
-def call_source(source: Any, options: Options) -> Recipe:
-    """Return the recipe that `source` is, or that it returns."""
-    parameters = signature_of(source) if callable(source) else {}
-    if options.data is not None and "data" not in parameters:
-        raise UsageError("This recipe brings its own data. To use --data, give its function a parameter `data`.")
-
-    recipe = source
-    if callable(source):
-        offered = {"data": options.data, "seed": options.seed}
-        kwargs = {name: value for name, value in offered.items() if name in parameters and value is not None}
-        for name in required_arguments(source):
-            if name not in kwargs:
-                fix = "Say --data." if name == "data" else "Only `data` and `seed` are passed, so give it a default."
-                raise UsageError(f"The recipe's function needs {name!r}. {fix}")
-        recipe = source(**kwargs)
-
-    if not isinstance(recipe, Recipe):
-        raise UsageError(
-            f"Expected a function that returns anyrank.Recipe(model=..., train=..., loss=...), "
-            f"but {options.model} gives {type(recipe).__name__}."
-        )
-    return recipe
 
 
 def _run_file(file: Path) -> ModuleType:

@@ -2,10 +2,11 @@
 
 import inspect
 import sys
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field, PositiveFloat
+from pydantic import ConfigDict, Field, PositiveFloat
 
 from anyrank.trainers import Options, Tag
 
@@ -13,7 +14,16 @@ NO_FILE = "python"
 
 
 class CustomOptions(Options):
-    """Your own model: FUNCTION returns an anyrank.Recipe. It gets --data and --seed if it has such parameters."""
+    """Your own model: FUNCTION returns an anyrank.Recipe. It gets --data and --seed if it has such parameters.
+
+    Its other parameters are options too, if they have simple types.
+    """
+
+    # Any other name is meant for the recipe's function. `RecipeFactory` checks those once the recipe's file has run.
+    model_config = ConfigDict(extra="allow")
+
+    _given_now: frozenset[str] = frozenset()
+    _resumed_options: frozenset[str] = frozenset()
 
     model: Annotated[str, Tag.MAY_CHANGE]  # The recipe's file may move.
     """What to train."""
@@ -25,6 +35,26 @@ class CustomOptions(Options):
     """The learning rate (default: the recipe's optimizer's, or 0.001). Never scale it by the number of processes."""
     rehearse: bool = True
     """Start with a dry run on a few samples, which makes dropout per-sample and warns of what depends on the ranks."""
+
+    @property
+    def recipe_options(self) -> dict[str, Any]:
+        """The options of the recipe's function. Building the recipe checks and completes this dict in place."""
+        assert self.model_extra is not None
+        return self.model_extra
+
+    @property
+    def given_now(self) -> frozenset[str]:
+        """The names of the options that the user has given to this job, as opposed to a run's stored ones."""
+        return self._given_now
+
+    @property
+    def resumed_options(self) -> frozenset[str]:
+        """The names of the options that the resumed run has stored. There are none if the run is new."""
+        return self._resumed_options
+
+    def note_origins(self, given_now: Collection[str], resumed_options: Collection[str]) -> None:
+        self._given_now = frozenset(given_now)
+        self._resumed_options = frozenset(resumed_options)
 
     @property
     def name(self) -> str:
