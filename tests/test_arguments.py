@@ -29,11 +29,12 @@ def test_flags_may_have_underscores_as_accelerates_do():
 
 
 def test_flags_may_be_spelt_as_a_wandb_sweep_spells_them():
-    sweep = ["--unet_only=True", "--pin_memory=False", "--size=[64, 32]", "--clip=None"]
+    sweep = ["--unet_only=True", "--pin_memory=False", "--size=[64, 32]"]
     sweep += ["--log_with=['wandb', 'tensorboard']", "--gradient_checkpointing=true", "--resume=False"]
     plain = "--unet-only --no-pin-memory --size 64x32 --log-with wandb tensorboard --recompute"
     assert parse("--model uvae", *sweep).model_dump() == parse(f"--model uvae {plain}").model_dump()
     assert parse("--model snn", "--widths=[4, 8]").widths == [4, 8]
+    assert parse("--model uvae --clip=None").clip is None
 
 
 def test_a_list_may_be_given_as_its_only_item(tmp_path):

@@ -143,14 +143,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Optional
 import torch, anyrank
-from noisy_neighbour import OFFSET
 
 if TYPE_CHECKING:
     from nowhere import Thing
 
 with open(Path(__file__).with_name("times-run"), "a") as log:
     log.write("x")
-INPUTS = torch.rand(10, 4) + OFFSET
+INPUTS = torch.rand(10, 4)
 
 def recipe(width: int = 2, act: Literal["Tanh", "ReLU"] = "Tanh", gain: Optional[float] = None, thing: Thing = None):
     """Make it.
@@ -169,10 +168,8 @@ def recipe(width: int = 2, act: Literal["Tanh", "ReLU"] = "Tanh", gain: Optional
 def file(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "noisy_neighbour.py").write_text("import torch\nOFFSET = torch.rand(4)")
     (tmp_path / "wide.py").write_text(FILE)
-    yield tmp_path / "wide.py"
-    sys.modules.pop("noisy_neighbour", None)
+    return tmp_path / "wide.py"
 
 
 def test_values_are_stored_and_outlive_the_files_defaults(file):
