@@ -18,6 +18,7 @@ from using_runs import anyrank_, scores_in
 import anyrank
 from anyrank.arguments import parse_training
 from anyrank.custom.factory import RecipeFactory
+from anyrank.trainers import RecipeWarning
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
 
 QUICK = {"epochs": 1, "batch_size": 4, "wandb": "disabled", "rehearse": False}
@@ -190,7 +191,7 @@ def test_values_are_stored_and_outlive_the_files_defaults(file):
     assert type(anyrank.train(out="run", resume=True).model[1]) is torch.nn.Tanh
 
     file.write_text(FILE.replace("gain", "scale"))
-    with pytest.warns(anyrank.RecipeWarning, match="trained with --gain 2.0"):
+    with pytest.warns(RecipeWarning, match="trained with --gain 2.0"):
         _ = anyrank.load("run").model
 
 
