@@ -49,7 +49,7 @@ def export_predict(
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise RunError(
             f"`predict` cannot be exported as ONNX, so nothing was written: {cause}\n"
-            "It must work on any batch size, and must not branch on a tensor's values or leave torch for NumPy."
+            "It must work on any batch size, and must not branch on a tensor's values, draw noise or use NumPy."
         ) from None
     return Exported(contents, f"{_describe(contents)}. onnxruntime agrees with torch within {gap:.0e}.")
 

@@ -1,10 +1,12 @@
 """`export` as ONNX. The file is compared with torch before it is written."""
 
+import io
 import json
 import logging
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stderr
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -58,7 +60,8 @@ def to_onnx(
 ) -> bytes:
     """Trace `model` on the `inputs`. Those that no output depends on are left out of the file."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    # When tracing fails, torch prints the whole graph so far, which would bury the cause.
+    with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
         program: Any = torch.onnx.export(
             model,
             tuple(inputs.values()),
