@@ -45,7 +45,13 @@ def inspect(args: Sequence[str]) -> int:
         command="inspect",
         description=inspect.__doc__,
         usage="--model MODEL --data PATH",
-        shown={"data": None, "val_fraction": None, "seed": None, "out": "The picture (default: MODEL-samples.png)."},
+        shown={
+            "data": None,
+            "val_fraction": None,
+            "fold": None,
+            "seed": None,
+            "out": "The picture (default: MODEL-samples.png).",
+        },
         extra={},
     )
     from .commands.inspect import inspect_data

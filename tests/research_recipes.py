@@ -246,7 +246,7 @@ def gan(norm=nn.Identity, spectral=spectral_norm, critic=critic_loss, generator=
             name="g",
             loss=generator,
             parameters=lambda model: model.generator.parameters(),
-            optimizer=lambda parameters: Adam(parameters, 0.01),
+            optimizer=lambda parameters: Adam(parameters, 0.01, eps=1e-4),
             schedule=falling,
             every=2,
         ),
@@ -256,7 +256,10 @@ def gan(norm=nn.Identity, spectral=spectral_norm, critic=critic_loss, generator=
 
 def plain_gan(recipe):
     model = recipe.model.double()
-    critic_optimizer, generator_optimizer = sgd(model.critic.parameters()), Adam(model.generator.parameters(), 0.01)
+    critic_optimizer, generator_optimizer = (
+        sgd(model.critic.parameters()),
+        recipe.updates[1].optimizer(model.generator.parameters()),
+    )
     scheduler = falling(generator_optimizer, 5)
     for step, batch in enumerate(list(recipe.train) * EPOCHS):
         critic_optimizer.zero_grad()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .batching.loaders import Loaders, with_loader_defaults
+from .batching.loaders import Loaders, count_total_steps, with_loader_defaults
 from .batching.rng import seeded_for_building
 from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.kept_weights import frozen_base_checksums
@@ -38,6 +38,7 @@ from .invariance.micro_batch import MicroBatchContext
 from .invariance.precision import cast_model, has_half_weights, holds_half_weights
 from .invariance.random_ops import PerSampleRNGMode
 from .metrics.logger import MetricsLogger
+from .metrics.trackers import require_trackers
 from .options import Options
 from .recipe import Recipe, all_phases
 from .step_variants.choose import make_train_step
@@ -108,7 +109,7 @@ def evaluation_job(
     """
     distributed, watchdog = _join(options, print_failure, in_process=in_process)
     with ExitStack() as cleanup, watchdog:
-        recipe, options, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup)
+        recipe, options, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup, weights)
         weights.load_into(recipe.model, options.init)
         context.counters = weights.counters or context.counters
         changes = held_out_changes(weights.data, recipe) if same_data else []
@@ -122,7 +123,8 @@ def evaluation_job(
         cleanup.callback(loaders.close)
         step = make_train_step(recipe, all_phases(recipe)[-1], options, distributed, context)
         yield Evaluator(recipe, context, loaders, distributed, after_batch=watchdog.heartbeat), step
-    distributed.destroy_process_group()
+    if not in_process:
+        distributed.destroy_process_group()
 
 
 def _join(
@@ -137,10 +139,11 @@ def _make_trainer(
     build: BuildRecipe, options: Options, distributed: DistributedContext, watchdog: Watchdog, cleanup: ExitStack
 ) -> tuple[Trainer, Path]:
     """Return a trainer that stands where the run left off, with the same weights on every rank, and its folder."""
+    require_trackers(options.log_with)
     recipe, options, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup)
     frozen_base = frozen_base_checksums(recipe.model)
     description = describe_run(recipe, options)
-    require_same_run(distributed.all_gather_object(description))
+    require_same_run(distributed.all_gather_object(description), options)
 
     # Only the main rank touches the folder, since other machines may not see it. It broadcasts what it reads.
     folder = cleanup.enter_context(RunFolder(options)) if distributed.is_main else None
@@ -186,11 +189,15 @@ def _initial_weights(recipe: Recipe, options: Options) -> Weights:
 
 
 def _prepare_recipe(
-    build: BuildRecipe, options: Options, distributed: DistributedContext, cleanup: ExitStack
+    build: BuildRecipe,
+    options: Options,
+    distributed: DistributedContext,
+    cleanup: ExitStack,
+    trained: Weights | None = None,
 ) -> PreparedRecipe:
     """Build the recipe on this rank's device, and give it a dry run.
 
-    `cleanup` undoes what is done to the model's layers and to the process.
+    `cleanup` undoes what is done to the model's layers and to the process. A job that only evaluates has `trained`.
     """
     on_cpu = distributed.device.type == "cpu"
     if not on_cpu:
@@ -204,7 +211,8 @@ def _prepare_recipe(
         recipe = build(options)
         cleanup.enter_context(without_torchs_sync_batch_norm(recipe.model))
         options = with_loader_defaults(options, recipe)
-        counters = counters_to_try(recipe, options)
+        total_steps = trained.counters.get("total_steps") if trained else count_total_steps(recipe, options)
+        counters = counters_to_try(recipe, options, total_steps)
 
         def make_runner() -> DryRunner:
             device = distributed.device

@@ -151,7 +151,7 @@ class Options(BaseModel):
     wandb_project: Annotated[str | None, Tag.MAY_CHANGE] = None
     """wandb's project (default: its own setting, or anyrank)."""
     wandb_images: Annotated[bool, Tag.MAY_CHANGE] = False
-    """Send pictures of validation samples to wandb."""
+    """Send pictures of validation samples to wandb. TensorBoard always gets them."""
 
     @field_validator("fold")
     @classmethod

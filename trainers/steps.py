@@ -93,15 +93,16 @@ class BackpropStep(TrainStep):
             GatheredLoss(phase.loss, context, distributed) if isinstance(phase.loss, CoupledLoss) else phase.loss
         )
         self.model_with_loss = ModelWithLoss(context, self.loss, keep_shapes=recipe.summarize is not None)
+        self.prepare(make_optimizer(recipe.model, self.parameters, phase, options))
         self.global_counts = GlobalCounts(self.model_with_loss, context, distributed)
-        optimizer = make_optimizer(recipe.model, self.parameters, phase, options)
 
+    def prepare(self, optimizer: Optimizer) -> None:
         # `prepare` wraps the model in DDP and in autocast, and gives the optimizer fp16's gradient scaler.
         # The DataLoader goes through `prepare` too, in batching/loader.py.
         self.prepared_model, self.optimizer = self.accelerator.prepare(self.model_with_loss, optimizer)
-        if distributed.world_size > 1:
+        if self.distributed.world_size > 1:
             self.prepared_model.register_forward_hook(
-                lambda _model, _inputs, terms: distributed.collectives.watch_backward(terms["loss"])
+                lambda _model, _inputs, terms: self.distributed.collectives.watch_backward(terms["loss"])
             )
 
     def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:

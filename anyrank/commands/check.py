@@ -15,7 +15,7 @@ from anyrank.checking.devices import CPU, OWN_GPU, PretendGPU
 from anyrank.checking.faults import Faults
 from anyrank.recipes import build_recipe
 from anyrank.trainers import CoupledLoss, Options, Recipe, RecipeWarning, RunError
-from anyrank.trainers.batching.loaders import with_loader_defaults
+from anyrank.trainers.batching.loaders import count_total_steps, with_loader_defaults
 from anyrank.trainers.batching.rng import seeded_for_building
 from anyrank.trainers.dry_run.checks import run_checks
 from anyrank.trainers.dry_run.mixing import note_mixing
@@ -122,7 +122,8 @@ def _check_in_fp64(options: Options, faults: Faults) -> None:
 
 
 def _make_runner(recipe: Recipe, options: Options, device: torch.device, dtype: torch.dtype) -> DryRunner:
-    return DryRunner(recipe, device, dtype, counters=counters_to_try(recipe, with_loader_defaults(options, recipe)))
+    total_steps = count_total_steps(recipe, with_loader_defaults(options, recipe))
+    return DryRunner(recipe, device, dtype, counters=counters_to_try(recipe, options, total_steps))
 
 
 def _run_whole_batch_functions(runner: DryRunner) -> None:

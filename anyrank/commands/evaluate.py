@@ -38,20 +38,20 @@ def print_scores(options: Options, split: str | None, cases_file: Path | None) -
         if split != "train":
             scores |= evaluator.probe(dataset)
         if evaluator.distributed.is_main and cases_file:
-            _write_cases(cases_file, cases, dataset, recipe)
+            sample_names = [sample_name(dataset, index) for index in range(evaluator.sample_count)]
+            _write_cases(cases_file, cases, sample_names, recipe)
 
-    result: dict[str, Any] = scores | {"data": options.data, "part": split, "samples": len(dataset)}
+    result: dict[str, Any] = scores | {"data": options.data, "part": split, "samples": evaluator.sample_count}
     if recipe.skipped:
         result["skipped"] = recipe.skipped
     if evaluator.distributed.is_main:
         print(json.dumps(json_safe(result)))
 
 
-def _write_cases(file: Path, cases: Terms, dataset: Any, recipe: Recipe) -> None:
+def _write_cases(file: Path, cases: Terms, sample_names: list[str], recipe: Recipe) -> None:
     """Write a row for each sample. A classifier's terms `_label` and `_predicted` become the names of classes."""
     columns = {name: values.double().tolist() for name, values in cases.items() if not name.startswith("_")}
     for name in ("label", "predicted"):
         if f"_{name}" in cases and "classes" in recipe.facts:
             columns[name] = [recipe.facts["classes"][index] for index in cases[f"_{name}"]]
-    sample_names = [sample_name(dataset, index) for index in range(len(dataset))]
     write_csv(file, ["sample", *columns], zip(sample_names, *columns.values(), strict=True))

@@ -36,7 +36,7 @@ SMALLEST_GRADIENT = 1e-2  # As a share of the model's largest. A smaller gradien
 RANKS_DIFFER = "differs between the ranks"  # The words with which a run warns that its ranks hold unequal weights.
 EPOCHS = 2  # For each phase.
 SHORT_RUN = {"precision": "fp64", "epochs": EPOCHS, "patience": None, "resume": False, "processes": None}
-RECORD_EVERY_STEP = {"checkpoint_every": 1, "keep_checkpoints": 10**6, "log_every": 1, "wandb": "disabled"}
+RECORD_EVERY_STEP = {"checkpoint_every": 1, "keep_checkpoints": 10**6, "log_every": 1, "log_with": []}
 
 
 class Gap(NamedTuple):

@@ -77,8 +77,9 @@ def as_dataset(name: str, value: Any, dtype: torch.dtype, seed: int = 0) -> Any:
             f"`{name}` is a {type(value).__name__}, which can be read only once. Each epoch and each resume reads a "
             "stream from its start, so put the code into the `__iter__` of an IterableDataset."
         )
+    is_sampler = isinstance(value, data.Sampler)
     is_map_style = hasattr(value, "__getitem__") and hasattr(value, "__len__")
-    if isinstance(value, data.IterableDataset) or (isinstance(value, Iterable) and not is_map_style):
+    if isinstance(value, data.IterableDataset) or (isinstance(value, Iterable) and not is_map_style and not is_sampler):
         return Stream(value, seed)
     if not is_map_style:
         raise UsageError(

@@ -1,7 +1,8 @@
 """Running a recipe's `predict` over a dataset. The result is in the data's order, on any number of processes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -12,14 +13,16 @@ from torch.utils.data import DataLoader, default_collate
 
 from anyrank.launcher import run_in_subprocesses
 from anyrank.trainers import Options, Recipe, UsageError
+from anyrank.trainers.batching.stream import indexable
 from anyrank.trainers.checkpoint.weights import Weights, copy_weights
 from anyrank.trainers.distributed.launch import processes_to_start
 from anyrank.trainers.distributed.process_state import preserve_process_state
+from anyrank.trainers.dry_run.runner import DryRunner, RecipeCall
 from anyrank.trainers.evaluation import Evaluator
 from anyrank.trainers.job import BuildRecipe, evaluation_job
 from anyrank.trainers.recipe import RecipeFunction
 
-from .datasets import _as_dataset
+from .datasets import as_dataset
 from .predictions import checked_rows, concatenate
 
 
@@ -36,11 +39,12 @@ def require_predict(recipe: Recipe) -> RecipeFunction:
 def gather_predictions(evaluator: Evaluator, dataset: Any) -> Any:
     """Return the predictions for all samples, on the CPU of every rank. All ranks must call this together."""
     predict = require_predict(evaluator.recipe)
+    _learn_random_ops(evaluator, dataset)
     evaluator.model.eval()
     local_chunks = []
     for batch in evaluator.loaders.get(dataset).batches():
         for micro_batch in batch:
-            result = evaluator._run(predict, micro_batch)
+            result = evaluator.run(predict, micro_batch)
             if not micro_batch.is_padding:
                 local_chunks.append((int(micro_batch.indices[0]), checked_rows(result, len(micro_batch.indices))))
         evaluator.after_batch()
@@ -52,13 +56,27 @@ def gather_predictions(evaluator: Evaluator, dataset: Any) -> Any:
     return concatenate([chunks[index] for index in sorted(chunks)])
 
 
+def _learn_random_ops(evaluator: Evaluator, dataset: Any) -> None:
+    """The dry run has not called `predict`, whose noise should also follow the sample."""
+    recipe = evaluator.recipe
+    assert recipe.predict
+    distributed = evaluator.distributed
+    runner = DryRunner(
+        recipe, distributed.device, distributed.dtype, evaluator.context.rng_mode, distributed.autocast_dtype
+    )
+    call = RecipeCall("predict", recipe.predict, indexable(dataset), training=False)
+    with runner.preserving_model():
+        runner.learn_batch_axes(call)
+
+
 def dataset_to_predict(evaluator: Evaluator, data: Any) -> Any:
     """Turn whatever a recipe's `train` may be into a dataset. A DataLoader's own `collate_fn` is used with it."""
     if isinstance(data, DataLoader) and data.collate_fn is not default_collate:
-        evaluator.loaders.collate = data.collate_fn
+        evaluator.recipe = replace(evaluator.recipe, collate=data.collate_fn)
+        evaluator.loaders.recipe = evaluator.recipe
     if isinstance(data, Tensor | np.ndarray) and _has_tuples(evaluator.recipe.train):
         data = (data,)  # Otherwise `batch[0]` would be the first sample, instead of the inputs.
-    return _as_dataset("dataset", data, evaluator.distributed.dtype)
+    return as_dataset("dataset", data, evaluator.distributed.dtype)
 
 
 def predict_dataset(build: BuildRecipe, options: Options, weights: Weights, data: Any) -> Any:
@@ -89,9 +107,7 @@ def _predict(build: BuildRecipe, options: Options, weights: Weights, data: Any) 
 
 
 def _has_tuples(dataset: Any) -> bool:
-    with suppress(TypeError, NotImplementedError):  # A stream has no indices.
-        return isinstance(dataset[0], tuple | list)
-    return False
+    return isinstance(indexable(dataset)[0], tuple | list)
 
 
 @contextmanager

@@ -27,17 +27,14 @@ class Head(nn.Linear):
         return super().forward(model(batch[0]))
 
 
-def weighted():
-    return data.DataLoader(samples(4), 2, sampler=data.WeightedRandomSampler([1] * 10, 10))
-
-
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (lambda: {"train": Stream()}, r"__len__ and __getitem__.*list\(stream\)"),
-        (lambda: {"train": data.DataLoader(Stream())}, "`train` is a Stream"),
+        (lambda: {"train": iter(samples(4))}, "can be read only once.*IterableDataset"),
+        (lambda: {"train": data.DataLoader(Stream(), batch_size=None)}, "batch_size=None"),
+        (lambda: {"train": Stream(), "schedule": "cosine"}, "--steps-per-epoch"),
+        (lambda: {"train": Stream(), "augment": lambda batch, total_steps: batch}, "--steps-per-epoch"),
         (lambda: {"val": data.RandomSampler(range(3))}, "`val` is a RandomSampler"),
-        (lambda: {"train": weighted()}, r"sampler or batches of its own.*Subset"),
         (lambda: {"train": []}, "`train` has no samples"),
         (lambda: {"model": nn.Linear}, "instance of nn.Module"),
         (lambda: {"loss": nn.CrossEntropyLoss()}, "gets the model and a batch"),
@@ -48,7 +45,7 @@ def weighted():
         (lambda: {"loss": lambda model, batch: mean_loss(model, batch).item()}, "has no gradient"),
         (lambda: {"train": (torch.rand(3, 4), torch.arange(2))}, "differ in length: 3, 2"),
         (lambda: {"optimizer": torch.optim.LBFGS}, "LBFGS"),
-        (lambda: {"schedule": lr_scheduler.ReduceLROnPlateau}, "ReduceLROnPlateau.*--patience"),
+        (lambda: {"schedule": lr_scheduler.ReduceLROnPlateau, "val": None}, "ReduceLROnPlateau needs validation"),
         (lambda: {"schedule": lr_scheduler.StepLR(torch.optim.SGD(mlp().parameters()), 1)}, "how often"),
         (lambda: {"schedule": "cosin"}, "no schedule 'cosin'"),
         (lambda: {"monitor": "acuracy"}, "monitors 'acuracy'.*loss"),
@@ -60,9 +57,15 @@ def test_is_refused_with_the_fix(fields, message, tmp_path):
     anyrank.train(simple(), out=tmp_path, **QUICK)  # the folder is still free
 
 
-def test_a_dataloaders_batch_size_is_not_ignored_in_silence(tmp_path):
-    run = anyrank.train(simple(train=data.DataLoader(samples(4), 7, shuffle=True)), out=tmp_path, **QUICK)
-    assert ["Batches have 4 samples, not its 7" in each for each in run.summary["warnings"]] == [True]
+@pytest.mark.parametrize(
+    ("options", "batch_size", "steps", "warnings"),
+    [({}, 3, 3, 0), ({"batch_size": 4}, 4, 3, 1), ({"batch_size": 4, "drop_last": True}, 4, 2, 0)],
+)
+def test_a_dataloaders_batching_is_the_default(options, batch_size, steps, warnings, tmp_path):
+    recipe = simple(train=data.DataLoader(samples(4), 3, shuffle=True, drop_last=True))
+    run = anyrank.train(recipe, out=tmp_path, epochs=1, wandb="disabled", **options)
+    assert (run.options["batch_size"], run.summary["steps"]) == (batch_size, steps)
+    assert ["--drop-last" in warning for warning in run.summary["warnings"]] == [True] * warnings
 
 
 def test_validation_is_split_off_only_on_request(tmp_path):

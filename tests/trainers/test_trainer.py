@@ -17,7 +17,7 @@ from anyrank.recipes import build_recipe
 from anyrank.trainers import Recipe
 from anyrank.trainers.batching.sampler import GlobalBatchSampler
 from anyrank.trainers.distributed import socket_all_reduce
-from anyrank.trainers.optim import lr_factor
+from anyrank.trainers.optim import PhaseLength, lr_factor
 from anyrank.trainers.recipe import RecipeFunction, all_phases
 from anyrank.trainers.trainer import Trainer
 
@@ -62,8 +62,17 @@ def test_equals_a_plain_pytorch_loop(processes, accumulate, clip, tmp_path):
 
 
 def test_linear_schedule_falls_by_epoch_and_warmup_rises_by_step():
-    assert [lr_factor("linear", step, 2, 4) for step in range(8)] == [1, 1, 0.75, 0.75, 0.5, 0.5, 0.25, 0.25]
-    assert [lr_factor("constant", step, 2, 4, warmup=4) for step in range(5)] == [0.25, 0.5, 0.75, 1, 1]
+    assert [lr_factor("linear", step, step // 2, PhaseLength(4, 2)) for step in range(8)] == [
+        1,
+        1,
+        0.75,
+        0.75,
+        0.5,
+        0.5,
+        0.25,
+        0.25,
+    ]
+    assert [lr_factor("constant", step, 0, PhaseLength(4, 2), warmup=4) for step in range(5)] == [0.25, 0.5, 0.75, 1, 1]
 
 
 def test_early_stopping_keeps_the_best_weights_and_tests_those(tmp_path):

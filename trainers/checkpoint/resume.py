@@ -85,11 +85,14 @@ def _require_nothing_to_lose(folder: RunFolder, damaged: Mapping[Path, str]) -> 
     )
 
 
-def require_same_run(descriptions: list[RunDescription]) -> None:
+def require_same_run(descriptions: list[RunDescription], options: Options) -> None:
     """Each machine reads its own copy of the options and the data, and those copies must match."""
+    # The default of a recipe function's parameter may differ for good reason, as a temporary folder does.
+    compared = type(options).model_fields.keys() | options.model_fields_set
     main = descriptions[0]
     for rank, other in enumerate(descriptions):
-        differences = [*_changed_options(main, other).values(), *_changed_samples(main, other)]
+        differences = [text for name, text in _changed_options(main, other).items() if name in compared]
+        differences += _changed_samples(main, other)
         if differences:
             fix = "Give every machine the same options and data."
             if main["is_stream"] or main["sampler"]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..batching.loader import MicroBatch, MicroBatchDataset
-from ..batching.loaders import count_epochs, count_total_steps
+from ..batching.loaders import count_epochs
 from ..batching.nested import map_tensors, tensors_in
 from ..batching.sampler import MicroBatchSpec
 from ..batching.stream import indexable
@@ -19,7 +19,7 @@ from ..invariance.batchnorm import CrossRankBatchNorm
 from ..invariance.global_augment import Column, columns_of, with_rows_of
 from ..invariance.micro_batch import MicroBatchContext
 from ..invariance.precision import evaluation_autocast, has_half_weights
-from ..invariance.random_ops import PerSampleRNGMode
+from ..invariance.random_ops import PerSampleRNGMode, RandomOp
 from ..invariance.terms import NO_GRADIENT, Sums, loss_with_totals, mean_parts_of, per_sample_terms, sum_terms
 from ..metrics.metric_objects import split_off_metric_calls
 from ..options import Options
@@ -38,7 +38,7 @@ FIRST_STEP: Counters = {"step": 0, "epoch": 0, "total_steps": 1}
 class RecipeCall(NamedTuple):
     """One of a recipe's per-sample functions, in training or in evaluation."""
 
-    role: Literal["loss", "embed", "statistics", "metrics", "probe"]
+    role: Literal["loss", "embed", "statistics", "metrics", "probe", "predict"]
     function: Callable[..., Any]
     dataset: Any
     training: bool
@@ -79,9 +79,8 @@ def _training_call(phase: Phase, update: Phase, dataset: Any) -> RecipeCall:
     return RecipeCall("loss", update.loss, dataset, True, phase, update)
 
 
-def counters_to_try(recipe: Recipe, options: Options) -> list[Counters]:
+def counters_to_try(recipe: Recipe, options: Options, total_steps: int | None) -> list[Counters]:
     """Code that asks for the step may change later on, so it is tried at the start, the middle and the end."""
-    total_steps = count_total_steps(recipe, options)
     last_step = (total_steps or 10**6) - 1
     last_epoch = count_epochs(recipe, options) - 1
     moments = [(0, 0)]
@@ -193,6 +192,16 @@ class DryRunner:
             with self.context.running(micro_batch) as data, evaluation_autocast(self.device, self.autocast_dtype):
                 function = RecipeFunction(call.function)
                 return function(self.model, data, keys=micro_batch.keys, **self.context.counters), micro_batch
+
+    def learn_batch_axes(self, call: RecipeCall) -> None:
+        """Show `rng_mode` the random ops of one call, on two samples and on three."""
+        ops_of_two: list[RandomOp] = []
+        ops_of_three: list[RandomOp] = []
+        with self.rng_mode.recording(ops_of_two):
+            self.forward(call, (0, 1))
+        with self.rng_mode.recording(ops_of_three):
+            self.forward(call, (0, 1, 0))
+        self.rng_mode.learn(ops_of_two, ops_of_three)
 
     def _samples_to_mix(self, samples: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
         """Return the global batch to augment, and where `samples` stand in it. timm's Mixup needs an even size."""

@@ -1,16 +1,16 @@
 """Several optimizer steps in turn on each batch, as a GAN takes them.
 
 Each update is an ordinary `BackpropStep`, with a DDP wrapper of its own around only the parameters that it trains.
-So the discriminator's update neither computes nor all-reduces the generator's gradients.
+So the discriminator's update neither computes nor all-reduces the generator's gradients. But two wrappers cannot watch
+one parameter, so if the updates have any in common, they all share a single wrapper.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..batching.loader import Batch, MicroBatch
@@ -40,10 +40,17 @@ class SeveralUpdatesStep(TrainStep):
         self.trainable = [parameter for parameter in recipe.model.parameters() if parameter.requires_grad]
         self.periods = [update.every for update in phase.updates]
         self.updates = single_updates(phase)
-        self.steps: list[BackpropStep] = []
-        for update in self.updates:
-            with self._training_only(parameters_of(update, recipe.model)):
-                self.steps.append(BackpropStep(recipe, update, options, distributed, context))
+
+        parameter_sets = [parameters_of(update, recipe.model) & set(self.trainable) for update in self.updates]
+        all_trained: set[nn.Parameter] = set().union(*parameter_sets)
+        is_overlapping = len(all_trained) < sum(map(len, parameter_sets))
+
+        self.steps: list[UpdateStep] = []
+        for update, parameters in zip(self.updates, parameter_sets, strict=True):
+            wrapped = all_trained if is_overlapping else parameters
+            wrapper_owner = self.steps[0] if is_overlapping and self.steps else None
+            with training_only(parameters, among=self.trainable):
+                self.steps.append(UpdateStep(recipe, update, options, distributed, context, wrapped, wrapper_owner))
         self._current = self.steps[0]
 
     @property
@@ -56,9 +63,10 @@ class SeveralUpdatesStep(TrainStep):
         for number, (update, step) in enumerate(zip(self.updates, self.steps, strict=True)):
             if self.context.phase_step % self.periods[number]:
                 continue
-            self._select(step)
+            self._current = step
+            step.select()
             same_buffers = self.context.same_buffers_for_each_micro_batch() if len(batch) > 1 else nullcontext()
-            with self._training_only(set(step.parameters)), same_buffers:
+            with training_only(set(step.parameters), among=self.trainable), same_buffers:
                 sums = step.train_step(self._with_own_noise(batch, number), reduce_and_check)
             totals |= _named_after(update, sums)
         return totals
@@ -71,7 +79,8 @@ class SeveralUpdatesStep(TrainStep):
                 on_terms(micro_batch, _named_after(update, {name: value.detach() for name, value in terms.items()}))
 
             # A gradient penalty needs autograd. With all parameters frozen, any other loss builds no graph.
-            with self._training_only(set()), torch.enable_grad():
+            step.select()
+            with training_only(set(), among=self.trainable), torch.enable_grad():
                 sums = step.eval_step(self._with_own_noise(batch, number), show_terms)
             totals |= _named_after(update, sums)
         return totals
@@ -90,18 +99,6 @@ class SeveralUpdatesStep(TrainStep):
         for update, step in zip(self.updates, self.steps, strict=True):
             step.load_state_dict(state["updates"][update.name])
 
-    def _select(self, step: BackpropStep) -> None:
-        """Two updates may share parameters, and must not then disturb each other."""
-        self._current = step
-        # In fp16, `clip_grad_norm_` unscales the gradients once for each optimizer that Accelerate knows of.
-        self.accelerator._optimizers = [step.optimizer]
-        # DDP notes a parameter as used in any backward pass, even in that of another wrapper.
-        for module in step.prepared_model.modules():
-            if isinstance(module, DistributedDataParallel):
-                module.reducer._get_local_used_map().zero_()
-            if module is step.model_with_loss:
-                break
-
     def _with_own_noise(self, batch: Batch, number: int) -> Batch:
         """Give an update other random numbers than those before it. A draw for a whole batch is made once."""
         own = []
@@ -112,15 +109,51 @@ class SeveralUpdatesStep(TrainStep):
             own.append(micro_batch._replace(keys=keys, seed=make_key(seed, "update", number), rng_state=None))
         return own
 
-    @contextmanager
-    def _training_only(self, parameters: set[nn.Parameter]) -> Iterator[None]:
-        for parameter in self.trainable:
-            parameter.requires_grad_(parameter in parameters)
-        try:
-            yield
-        finally:
-            for parameter in self.trainable:
-                parameter.requires_grad_(True)
+
+class UpdateStep(BackpropStep):
+    """DDP watches the parameters in `wrapped`. With a `wrapper_owner`, this step uses the DDP wrapper of that one."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        update: Phase,
+        options: Options,
+        distributed: DistributedContext,
+        context: MicroBatchContext,
+        wrapped: set[nn.Parameter],
+        wrapper_owner: BackpropStep | None,
+    ) -> None:
+        self.wrapped = wrapped
+        self.wrapper_owner = wrapper_owner
+        super().__init__(recipe, update, options, distributed, context)
+
+    def prepare(self, optimizer: Optimizer) -> None:
+        self.own_loss = self.model_with_loss.loss
+        if self.wrapper_owner is None:
+            with training_only(self.wrapped, among=self.wrapped):
+                super().prepare(optimizer)
+        else:
+            self.model_with_loss = self.wrapper_owner.model_with_loss
+            self.prepared_model = self.wrapper_owner.prepared_model
+            self.optimizer = self.accelerator.prepare(optimizer)
+
+    def select(self) -> None:
+        """Call this before the step runs."""
+        self.model_with_loss.loss = self.own_loss
+        # In fp16, `clip_grad_norm_` unscales the gradients once for each optimizer that Accelerate knows of.
+        self.accelerator._optimizers = [self.optimizer]
+
+
+@contextmanager
+def training_only(parameters: set[nn.Parameter], among: Collection[nn.Parameter]) -> Iterator[None]:
+    before = [(parameter, parameter.requires_grad) for parameter in among]
+    for parameter in among:
+        parameter.requires_grad_(parameter in parameters)
+    try:
+        yield
+    finally:
+        for parameter, requires_grad in before:
+            parameter.requires_grad_(requires_grad)
 
 
 def parameters_of(update: Phase, model: nn.Module) -> set[nn.Parameter]:
