@@ -62,7 +62,7 @@ def test_the_loss_metrics_and_probes_all_run_under_autocast(tmp_path):
     [
         (
             {"loss": lambda model, batch, device: 0},
-            r"`loss` takes \(model, batch, device\).*\(model, batch\), and `keys`",
+            r"`loss` takes \(model, batch, device\).*\(model, batch\), and whichever of \(keys, step,",
         ),
         ({"loss": lambda batch: 0}, r"`loss` takes \(batch\)"),
         ({"augment": lambda batch, *, strength: batch}, "`augment` takes .* 'strength'"),

@@ -20,17 +20,24 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
         self._received_at = 0.0
+        self._count = 0
 
     def listen(self) -> None:
         handle_stop_signals(self._handle)
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
+        self._count += 1
         if self.signal is None:
             self.signal = number
             self._received_at = time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
-            # One that comes sooner is the same Ctrl-C, passed on by the launcher.
+        elif number == signal.SIGINT and not self._may_be_passed_on():
             raise KeyboardInterrupt
+
+    def _may_be_passed_on(self) -> bool:
+        """One Ctrl-C may arrive twice: from the terminal, and from the launcher. A busy machine delays the second."""
+        seconds = time.monotonic() - self._received_at
+        expects_copy = "ANYRANK_LAUNCHER" in os.environ and self._count == 2
+        return seconds < (5 if expects_copy else 1)
 
 
 def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:

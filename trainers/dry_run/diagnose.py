@@ -22,7 +22,7 @@ RANDOM_FUNCTIONS = ("rand", "normal", "bernoulli", "uniform")
 def unkeyed_randomness(location: SourceLocation | None) -> Finding:
     problem = "This random draw cannot be keyed by sample, so the run depends on the number of processes."
     is_shuffle = location is not None and ("perm" in location.source or "shuffle" in location.source)
-    fix = MIX_IN_AUGMENT if is_shuffle else USE_KEYS
+    fix = f"{MIX_IN_AUGMENT} For other noise: {USE_KEYS}" if is_shuffle else USE_KEYS
     return Finding("randomness", location, problem, fix)
 
 

@@ -13,6 +13,7 @@ from toys import TOY, during_step, rank, small, toy, toy_loss
 
 from anyrank.trainers.batching.sampler import GlobalBatchSampler
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
+from anyrank.trainers.distributed.signals import StopRequest
 
 SAVING = [*TOY, "--epochs", 2, "--checkpoint-every", 2]
 ENDLESS = ["--epochs", 10**6]
@@ -52,6 +53,16 @@ def test_a_second_ctrl_c_does_not_wait_for_a_step_that_hangs(tmp_path):
     time.sleep(1.5)
     assert "Interrupted" in job.send(signal.SIGINT).wait(130, PROMPTLY).output
     assert_resumes(tmp_path, 2)
+
+
+def test_the_launchers_late_copy_of_a_ctrl_c_is_not_a_second_one(monkeypatch):
+    monkeypatch.setenv("ANYRANK_LAUNCHER", "1")
+    request = StopRequest()
+    request._handle(signal.SIGINT, None)
+    request._received_at -= 2
+    request._handle(signal.SIGINT, None)
+    with pytest.raises(KeyboardInterrupt):
+        request._handle(signal.SIGINT, None)
 
 
 def lose_the_reader_and_interrupt():
