@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pytest
 import snntorch
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,11 @@ SMALL_DATA = {}  # each model's folder, once conftest.py has written it
 def small(model):
     flags = ["--model", model, "--data", SMALL_DATA[model], *SMALL_ZOO[model].split(), "--batch-size", 4]
     return [str(flag) for flag in (*flags, "--log-every", 1)]
+
+
+def zoo_with_quick(*quick):
+    """The zoo's names as parameters of a test. All but those in `quick` are left to the slow suite."""
+    return [pytest.param(model, marks=[] if model in quick else pytest.mark.slow) for model in SMALL_ZOO]
 
 
 TOY = ["--model", "toy", "--batch-size", 4, "--log-every", 1]

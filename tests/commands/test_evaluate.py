@@ -7,11 +7,11 @@ import pytest
 from files import save
 from jobs import summary
 from PIL import Image
-from toys import SMALL_DATA, SMALL_ZOO
+from toys import SMALL_DATA, zoo_with_quick
 from using_runs import anyrank_, scores_in, table
 
 
-@pytest.mark.parametrize("model", SMALL_ZOO)
+@pytest.mark.parametrize("model", zoo_with_quick("uvae", "hebbian"))
 def test_eval_repeats_the_runs_test_scores_on_any_number_of_processes(model, run, tmp_path):
     for count in (1, 3) if model in ("uvae", "barlow") else (2,):
         output = anyrank_("eval", run(model), "--cases", tmp_path / "cases.csv", processes=count)

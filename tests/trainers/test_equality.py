@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from jobs import ACCELERATE, ROOT, command, free_port, largest_gap, rows, summary, train, weights
-from toys import SMALL_ZOO, TOY, small, toy, toy_loss, with_noisy_data
+from toys import SMALL_ZOO, TOY, small, toy, toy_loss, with_noisy_data, zoo_with_quick
 
 from anyrank.trainers import rand
 
@@ -35,7 +35,7 @@ def assert_same_run(out, reference):
         assert {name: row[name] for name in scores} == pytest.approx(scores, abs=1e-9, rel=0)
 
 
-@pytest.mark.parametrize("processes", [2, 3])
+@pytest.mark.parametrize("processes", [pytest.param(2, marks=SLOW), 3])
 @pytest.mark.parametrize("model", SMALL_ZOO)
 def test_zoo_is_the_same_on_several_processes(model, processes, alone, tmp_path):
     job = train(tmp_path, *small(model), *EXACT, processes=processes)
@@ -57,7 +57,7 @@ def test_the_compared_runs_learn_in_every_layer_and_feel_their_augmentation(mode
     assert largest_gap(early, weights(alone(model, "--max-steps", 1, *plain))) > 1e-4
 
 
-@pytest.mark.parametrize("model", ["snn", "hebbian", *(pytest.param(m, marks=SLOW) for m in ("uvae", "barlow"))])
+@pytest.mark.parametrize("model", zoo_with_quick("hebbian"))
 def test_accumulation_with_padding_samples_and_forked_workers(model, alone, tmp_path):
     flags = ["--accumulate", 2]
     train(tmp_path, *small(model), *EXACT, *flags, "--workers", 1, processes=3)
@@ -77,7 +77,7 @@ def test_workers_change_nothing(model, processes, flags, alone, tmp_path):
     assert_same_run(tmp_path, alone(model))
 
 
-@pytest.mark.parametrize("model", ["hebbian", *(pytest.param(m, marks=SLOW) for m in ("uvae", "snn", "barlow"))])
+@pytest.mark.parametrize("model", zoo_with_quick("hebbian"))
 def test_two_launchers_join_as_two_machines(model, alone, tmp_path):
     launch = [*ACCELERATE, "--config_file", ROOT / "accelerate_configs/multi_node.yaml"]
     launch += ["--main_process_port", free_port()]

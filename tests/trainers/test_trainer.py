@@ -10,7 +10,7 @@ from jobs import largest_gap, rows, start_training, summary, train, weights
 from safetensors import safe_open
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from toys import SMALL_ZOO, TOY, small, toy, toy_loss, toy_recipe
+from toys import SMALL_ZOO, TOY, small, toy, toy_loss, toy_recipe, zoo_with_quick
 
 from anyrank.arguments import parse_training
 from anyrank.recipes import build_recipe
@@ -124,7 +124,7 @@ def test_the_run_folder_is_complete_and_its_config_repeats_the_run(tmp_path):
     assert largest_gap(weights(first), weights(second)) == 0
 
 
-@pytest.mark.parametrize("model", SMALL_ZOO)
+@pytest.mark.parametrize("model", zoo_with_quick("uvae"))
 def test_bf16_runs_in_lower_precision_but_keeps_fp32_weights(model, tmp_path):
     for precision in ("fp32", "bf16"):
         flags = [*small(model), "--max-steps", 11, "--precision", precision]

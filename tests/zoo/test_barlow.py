@@ -65,7 +65,7 @@ def after_a_plain_step(loss):
     return {name: parameter.detach() - parameter.grad for name, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize("processes", [1, 2, 3])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 def test_gradients_equal_the_whole_batchs_however_it_is_cut(processes, tmp_path):
     spawn(take_one_step, tmp_path, [options_for(loss) for loss in PLAIN], processes=processes).wait()
     for loss in PLAIN:

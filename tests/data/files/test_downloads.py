@@ -91,8 +91,8 @@ def serve_nmnist(server, _scratch):
     ("model", "name", "source", "serve"),
     [
         ("hebbian", "mnist", "MNIST", serve_idx),
-        ("hebbian", "fashion-mnist", "FashionMNIST", serve_idx),
-        ("hebbian", "cifar10", "CIFAR10", serve_cifar),
+        pytest.param("hebbian", "fashion-mnist", "FashionMNIST", serve_idx, marks=pytest.mark.slow),
+        pytest.param("hebbian", "cifar10", "CIFAR10", serve_cifar, marks=pytest.mark.slow),
         ("snn", "nmnist", "NMNIST", serve_nmnist),
     ],
 )

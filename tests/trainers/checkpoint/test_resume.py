@@ -15,7 +15,7 @@ from files import image_folders, noise, save
 from jobs import ROOT, largest_gap, rows, start_training, summary, train, weights
 from torch import nn
 from torch.utils.data import TensorDataset
-from toys import SMALL_ZOO, TOY, during_step, small, toy
+from toys import TOY, during_step, small, toy, zoo_with_quick
 
 from anyrank.trainers.checkpoint import serialization
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
@@ -66,7 +66,7 @@ def resume(out, model, processes, expected_step):
 
 
 # Killed in step 11, the Hebbian net goes back before its phase change; stopped in it, it resumes after.
-@pytest.mark.parametrize("model", SMALL_ZOO)
+@pytest.mark.parametrize("model", zoo_with_quick("hebbian", "barlow"))
 @pytest.mark.parametrize(
     ("processes", "number"),
     [
@@ -83,7 +83,7 @@ def test_resuming_on_as_many_processes_is_exact(model, processes, number, uninte
     assert_same_run(tmp_path, uninterrupted(model, processes))
 
 
-@pytest.mark.parametrize("model", SMALL_ZOO)
+@pytest.mark.parametrize("model", zoo_with_quick("uvae", "snn"))
 def test_resuming_on_other_numbers_of_processes(model, uninterrupted, tmp_path):
     interrupt(tmp_path, model, signal.SIGKILL, 6, 2, *FP64)
     interrupt(tmp_path, model, signal.SIGTERM, 8, 1, *FP64, "--resume")

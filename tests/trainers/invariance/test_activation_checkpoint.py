@@ -61,10 +61,12 @@ def train_both_ways(root, zoo):
             anyrank.train(**options.model_dump() | EXACT | changes)
 
 
-@pytest.mark.parametrize("processes", [pytest.param(1, marks=pytest.mark.slow), 2])
-def test_changes_no_weight_and_no_statistic(processes, tmp_path):
-    spawn(train_both_ways, tmp_path, [parse_training(small(model)) for model in SMALL_ZOO], processes=processes).wait()
-    for name in [*(recipe.__name__ for recipe in OWN), *SMALL_ZOO]:
+@pytest.mark.parametrize(
+    ("processes", "zoo"), [(2, []), *(pytest.param(count, SMALL_ZOO, marks=pytest.mark.slow) for count in (1, 2))]
+)
+def test_changes_no_weight_and_no_statistic(processes, zoo, tmp_path):
+    spawn(train_both_ways, tmp_path, [parse_training(small(model)) for model in zoo], processes=processes).wait()
+    for name in [*(recipe.__name__ for recipe in OWN), *zoo]:
         plain, recomputed = (anyrank.load(tmp_path / f"{name}-{recompute}") for recompute in (False, True))
         assert recomputed.summary["processes"] == processes
         assert largest_gap(plain.weights, recomputed.weights) == 0, name
