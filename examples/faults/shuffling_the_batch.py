@@ -1,25 +1,22 @@
-"""Mixup by a permutation of the samples of one process."""
+"""Mixup in the loss, which sees only the samples of one process. `augment` gets the whole global batch."""
 
 import torch
-from toy import classifier
-
-import anyrank
+from toy import classifier, cross_entropy
 
 
-def mix_with_others(batch):
+def mix(batch):
     images, labels = batch
     partners = torch.randperm(len(images))  # fault: randomness
     return images.lerp(images[partners], 0.2), labels
 
 
-def mix_with_mirror(batch, keys):
-    images, labels = batch
-    return images.lerp(images.flip(-1), 0.2 * anyrank.rand(keys, (1, 1, 1))), labels
+def loss_that_mixes(model, batch):
+    return cross_entropy(model, mix(batch))
 
 
 def broken():
-    return classifier(augment=mix_with_others)
+    return classifier(loss=loss_that_mixes)
 
 
 def mended():
-    return classifier(augment=mix_with_mirror)
+    return classifier(augment=mix)

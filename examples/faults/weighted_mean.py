@@ -3,6 +3,8 @@
 import torch.nn.functional as F
 from toy import classifier
 
+import anyrank
+
 
 def weighted_mean(model, batch):
     logits = model(batch[0])
@@ -11,7 +13,9 @@ def weighted_mean(model, batch):
 
 def weighted(model, batch):
     logits = model(batch[0])
-    return F.cross_entropy(logits, batch[1], logits.new_tensor([1, 2, 9]), reduction="none")
+    weight = logits.new_tensor([1, 2, 9])
+    losses = F.cross_entropy(logits, batch[1], weight, reduction="none")
+    return anyrank.Mean(losses.sum(), weight[batch[1]].sum())
 
 
 def broken():
