@@ -29,7 +29,7 @@ def build_recipe(options: Options, source: RecipeSource = None, facts: dict[str,
     """`facts` describe the data that the model was trained on, such as its classes. Other data must then fit them."""
     # These load torch, which --help does without.
     from .custom.adapter import adapt_recipe
-    from .custom.data_loaders import unsharded_distributed_samplers
+    from .custom.data_loaders import seeded_hugging_face_streams, unsharded_distributed_samplers
     from .custom.factory import as_factory
     from .custom.loading import find_source
 
@@ -38,7 +38,7 @@ def build_recipe(options: Options, source: RecipeSource = None, facts: dict[str,
             model = ZOO[options.model].load()
             return model.recipe(options, model.load_data(options, facts or {}))
         assert isinstance(options, CustomOptions)
-        with unsharded_distributed_samplers():
+        with unsharded_distributed_samplers(), seeded_hugging_face_streams(options.seed):
             recipe = as_factory(source or find_source(options.model)).build(options)
         return adapt_recipe(recipe, options)
 

@@ -2,10 +2,12 @@
 
 import inspect
 import re
+import runpy
+import shlex
 import textwrap
 
 import pytest
-from jobs import ROOT
+from jobs import ANYRANK, ROOT, command, spawn
 
 from anyrank.trainers.steps import BackpropStep
 
@@ -47,3 +49,37 @@ def test_links_lead_to_files_and_headings_that_exist(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def save_code_of(page_name, folder):
+    """Write a page's Python code to the file that the page names, and return that file and the page's commands."""
+    text = (ROOT / "docs" / page_name).read_text()
+    file = folder / re.search(r"of this page\sas `(\w+\.py)`", text)[1]
+    file.write_text("\n\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
+    for library in re.findall(r"(?m)^(?:import|from) (\w+)", file.read_text()):
+        pytest.importorskip(library)
+    commands = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
+    return file, [shlex.split(line) for line in commands.splitlines()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page_name", ["losses.md", "gans.md", "data-loading.md", "callbacks.md", "validation.md", "porting.md"]
+)
+def test_the_commands_of_a_page_run_on_its_code_without_a_warning(page_name, tmp_path):
+    _, commands = save_code_of(page_name, tmp_path)
+    assert commands
+    for program, *words in commands:
+        assert program == "anyrank"
+        assert "anyrank: warning" not in command(*ANYRANK, *words, cwd=tmp_path).wait().output
+
+
+def call_in_file(file, name):
+    runpy.run_path(str(file))[name]()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["train_with_a_loop", "train_with_lightning", "train_with_the_trainer"])
+def test_the_programs_that_the_porting_page_starts_from_run(name, tmp_path):
+    file, _ = save_code_of("porting.md", tmp_path)
+    spawn(call_in_file, file, name, cwd=tmp_path).wait()

@@ -26,7 +26,7 @@ from .distributed.failures import join_deadline
 from .distributed.process_state import keep_freed_memory, preserve_process_state
 from .distributed.watchdog import Watchdog
 from .dry_run.checks import dry_run
-from .dry_run.mixing import note_mixing
+from .dry_run.mixing import note_mixing, require_usable_mixing
 from .dry_run.runner import DryRunner, counters_to_try, initialize_lazy_modules, runs_without_error
 from .errors import RecipeWarning, warn
 from .evaluation import Evaluator
@@ -143,7 +143,7 @@ def _make_trainer(
     recipe, options, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup)
     frozen_base = frozen_base_checksums(recipe.model)
     description = describe_run(recipe, options)
-    require_same_run(distributed.all_gather_object(description), options)
+    require_same_run(description, recipe, options, distributed)
 
     # Only the main rank touches the folder, since other machines may not see it. It broadcasts what it reads.
     folder = cleanup.enter_context(RunFolder(options)) if distributed.is_main else None
@@ -228,6 +228,8 @@ def _prepare_recipe(
         has_means = loss_mentions_mean(recipe)
         if options.rehearse:
             recipe = note_mixing(make_runner())
+            if not trained:
+                require_usable_mixing(make_runner(), options)
             runner = make_runner()
             findings = dry_run(runner)
             has_means = has_means or runner.has_seen_means

@@ -34,7 +34,7 @@ from .metrics.logger import MetricsLogger, StepTotals
 from .metrics.non_finite import non_finite_error, non_finite_parameters
 from .optim import PhaseLength, PhaseSchedules, preserve_learning_rates
 from .options import Options
-from .recipe import Phase, Pictures, Recipe, all_phases, single_updates
+from .recipe import Phase, Pictures, Recipe, all_phases, single_updates, term_name
 from .step_variants.choose import make_train_step
 
 
@@ -62,6 +62,12 @@ class Trainer:
 
         self.model = recipe.model
         self.phases = all_phases(recipe)
+        if options.patience and recipe.monitor == "loss" and all(phase.updates for phase in self.phases):
+            example = term_name(single_updates(self.phases[-1])[-1], "loss")
+            raise UsageError(
+                '--patience watches the score "loss", which a recipe with `updates` does not have. '
+                f'Name another in the recipe, such as monitor="{example}".'
+            )
         self.steps_per_epoch = count_steps_per_epoch(recipe, options)
         self.total_steps = count_total_steps(recipe, options)
         if progress.phase_start is None:

@@ -13,11 +13,14 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
-from anyrank.trainers.findings import SourceLocation, is_user_frame, user_location
+from anyrank.trainers.batching.stream import Stream
+from anyrank.trainers.batching.user_sampler import UserSampler
+from anyrank.trainers.findings import SourceLocation, is_user_frame, recipe_frames, user_location
 
 from .faults import Faults
 
 ANSWERS = {"is_initialized": True, "get_world_size": 2, "get_rank": 0}
+READING_IN_ORDER = (Stream._seeded_samples.__code__, UserSampler._draw.__code__)
 
 
 class PretendGroup:
@@ -64,6 +67,8 @@ class PretendGroup:
             if not (self._is_watching and is_user_frame(sys._getframe(1))):
                 return real(*args, **kwargs)
             self._questions.setdefault(name, user_location())
+            if name == "get_world_size" and any(frame.f_code in READING_IN_ORDER for frame in recipe_frames()):
+                self.faults.sharded_by_rank(user_location())
             return ANSWERS[name]
 
         return answer

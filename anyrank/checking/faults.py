@@ -109,6 +109,10 @@ class Faults:
         )
         self.add(Finding("unregistered", location, problem, "Use nn.ModuleList, nn.ModuleDict or nn.ParameterList."))
 
+    def sharded_by_rank(self, location: SourceLocation | None) -> None:
+        problem = "A stream or sampler asks for the number of processes. If it splits by rank, training refuses it."
+        self.add(Finding("sharding", location, problem, "Yield all samples on every rank. The loop shares them out."))
+
     def needs_cpu(self, location: SourceLocation | None, error: str) -> None:
         self.add(Finding("needs the CPU", location, f'On a GPU this fails with "{error}".', "Call .cpu() on it first."))
 

@@ -18,7 +18,7 @@ from anyrank.trainers import CoupledLoss, Options, Recipe, RecipeWarning, RunErr
 from anyrank.trainers.batching.loaders import count_total_steps, with_loader_defaults
 from anyrank.trainers.batching.rng import seeded_for_building
 from anyrank.trainers.dry_run.checks import run_checks
-from anyrank.trainers.dry_run.mixing import note_mixing
+from anyrank.trainers.dry_run.mixing import note_mixing, require_usable_mixing
 from anyrank.trainers.dry_run.runner import (
     FIRST_HALF,
     DryRunner,
@@ -97,6 +97,7 @@ def _check_in_fp32(recipe: Recipe, options: Options, gpu: PretendGPU) -> None:
     attributes_on_cpu = inspect_attributes(recipe.model, gpu.faults)
     recipe = note_mixing(_make_runner(recipe, options, OWN_GPU, torch.float32))
     runner = _make_runner(recipe, options, OWN_GPU, torch.float32)
+    require_usable_mixing(runner, with_loader_defaults(options, recipe))
     _run_whole_batch_functions(runner)
     for phase in all_phases(recipe):
         for update in single_updates(phase):

@@ -208,9 +208,12 @@ def _require_known_parameters(function: Function, role: str) -> None:
         also = f", and whichever of ({', '.join(optional)}) it names" if optional else ""
         location = definition_location(function)
         where = f"{location}: " if location else ""
+        fix = "Give any other parameter a default, or bind it with functools.partial."
+        if role == "augment":
+            fix += " For a function of inputs and targets, write augment=lambda batch: mixup(*batch)."
         raise UsageError(
             f"{where}`{role}` takes ({', '.join(parameters)}), which anyrank cannot fill: {error}. It is given "
-            f"({', '.join(positional)}){also}. Give any other parameter a default, or bind it with functools.partial."
+            f"({', '.join(positional)}){also}. {fix}"
         ) from None
 
 

@@ -1,14 +1,19 @@
 """What anyrank takes from a recipe's DataLoader: its dataset, its sampler, its batch size and `drop_last`."""
 
+import functools
+import itertools
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 from torch.utils import data
 
 from anyrank.trainers import Options, RecipeWarning, UsageError
+from anyrank.trainers.batching.rng import make_key
 from anyrank.trainers.batching.user_sampler import UserSampler
 from anyrank.trainers.recipe import Batching
 
@@ -27,6 +32,22 @@ def unsharded_distributed_samplers() -> Iterator[None]:
         initialize(sampler, dataset, 1, 0, *args, **kwargs)
 
     with patch.object(data.DistributedSampler, "__init__", for_one_rank):
+        yield
+
+
+@contextmanager
+def seeded_hugging_face_streams(run_seed: int) -> Iterator[None]:
+    """Without a seed, a Hugging Face stream's `shuffle` takes one from the system. Give it one from the run's."""
+    default_rng = np.random.default_rng
+    numbers = itertools.count()
+
+    @functools.wraps(default_rng)
+    def seeded_rng(seed: Any = None) -> np.random.Generator:
+        if seed is None and sys._getframe(1).f_globals.get("__name__") == "datasets.iterable_dataset":
+            seed = make_key(run_seed, "shuffle", next(numbers)) % 2**63
+        return default_rng(seed)
+
+    with patch.object(np.random, "default_rng", seeded_rng):
         yield
 
 

@@ -14,7 +14,10 @@ from torch.utils.data import TensorDataset
 from ..batching.dataset_state import own_generators, preserve_own_generators
 from ..batching.loader import SAME_ON_ALL_RANKS, MicroBatchDataset
 from ..batching.sampler import MicroBatchSpec, evenly_spaced
-from ..batching.stream import Stream, indexable, length_of
+from ..batching.sharding import sharding_location, streams_of
+from ..batching.stream import indexable, length_of
+from ..batching.stream_loader import rough_checksum
+from ..distributed.context import DistributedContext
 from ..errors import UsageError, warn
 from ..options import Options, Tag, flag
 from ..recipe import Phase, Recipe, all_phases
@@ -38,7 +41,6 @@ def describe_run(recipe: Recipe, options: Options) -> RunDescription:
         "data": _describe_data(recipe),
         "phases": [_describe_phase(phase) for phase in all_phases(recipe)],
         "sampler": sampler.order(0).checksum if sampler else None,
-        "is_stream": isinstance(recipe.train, Stream),
     }
 
 
@@ -85,19 +87,33 @@ def _require_nothing_to_lose(folder: RunFolder, damaged: Mapping[Path, str]) -> 
     )
 
 
-def require_same_run(descriptions: list[RunDescription], options: Options) -> None:
-    """Each machine reads its own copy of the options and the data, and those copies must match."""
+def require_same_run(
+    description: RunDescription, recipe: Recipe, options: Options, distributed: DistributedContext
+) -> None:
+    """Each rank builds its own copy of the options and the data, and those copies must match."""
+    # A fingerprint leaves text out, since a file's name may change on resuming. Between the ranks, text counts too.
+    heads = [rough_checksum(stream.examples.samples) for stream in streams_of(recipe)]
+    gathered = distributed.all_gather_object((description, heads))
+
     # The default of a recipe function's parameter may differ for good reason, as a temporary folder does.
     compared = type(options).model_fields.keys() | options.model_fields_set
-    main = descriptions[0]
-    for rank, other in enumerate(descriptions):
-        differences = [text for name, text in _changed_options(main, other).items() if name in compared]
-        differences += _changed_samples(main, other)
-        if differences:
-            fix = "Give every machine the same options and data."
-            if main["is_stream"] or main["sampler"]:
-                fix += f" {SAME_ON_ALL_RANKS}"
-            raise UsageError(f"Between rank 0 and rank {rank}, {'; '.join(differences)}. {fix}")
+    main, main_heads = gathered[0]
+    for rank, (other, other_heads) in enumerate(gathered):
+        changed_options = [text for name, text in _changed_options(main, other).items() if name in compared]
+        differences = changed_options + _changed_samples(main, other)
+        if not differences and other_heads != main_heads:
+            differences.append("the first samples of a stream changed")
+        if not differences:
+            continue
+
+        message = f"Between rank 0 and rank {rank}, {'; '.join(differences)}."
+        message += " Give every machine the same options and data."
+        location = None if changed_options else sharding_location(recipe)
+        if heads or main["sampler"] or location:
+            message += f" {SAME_ON_ALL_RANKS}"
+        if location:
+            message += f"\nThe split may begin at {location}: {location.source}"
+        raise UsageError(message)
 
 
 def held_out_changes(stored_data: Mapping[str, Any], recipe: Recipe) -> list[str]:

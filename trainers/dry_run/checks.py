@@ -4,7 +4,11 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import product
 
+import torch
+
 from ..batching.dataset_state import own_generators
+from ..batching.nested import tensors_in
+from ..batching.rng import fork_global_rngs, seed_global_rngs
 from ..checkpoint.python_state import fingerprint
 from ..errors import RunError, UsageError
 from ..findings import Finding, error_location
@@ -14,11 +18,12 @@ from ..recipe import term_name
 from . import diagnose
 from .runner import DryRunner, RecipeCall, recipe_calls
 from .snapshot import Attribute, Snapshot
-from .tracing import BranchCoverage, TensorTrace
+from .tracing import BranchCoverage, TensorTrace, comparable_host_rng_state
 
 # A recipe that makes random choices is run with several seeds, to reach the code behind each choice.
 MAX_SEEDS_TRIED = 24
 MAX_SEEDS_CHECKED = 8
+MAX_SEEDS_FOR_COLLATE = 48
 
 
 def dry_run(runner: DryRunner) -> list[Finding]:
@@ -30,9 +35,8 @@ def dry_run(runner: DryRunner) -> list[Finding]:
         raise
     except Exception as error:  # Training will either fail in the same way and say more, or be fine.
         problem = f"The dry run on a few samples failed with {type(error).__name__}: {error}."
-        findings.append(
-            Finding("crash", error_location(error), problem, "The run may depend on the number of processes.")
-        )
+        fix = diagnose.module_left_behind(runner) or "The run may depend on the number of processes."
+        findings.append(Finding("crash", error_location(error), problem, fix))
     return findings
 
 
@@ -92,6 +96,11 @@ def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[s
         yield diagnose.unrepeatable_data(call, used_generators)
         return
 
+    # Does the collate function draw random numbers? It may use them only now and then.
+    has_random_collate = _has_random_collate(runner, call)
+    if has_random_collate:
+        yield diagnose.faulty_collate(runner)
+
     # Does the same batch give the same result twice?
     whole = runner.run(call, runner.whole, backward=True)
     state_after_whole = Snapshot(runner.model)
@@ -110,7 +119,8 @@ def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[s
     if confirmed_sums is not None:
         different_sums = [name for name in different_sums if name in confirmed_sums]
     depends_on_data = set(state_after_whole.changed())
-    if different_sums and not runner.rng_mode.unkeyed_ops and not _explained_by_repeats(runner, call):
+    is_coupled = different_sums and not runner.rng_mode.unkeyed_ops and not _explained_by_repeats(runner, call)
+    if is_coupled and not has_random_collate:
         yield diagnose.coupling(runner, call, different_sums[0])
 
     # Does the forward pass leave state behind that would differ between the ranks?
@@ -127,7 +137,28 @@ def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[s
     try:
         runner.run(call, (0,))
     except Exception as error:
-        yield diagnose.single_sample_error(error)
+        yield diagnose.single_sample_error(runner, error)
+
+
+def _has_random_collate(runner: DryRunner, call: RecipeCall) -> bool:
+    """Whether another seed makes another batch of the same samples."""
+    collate = runner.recipe.collate
+    if collate is None:
+        return False
+    batches = []
+    with fork_global_rngs():
+        for seed in range(MAX_SEEDS_FOR_COLLATE):
+            samples = runner.samples(call, runner.whole)
+            seed_global_rngs(seed)
+            state = _global_rng_state()
+            batches.append(fingerprint(tensors_in(collate(samples))))
+            if _global_rng_state() == state or batches[-1] != batches[0]:
+                break
+    return batches[-1] != batches[0]
+
+
+def _global_rng_state() -> tuple[object, ...]:
+    return fingerprint(torch.default_generator), comparable_host_rng_state()
 
 
 def _changed_by_splitting(runner: DryRunner, call: RecipeCall, whole: Sums) -> list[str]:

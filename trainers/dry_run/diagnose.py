@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import Subset
 
 from ..findings import Finding, SourceLocation, attribute_location, definition_location, error_location
-from ..introspection import is_user_class
+from ..introspection import ModuleScope, is_user_class, scopes_under
 from ..invariance.random_ops import DROPOUT_FUNCTIONS, USE_KEYS
+from ..recipe import all_phases, learning_functions
 from .runner import DryRunner, RecipeCall
 from .snapshot import Attribute
 from .tracing import BranchCoverage, TensorTrace, comparable_host_rng_state
@@ -16,6 +18,7 @@ from .tracing import BranchCoverage, TensorTrace, comparable_host_rng_state
 RETURN_PER_SAMPLE = "Return one value for each sample, as reduction='none' does."
 USE_MEAN = "To divide by a count, such as that of tokens or of masked pixels, return anyrank.Mean(total, count)."
 MIX_IN_AUGMENT = "Mixup and CutMix get the global batch in `augment`, as in augment=lambda batch: mixup(*batch)."
+PUT_INTO_MODEL = "Make it a part of the model, with requires_grad_(False) if it should not learn."
 RANDOM_FUNCTIONS = ("rand", "normal", "bernoulli", "uniform")
 
 
@@ -64,9 +67,42 @@ def weighted_mean(location: SourceLocation) -> Finding:
     return Finding("coupling", location, problem, fix)
 
 
-def single_sample_error(error: Exception) -> Finding:
+def faulty_collate(runner: DryRunner) -> Finding:
+    problem = (
+        "The collate draws random numbers or mixes samples, so batches change with the number of processes. "
+        "It also runs on any validation and test data."
+    )
+    fix = f"Do that in the dataset or `augment`. {MIX_IN_AUGMENT}"
+    return Finding("coupling", definition_location(runner.recipe.collate), problem, fix)
+
+
+def module_left_behind(runner: DryRunner) -> str | None:
+    """If a loss reaches a module outside the model that has another dtype or device, say what to do."""
+    for path, module in _modules_outside_model(runner).items():
+        for parameter in module.parameters(recurse=False):
+            if parameter.dtype != runner.dtype or parameter.device.type != runner.device.type:
+                return f"{path} lies outside the model, so it is neither moved nor cast. {PUT_INTO_MODEL}"
+    return None
+
+
+def _batch_norm_outside_model(runner: DryRunner) -> str | None:
+    for path, module in _modules_outside_model(runner).items():
+        if isinstance(module, _BatchNorm) and module.training:
+            return f"The BatchNorm layer {path} lies outside the model, so it is not synchronized. {PUT_INTO_MODEL}"
+    return None
+
+
+def _modules_outside_model(runner: DryRunner) -> dict[str, nn.Module]:
+    """Return those that the losses reach through a closure or a global, such as a teacher, by their path."""
+    losses = [function for phase in all_phases(runner.recipe) for function in learning_functions(phase)]
+    inside = set(runner.model.modules())
+    scopes = scopes_under({"loss": losses}, runner.recipe)
+    return {each.path: each.module for each in scopes if isinstance(each, ModuleScope) and each.module not in inside}
+
+
+def single_sample_error(runner: DryRunner, error: Exception) -> Finding:
     problem = f"A process that gets a single sample fails here with {type(error).__name__}: {error}."
-    fix = "Give squeeze() its axis, and assume nothing about the size of a batch."
+    fix = _batch_norm_outside_model(runner) or "Give squeeze() its axis, and assume nothing about the size of a batch."
     return Finding("batch size", error_location(error), problem, fix)
 
 
@@ -115,11 +151,7 @@ def coupling(runner: DryRunner, call: RecipeCall, name: str) -> Finding:
             key: torch.cat([first[key], second[key]]) for key in whole if whole[key].shape[:1] == (len(runner.whole),)
         }
         if runner.differences(joined, whole):
-            problem = (
-                "The collate draws random numbers or mixes samples, so batches change with the number of processes."
-            )
-            fix = f"Do that in the dataset or `augment`. {MIX_IN_AUGMENT}"
-            return Finding("coupling", definition_location(runner.recipe.collate), problem, fix)
+            return faulty_collate(runner)
 
     # It may be NumPy or `random`, if a larger batch draws more numbers from them.
     coverage = BranchCoverage()
@@ -144,7 +176,7 @@ def coupling(runner: DryRunner, call: RecipeCall, name: str) -> Finding:
         fix = "Return sums, and divide or normalize them in the rule's `change`."
     else:
         problem = "A sample's result depends on the rest of its batch here"
-        fix = (
+        fix = _batch_norm_outside_model(runner) or (
             f"{RETURN_PER_SAMPLE} {USE_MEAN} Compare samples only in the `combine` of an anyrank.CoupledLoss. "
             f"{MIX_IN_AUGMENT}"
         )

@@ -1,7 +1,9 @@
-"""Finding out whether a recipe's `augment` mixes samples, as mixup and CutMix do."""
+"""Finding out whether a recipe's `augment` mixes samples, as mixup and CutMix do, and whether that will work."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import torch
@@ -9,10 +11,15 @@ from torch import Tensor
 
 from ..batching.dataset_state import preserve_own_generators
 from ..batching.rng import fork_global_rngs
+from ..batching.sampler import batch_bounds
+from ..batching.stream import length_of
+from ..errors import UsageError
+from ..findings import error_location
 from ..guards.rollback import Rollback
 from ..invariance.global_augment import Column, columns_of, has_rows
-from ..recipe import Recipe
-from .runner import DryRunner, recipe_calls
+from ..options import Options
+from ..recipe import Recipe, RecipeFunction
+from .runner import DryRunner, RecipeCall, recipe_calls
 
 SEEDS_TRIED = 48  # Mixing often happens only with some probability.
 SAMPLES = (0, 1, 2, 3)
@@ -36,6 +43,86 @@ def note_mixing(runner: DryRunner) -> Recipe:
     finally:
         rollback.restore()
     return replace(recipe, _batching=replace(recipe._batching, augment_mixes_samples=mixes))
+
+
+def require_usable_mixing(runner: DryRunner, options: Options) -> None:
+    """Refuse two slips with mixup that would end the run only after its first epoch. This leaves no trace."""
+    recipe = runner.recipe
+    if not recipe._batching.augment_mixes_samples:
+        return
+    rollback = Rollback(recipe)
+    try:
+        with fork_global_rngs(), preserve_own_generators(recipe.train), runner.replacing_batch_norm():
+            _require_odd_batches_to_work(runner, options)
+            for call in recipe_calls(recipe):
+                if call.role == "loss" and not call.training:
+                    with preserve_own_generators(call.dataset):
+                        _require_loss_to_work_unmixed(runner, call)
+    finally:
+        rollback.restore()
+
+
+def _require_odd_batches_to_work(runner: DryRunner, options: Options) -> None:
+    """timm's Mixup takes only batches of an even size."""
+    if not _may_have_odd_batch(runner.recipe, options):
+        return
+    batch = runner.fetch(recipe_calls(runner.recipe)[0], MORE_SAMPLES[:5])
+    error = _error_of(partial(runner.augment, batch, 0))
+    if error:
+        _refuse(
+            error,
+            "`augment` fails on an odd number of samples",
+            "A batch of this run may have one, such as an epoch's last. Pass --drop-last and an even --batch-size.",
+        )
+
+
+def _may_have_odd_batch(recipe: Recipe, options: Options) -> bool:
+    num_samples = length_of(recipe.train)
+    bounds = None
+    if recipe._batching.sampler:
+        indices, bounds = recipe._batching.sampler.order(0)
+        num_samples = len(indices)
+    if num_samples is None:  # Nothing says where this stream ends.
+        return options.batch_size % 2 == 1 or not options.drop_last
+    bounds = bounds or batch_bounds(num_samples, options.batch_size, training=True, drop_last=options.drop_last)
+    return any((stop - start) % 2 for start, stop in bounds)
+
+
+def _require_loss_to_work_unmixed(runner: DryRunner, call: RecipeCall) -> None:
+    """The loss is to blame only if it works on the same samples once they are mixed."""
+
+    def run_loss(samples: Sequence[int], *, is_mixed: bool) -> None:
+        micro_batch = runner.fetch(call, samples)
+        if is_mixed:
+            micro_batch = runner.context.augmented_as_a_whole(micro_batch)
+        offered = {"keys": micro_batch.keys, **runner.context.counters}
+        with torch.set_grad_enabled(call.enables_grad):
+            RecipeFunction(call.function)(runner.model.eval(), micro_batch.data, **offered)
+
+    for samples in (SAMPLES, MORE_SAMPLES):  # With as many samples as classes, broadcasting would hide the fault.
+        error = _error_of(partial(run_loss, samples, is_mixed=False))
+        if error and not _error_of(partial(run_loss, samples, is_mixed=True)):
+            _refuse(
+                error,
+                "The loss fails on a validation batch",
+                "`augment` runs only in training, so the loss must also take batches that are not mixed. Use "
+                "F.cross_entropy, which takes both soft labels and class numbers, or branch on `model.training`.",
+            )
+
+
+def _error_of(function: Callable[[], object]) -> Exception | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            function()
+    except Exception as error:
+        return error
+    return None
+
+
+def _refuse(error: Exception, problem: str, fix: str) -> None:
+    location = error_location(error)
+    message = f"{problem}, with {type(error).__name__}: {error}. {fix}"
+    raise UsageError(f"{location}: {message}" if location else message)
 
 
 def _mixes_samples(runner: DryRunner) -> bool:

@@ -156,14 +156,21 @@ class DryRunner:
                 self.initial_state.restore()
 
     def fetch(self, call: RecipeCall, samples: Sequence[int]) -> MicroBatch:
+        if id(call.dataset) not in self._datasets:
+            self._datasets[id(call.dataset)] = MicroBatchDataset(call.dataset, self.dtype, self.recipe.collate)
+        return self._datasets[id(call.dataset)].fetch(self._spec(call, samples), self.device)
+
+    def samples(self, call: RecipeCall, samples: Sequence[int]) -> list[Any]:
+        """Return those samples as the collate function gets them."""
+        return MicroBatchDataset(call.dataset, torch.float32, list).__getitems__(self._spec(call, samples)).data
+
+    def _spec(self, call: RecipeCall, samples: Sequence[int]) -> MicroBatchSpec:
         if self._indices:
             indices = [self._indices[sample] for sample in samples]
         else:
             stride = len(call.dataset) // len(WHOLE) + 1  # Samples that lie far apart have different labels.
             indices = [sample * stride % len(call.dataset) for sample in samples]
-        if id(call.dataset) not in self._datasets:
-            self._datasets[id(call.dataset)] = MicroBatchDataset(call.dataset, self.dtype, self.recipe.collate)
-        return self._datasets[id(call.dataset)].fetch(MicroBatchSpec.from_indices(indices, self.seed), self.device)
+        return MicroBatchSpec.from_indices(indices, self.seed)
 
     def inputs(self, call: RecipeCall, samples: Sequence[int]) -> Sums:
         """Return the tensors of those samples' batch, by their position in it."""
