@@ -213,7 +213,7 @@ def byol(teacher_in_model: bool = True):
                 old.data = 0.9 * old.data + 0.1 * new.data
 
     model = nn.ModuleList([student, teacher] if teacher_in_model else [student])
-    return Recipe(model=model, train=images(10), val=images(5), loss=loss, callbacks=[FollowStudent()])
+    return Recipe(model=model, train=images(10), val=images(6), loss=loss, callbacks=[FollowStudent()])
 
 
 def test_a_teacher_outside_the_model_is_named_as_the_cause(tmp_path, capsys):
