@@ -71,7 +71,8 @@ def test_the_commands_of_a_page_run_on_its_code_without_a_warning(page_name, tmp
     assert commands
     for program, *words in commands:
         assert program == "anyrank"
-        assert "anyrank: warning" not in command(*ANYRANK, *words, cwd=tmp_path).wait().output
+        job = command(*ANYRANK, *words, cwd=tmp_path).wait(seconds=400)  # `verify` imports the page's libraries often.
+        assert "anyrank: warning" not in job.output
 
 
 def call_in_file(file, name):
