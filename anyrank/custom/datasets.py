@@ -57,10 +57,11 @@ def _warn(text: str) -> None:
 
 
 def _common_collate(loaders: list[data.DataLoader[Any]]) -> Any:
-    collates = {loader.collate_fn for loader in loaders} - {data.default_collate}
-    if len(collates) > 1:
+    """A collate may be a dataclass, like those of transformers, which can be compared but not put into a set."""
+    collates = [loader.collate_fn for loader in loaders if loader.collate_fn is not data.default_collate]
+    if any(collate is not collates[0] and collate != collates[0] for collate in collates):
         raise UsageError("The DataLoaders collate in different ways. Give the recipe one `collate` for all splits.")
-    return collates.pop() if collates else None
+    return collates[0] if collates else None
 
 
 def as_dataset(name: str, value: Any, dtype: torch.dtype, seed: int = 0) -> Any:
