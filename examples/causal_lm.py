@@ -1,7 +1,7 @@
 """Fine-tuning a transformers causal language model on streamed, padded text: all of it, or only a LoRA adapter.
 
-anyrank train --model examples/causal_lm.py --data text/ --epochs 1 --processes 2
-anyrank train --model examples/causal_lm.py --data text/ --epochs 1 --processes 2 --lora
+anyrank train --model examples/causal_lm.py --data text/ --max-length 32 --samples 160 --epochs 1 --processes 2
+anyrank train --model examples/causal_lm.py --data text/ --max-length 32 --samples 160 --epochs 1 --processes 2 --lora
 """
 
 from pathlib import Path
@@ -10,7 +10,7 @@ import torch
 from datasets import load_dataset
 from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 import anyrank
 
@@ -27,17 +27,21 @@ def summarize(model, means):
 
 
 def stream_lines(file, tokenizer, max_length, samples):
+    def tokenize(line):
+        return tokenizer(line["text"], truncation=True, max_length=max_length)
+
     lines = load_dataset("text", data_files=str(file), split="train", streaming=True)
     lines = lines.filter(lambda line: line["text"].strip() != "")
     if samples:
         lines = lines.take(samples)
-    return lines.map(lambda line: tokenizer(line["text"], truncation=True, max_length=max_length), remove_columns="text")
+    return lines.map(tokenize, remove_columns="text")
 
 
 def recipe(
     data: str,
     pretrained: str = "distilbert/distilgpt2",
     lora: bool = False,
+    tiny: bool = False,
     max_length: int = 64,
     samples: int | None = None,
 ):
@@ -46,15 +50,20 @@ def recipe(
     Args:
         pretrained: The model's name on the Hugging Face Hub, or its folder.
         lora: Freeze the model and train a LoRA adapter. Checkpoints then hold only the adapter.
+        tiny: Use a tiny model of the same architecture with random weights, for a quick trial.
         max_length: Cut each line off after so many tokens.
         samples: Read only so many lines of each file.
     """
     tokenizer = AutoTokenizer.from_pretrained(pretrained)
     tokenizer.pad_token = tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(pretrained)
+    if tiny:
+        config = AutoConfig.from_pretrained(pretrained, hidden_size=8, num_hidden_layers=2, num_attention_heads=2)
+        model = AutoModelForCausalLM.from_config(config)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(pretrained)
     if lora:
-        config = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, lora_dropout=0.05, fan_in_fan_out=True)
-        model = get_peft_model(model, config)
+        adapter = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, lora_dropout=0.05, fan_in_fan_out=True)
+        model = get_peft_model(model, adapter)
 
     train = stream_lines(Path(data, "train.txt"), tokenizer, max_length, samples)
     val = stream_lines(Path(data, "val.txt"), tokenizer, max_length, samples)

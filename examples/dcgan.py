@@ -1,6 +1,6 @@
 """A DCGAN on MNIST. Two optimizers take turns, and the report shows digits from the averaged generator.
 
-anyrank train --model examples/dcgan.py --data mnist/ --epochs 2 --ema 0.99 --processes 2
+anyrank train --model examples/dcgan.py --data mnist/ --width 16 --epochs 1 --ema 0.98 --processes 2
 """
 
 import torch
@@ -70,21 +70,21 @@ def pictures(model, batch):
 
 
 def recipe(data: str, width: int = 32, samples: int | None = None):
-    """A DCGAN on MNIST. --data is torchvision's root folder, into which it downloads the set if need be.
+    """A DCGAN on MNIST. --data is torchvision's root folder, which holds MNIST/raw/.
 
     Args:
         width: The number of channels next to the image, in both networks.
         samples: Train on only so many digits.
     """
     transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.5)])
-    digits = datasets.MNIST(data, transform=transform, download=True)
+    digits = datasets.MNIST(data, transform=transform)
     train = Subset(digits, range(len(digits))[:samples])
     return anyrank.Recipe(
         model=DCGAN(width),
         train=DataLoader(train, batch_size=64, shuffle=True),
         updates=[
-            anyrank.Update(name="d", loss=discriminator_loss, parameters=lambda model: model.discriminator.parameters()),
-            anyrank.Update(name="g", loss=generator_loss, parameters=lambda model: model.generator.parameters()),
+            anyrank.Update(name="d", loss=discriminator_loss, parameters=lambda gan: gan.discriminator.parameters()),
+            anyrank.Update(name="g", loss=generator_loss, parameters=lambda gan: gan.generator.parameters()),
         ],
         optimizer=lambda parameters: torch.optim.Adam(parameters, lr=2e-4, betas=(0.5, 0.999)),
         pictures=pictures,

@@ -1,9 +1,10 @@
 """A MONAI 3D U-Net that segments the hippocampus in MRI: Task04 of the Medical Segmentation Decathlon.
 
-anyrank train --model examples/monai_unet.py --data Task04_Hippocampus/ --epochs 30 --processes 2
+anyrank train --model examples/monai_unet.py --data Task04_Hippocampus/ --spacing 2 --epochs 20 --processes 2
 """
 
 from pathlib import Path
+from typing import Literal
 
 import torch
 from monai import transforms
@@ -40,7 +41,7 @@ def pictures(model, batch):
     }
 
 
-def recipe(data: str, width: int = 16, spacing: float = 1.0, samples: int | None = None):
+def recipe(data: str, width: int = 16, spacing: Literal[1, 2, 4] = 1, samples: int | None = None):
     """Segment the hippocampus. --data holds imagesTr/ and labelsTr/, and the last fifth of them is used to validate.
 
     Args:
@@ -55,9 +56,8 @@ def recipe(data: str, width: int = 16, spacing: float = 1.0, samples: int | None
     prepare = [
         transforms.LoadImaged(KEYS, ensure_channel_first=True),
         transforms.NormalizeIntensityd("image"),
-        transforms.ResizeWithPadOrCropd(KEYS, spatial_size=(48, 64, 48)),
         transforms.Spacingd(KEYS, pixdim=spacing, mode=("bilinear", "nearest")),
-        transforms.DivisiblePadd(KEYS, k=4),
+        transforms.ResizeWithPadOrCropd(KEYS, spatial_size=[side // spacing for side in (48, 64, 48)]),
     ]
     augment = [
         transforms.RandFlipd(KEYS, prob=0.5, spatial_axis=0),

@@ -1,6 +1,6 @@
 """Fine-tuning a pretrained timm ResNet-18 on folders of images, with mixup, CutMix and a class-balanced sampler.
 
-anyrank train --model examples/timm_finetune.py --data cifar10/ --size 64 --epochs 3 --processes 2
+anyrank train --model examples/timm_finetune.py --data cifar10/ --size 64 --samples 1600 --epochs 2 --processes 2
 """
 
 from pathlib import Path
@@ -39,7 +39,7 @@ def recipe(data: str, pretrained: str = "resnet18.a1_in1k", size: int = 224, sam
     Args:
         pretrained: timm's name for the model, whose weights come from the Hugging Face Hub.
         size: The side of the images that the model sees, in pixels.
-        samples: Draw only so many images in an epoch, and validate on as many.
+        samples: Draw only so many images in an epoch, and validate on at most as many.
     """
     train = ImageFolder(Path(data, "train"))
     val = ImageFolder(Path(data, "test"))

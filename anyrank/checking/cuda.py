@@ -27,6 +27,8 @@ def pretend_cuda(gpu: PretendGPU) -> Iterator[None]:
             stack.enter_context(patch.object(torch.cuda, f"{prefix}Tensor", _cuda_tensor_type(f"{prefix}Tensor")))
         stack.enter_context(patch("torch.serialization.default_restore_location", _storage_restorer(gpu)))
         stack.enter_context(patch.dict(os.environ, LOCAL_RANK=str(OWN_GPU.index)))
+        # transformers would otherwise look for CUDA kernels on the Hub, which a pretend GPU cannot run.
+        stack.enter_context(patch.dict(os.environ, USE_HUB_KERNELS="NO"))
 
         # CPU tensors ignore CUDA's autocast, but the flag shows where the code turns it off.
         stack.callback(torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda"))

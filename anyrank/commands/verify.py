@@ -30,6 +30,7 @@ from anyrank.trainers.batching.stream import Stream
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
 from anyrank.trainers.distributed.context import uses_gpu
 from anyrank.trainers.distributed.launch import is_launched_rank
+from anyrank.trainers.distributed.process_state import threads_per_process
 
 TOLERANCE = 1e-9  # It is relative to a value's size. `_gaps` says what counts as the size of a small value.
 SMALLEST_GRADIENT = 1e-2  # As a share of the model's largest. A smaller gradient is measured as if it had this size.
@@ -58,6 +59,10 @@ def find_mismatch(options: Options, world_sizes: Sequence[int], source: RecipeSo
         raise UsageError("--processes takes one or more positive numbers, such as 1 2 3.")
 
     options = options.model_copy(update=SHORT_RUN | RECORD_EVERY_STEP)
+    if not options.threads:
+        # A dataset's float32 transforms round differently on another number of threads, so all runs get the same.
+        threads = max(1, threads_per_process() // max(world_sizes))
+        options = options.model_copy(update={"threads": threads})
     if options.val_every:
         options = options.model_copy(update={"val_every": 2})
     if options.steps_per_epoch:
