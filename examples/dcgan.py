@@ -28,12 +28,11 @@ class DCGAN(nn.Module):
             nn.Tanh(),
         )
         self.discriminator = nn.Sequential(
-            nn.Conv2d(1, width, 4, stride=2, padding=1, bias=False),
+            nn.Conv2d(1, width, 4, stride=2, padding=1),
             nn.LeakyReLU(0.2, inplace=True),
-            nn.Conv2d(width, 2 * width, 4, stride=2, padding=1, bias=False),
-            nn.BatchNorm2d(2 * width),
+            nn.Conv2d(width, 2 * width, 4, stride=2, padding=1),
             nn.LeakyReLU(0.2, inplace=True),
-            nn.Conv2d(2 * width, 1, 7, bias=False),
+            nn.Conv2d(2 * width, 1, 7),
             nn.Flatten(),
         )
         self.register_buffer("fixed_noise", torch.randn(32, LATENT_SIZE, 1, 1))
@@ -86,7 +85,7 @@ def recipe(data: str, width: int = 32, samples: int | None = None):
             anyrank.Update(name="d", loss=discriminator_loss, parameters=lambda gan: gan.discriminator.parameters()),
             anyrank.Update(name="g", loss=generator_loss, parameters=lambda gan: gan.generator.parameters()),
         ],
-        optimizer=lambda parameters: torch.optim.Adam(parameters, lr=2e-4, betas=(0.5, 0.999)),
+        optimizer=lambda parameters: torch.optim.Adam(parameters, lr=1e-3, betas=(0.5, 0.999)),
         pictures=pictures,
         monitor=None,  # A GAN's losses do not say how good its pictures are, so the last weights count as the best.
     )

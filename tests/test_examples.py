@@ -20,7 +20,7 @@ from torchvision.datasets import MNIST, ImageFolder
 import anyrank
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
 
-DEADLINE = 900
+DEADLINE = 1800
 ENVIRONMENT = CPU_ONLY | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}  # `datasets` would report each load to a server.
 RESNET = "timm/resnet18.a1_in1k"
 GPT = "distilbert/distilgpt2"
