@@ -1,7 +1,7 @@
 """Fine-tuning a transformers causal language model on streamed, padded text: all of it, or only a LoRA adapter.
 
-anyrank train --model examples/causal_lm.py --data text/ --max-length 32 --samples 160 --epochs 1 --processes 2
-anyrank train --model examples/causal_lm.py --data text/ --max-length 32 --samples 160 --epochs 1 --processes 2 --lora
+anyrank train --model examples/causal_lm.py --data text/ --max-length 16 --samples 32 --epochs 2 --processes 2
+anyrank train --model examples/causal_lm.py --data text/ --max-length 16 --samples 32 --epochs 2 --processes 2 --lora
 """
 
 from pathlib import Path

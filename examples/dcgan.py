@@ -1,6 +1,6 @@
 """A DCGAN on MNIST. Two optimizers take turns, and the report shows digits from the averaged generator.
 
-anyrank train --model examples/dcgan.py --data mnist/ --width 16 --epochs 1 --ema 0.98 --processes 2
+anyrank train --model examples/dcgan.py --data mnist/ --width 16 --epochs 2 --ema 0.98 --processes 2
 """
 
 import torch

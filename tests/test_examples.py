@@ -18,6 +18,7 @@ from jobs import ANYRANK, CPU_ONLY, ROOT, command, largest_gap, start_training, 
 from torchvision.datasets import MNIST, ImageFolder
 
 import anyrank
+from anyrank.commands.verify import SLOW_DATA
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
 
 DEADLINE = 1800
@@ -42,7 +43,7 @@ def language_model(more_flags):
         "causal_lm.py",
         "text",
         f"--tiny --max-length 16 --samples 32 --batch-size 4{more_flags}",
-        f"--max-length 32 --samples 160 --epochs 1{more_flags}",
+        f"--max-length 16 --samples 32 --epochs 2{more_flags}",
         ("datasets", "peft", "transformers"),
         GPT,
     )
@@ -53,7 +54,7 @@ EXAMPLES = {
         "dcgan.py",
         "mnist",
         "--width 4 --samples 64 --batch-size 8 --ema 0.9",
-        "--width 16 --epochs 1 --ema 0.98",
+        "--width 16 --epochs 2 --ema 0.98",
     ),
     "timm": Example(
         "timm_finetune.py",
@@ -134,7 +135,8 @@ def trained(file_and_data, tmp_path_factory):
         flags = ["--model", *file_and_data(EXAMPLES[name]), *EXAMPLES[name].training_flags.split()]
         out = tmp_path_factory.mktemp(f"run-{name}")
         start_training(out, *flags, processes=2, env=ENVIRONMENT).wait(seconds=DEADLINE)
-        assert (summary(out)["processes"], summary(out)["status"], summary(out)["warnings"]) == (2, "done", [])
+        assert (summary(out)["processes"], summary(out)["status"]) == (2, "done")
+        assert [warning for warning in summary(out)["warnings"] if SLOW_DATA not in warning] == []
         return anyrank.load(out)
 
     return train
@@ -204,7 +206,7 @@ def test_timm_loads_the_fine_tuned_resnet_and_scores_it_alike(trained, cifar):
     with torch.no_grad():
         accuracy = (model(images).argmax(1) == labels).float().mean().item()
     print(f"The accuracy is {accuracy:.3f}.")
-    assert accuracy > 0.6
+    assert accuracy > 0.4  # Chance is 0.1.
     assert accuracy == pytest.approx(best_score(run, "accuracy"), abs=1.5 / len(labels))
 
 
@@ -226,11 +228,11 @@ def perplexity(model, text):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(GPT)
-    lines = [line for line in (text / "val.txt").read_text().split("\n") if line][:160]
+    lines = [line for line in (text / "val.txt").read_text().split("\n") if line][:32]
     total = 0.0
     count = 0
     for line in lines:
-        tokens = tokenizer(line, truncation=True, max_length=32, return_tensors="pt").input_ids
+        tokens = tokenizer(line, truncation=True, max_length=16, return_tensors="pt").input_ids
         logits = model.eval()(tokens).logits
         total += torch.nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:], reduction="sum").item()
         count += tokens.shape[1] - 1

@@ -35,6 +35,7 @@ from anyrank.trainers.distributed.process_state import threads_per_process
 TOLERANCE = 1e-9  # It is relative to a value's size. `_gaps` says what counts as the size of a small value.
 SMALLEST_GRADIENT = 1e-2  # As a share of the model's largest. A smaller gradient is measured as if it had this size.
 RANKS_DIFFER = "differs between the ranks"  # The words with which a run warns that its ranks hold unequal weights.
+SLOW_DATA = "waiting for data"  # The words of a warning about speed, which a few steps cannot judge.
 EPOCHS = 2  # For each phase.
 SHORT_RUN = {"precision": "fp64", "epochs": EPOCHS, "patience": None, "resume": False, "processes": None}
 RECORD_EVERY_STEP = {"checkpoint_every": 1, "keep_checkpoints": 10**6, "log_every": 1, "log_with": []}
@@ -166,7 +167,7 @@ def _compare(title: str, reference: Run, run: Run, warnings: Sequence[str], show
         return ranks_mismatch
 
     first = too_large[0]
-    if warnings:
+    if any(SLOW_DATA not in warning for warning in warnings):
         cause = "The warnings above may say why."
     else:
         cause = "Look for a result that depends on other samples: `anyrank check` finds those that five samples show."
@@ -175,7 +176,7 @@ def _compare(title: str, reference: Run, run: Run, warnings: Sequence[str], show
 
 def _show_new_warnings(warnings: Sequence[str], shown: set[str]) -> None:
     for warning in warnings:
-        if warning not in shown:
+        if warning not in shown and SLOW_DATA not in warning:
             shown.add(warning)
             print(f"warning: {warning}", flush=True)
 

@@ -14,6 +14,7 @@ from anyrank.commands import verify
 from anyrank.commands.check import find_faults
 from anyrank.configuration import options_from_keywords
 from anyrank.recipes import build_recipe
+from anyrank.trainers.metrics.memory import RankStats, _slow_data_warning
 
 
 def samples():
@@ -75,3 +76,9 @@ def test_verify_gives_all_runs_the_same_number_of_threads(given, expected, monke
     monkeypatch.setattr(verify, "_compare_runs", lambda options, *_: threads.append(options.threads))
     anyrank.verify(with_hub_kernels, **given)
     assert threads == [expected]
+
+
+def test_verify_does_not_warn_of_slow_transforms(capsys):
+    slow_data = _slow_data_warning([[RankStats(memory_mib=1, peak_mib=1, data_seconds=9)]], seconds=10)
+    verify._show_new_warnings([slow_data, "A fault."], shown=set())
+    assert capsys.readouterr().out == "warning: A fault.\n"
