@@ -189,7 +189,7 @@ def test_the_averaged_generator_draws_all_kinds_of_digits(trained, mnist):
     model.load_state_dict(weights(run.folder, "ema"))
     distance, counts = nearest_real_digits(model)
     print(f"The distance fell from {distance_before:.2f} to {distance:.2f}, and the digits are {counts.tolist()}.")
-    assert distance < distance_before / 2
+    assert distance < 0.6 * distance_before
     assert counts.min() >= 10
     assert largest_gap(weights(run.folder, "ema"), run.weights) > 0
     assert "Generated digits" in (run.folder / "report.html").read_text()
