@@ -30,10 +30,12 @@ from anyrank.trainers.batching.stream import Stream
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
 from anyrank.trainers.distributed.context import uses_gpu
 from anyrank.trainers.distributed.launch import is_launched_rank
+from anyrank.trainers.distributed.process_state import threads_per_process
 
 TOLERANCE = 1e-9  # It is relative to a value's size. `_gaps` says what counts as the size of a small value.
 SMALLEST_GRADIENT = 1e-2  # As a share of the model's largest. A smaller gradient is measured as if it had this size.
 RANKS_DIFFER = "differs between the ranks"  # The words with which a run warns that its ranks hold unequal weights.
+SLOW_DATA = "waiting for data"  # The words of a warning about speed, which a few steps cannot judge.
 EPOCHS = 2  # For each phase.
 SHORT_RUN = {"precision": "fp64", "epochs": EPOCHS, "patience": None, "resume": False, "processes": None}
 RECORD_EVERY_STEP = {"checkpoint_every": 1, "keep_checkpoints": 10**6, "log_every": 1, "log_with": []}
@@ -58,6 +60,10 @@ def find_mismatch(options: Options, world_sizes: Sequence[int], source: RecipeSo
         raise UsageError("--processes takes one or more positive numbers, such as 1 2 3.")
 
     options = options.model_copy(update=SHORT_RUN | RECORD_EVERY_STEP)
+    if not options.threads:
+        # A dataset's float32 transforms round differently on another number of threads, so all runs get the same.
+        threads = max(1, threads_per_process() // max(world_sizes))
+        options = options.model_copy(update={"threads": threads})
     if options.val_every:
         options = options.model_copy(update={"val_every": 2})
     if options.steps_per_epoch:
@@ -161,7 +167,7 @@ def _compare(title: str, reference: Run, run: Run, warnings: Sequence[str], show
         return ranks_mismatch
 
     first = too_large[0]
-    if warnings:
+    if any(SLOW_DATA not in warning for warning in warnings):
         cause = "The warnings above may say why."
     else:
         cause = "Look for a result that depends on other samples: `anyrank check` finds those that five samples show."
@@ -170,7 +176,7 @@ def _compare(title: str, reference: Run, run: Run, warnings: Sequence[str], show
 
 def _show_new_warnings(warnings: Sequence[str], shown: set[str]) -> None:
     for warning in warnings:
-        if warning not in shown:
+        if warning not in shown and SLOW_DATA not in warning:
             shown.add(warning)
             print(f"warning: {warning}", flush=True)
 
