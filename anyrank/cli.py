@@ -61,7 +61,7 @@ def inspect(args: Sequence[str]) -> int:
 
 def evaluate(args: Sequence[str]) -> int:
     """Score a run's best weights, or a file of weights, and print the scores as JSON."""
-    shown = dict.fromkeys(["batch_size", "precision", "processes", "threads", "workers", "skip_bad"])
+    shown = dict.fromkeys(["batch_size", "shards", "precision", "processes", "threads", "workers", "skip_bad"])
     options, extra = parse_command(
         args,
         command="eval",
@@ -98,6 +98,7 @@ def predict(args: Sequence[str]) -> int:
             "data": "For your own recipe: other data to give to its function.",
             "processes": "For your own recipe: share the samples among this many processes.",
             "batch_size": None,
+            "shards": None,
             "skip_bad": None,
         },
         extra={
@@ -187,7 +188,7 @@ def check(args: Sequence[str]) -> int:
 
 
 def verify(args: Sequence[str]) -> int:
-    """Train a few steps in fp64 on several numbers of processes and through a stop, and compare the results."""
+    """Train a few steps on several numbers of processes and through a stop, and compare the results or their hashes."""
     parser = _model_first_parser("verify", verify.__doc__)
     parser.add_argument(
         "--processes", type=int, nargs="+", default=[], metavar="N", help="Default: 1 2 3, or as far as there are GPUs."
@@ -197,7 +198,8 @@ def verify(args: Sequence[str]) -> int:
     from .commands.verify import TOLERANCE, find_mismatch
 
     mismatch = find_mismatch(options, known.processes)
-    print(mismatch or f"All runs agree within {TOLERANCE:g}.")
+    agreement = "All runs have the same bits." if options.shards else f"All runs agree within {TOLERANCE:g}."
+    print(mismatch or agreement)
     return int(mismatch is not None)
 
 

@@ -18,7 +18,7 @@ from jobs import ANYRANK, CPU_ONLY, ROOT, command, largest_gap, start_training, 
 from torchvision.datasets import MNIST, ImageFolder
 
 import anyrank
-from anyrank.commands.verify import SLOW_DATA
+from anyrank.commands.short_runs import SLOW_DATA
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
 
 DEADLINE = 1800

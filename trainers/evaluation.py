@@ -21,7 +21,7 @@ from .distributed.context import DistributedContext
 from .errors import UsageError
 from .invariance.micro_batch import MicroBatchContext
 from .invariance.precision import evaluation_autocast
-from .invariance.terms import StepOutputs, Sums, add_to, divide_means, per_sample_terms
+from .invariance.terms import StepOutputs, Sums, add_to, add_up_shards, divide_means, per_sample_terms
 from .metrics.metric_objects import MetricAccumulator, split_off_metric_calls
 from .options import Options
 from .recipe import Cases, Pictures, Probe, Recipe, RecipeFunction, SizedDataset, sample_name, signature_of
@@ -76,7 +76,7 @@ class Evaluator:
             self.after_batch()
 
         # Reduce sums and divide once. A mean of the ranks' means would be wrong for unequal shares.
-        totals = self.distributed.all_reduce_sum(sums, "scores")
+        totals = add_up_shards(self.distributed.all_reduce_sum(sums, "scores"))
         means = {name: total / self.sample_count for name, total in totals.items()}
         means = divide_means(means) | metric_objects.compute()
         if self.recipe.summarize:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from .recipe import RecipeFunction
 
 LIBRARY_PATHS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
+OFFER_SHARDS = "To keep the code as it is, train with --shards K, which runs the same K shards on any number of ranks."
 # The zoo, its networks and its readers are checked like any user's code.
 MODULES_CHECKED_AS_USER_CODE = re.compile(r"anyrank\.(zoo|models|data)")
 
@@ -41,6 +42,10 @@ class Finding(NamedTuple):
     problem: str
     fix: str
     is_error: bool = True
+
+    def offering_shards(self) -> "Finding":
+        """For a fault that --shards does away with."""
+        return self._replace(fix=f"{self.fix} {OFFER_SHARDS}")
 
     def __str__(self) -> str:
         text = f"{self.problem} {self.fix}"

@@ -25,7 +25,7 @@ from .distributed.context import DistributedContext
 from .distributed.failures import join_deadline
 from .distributed.process_state import keep_freed_memory, preserve_process_state
 from .distributed.watchdog import Watchdog
-from .dry_run.checks import dry_run
+from .dry_run.checks import dry_run, run_checks
 from .dry_run.mixing import note_mixing, require_usable_mixing
 from .dry_run.runner import DryRunner, counters_to_try, initialize_lazy_modules, runs_without_error
 from .errors import RecipeWarning, warn
@@ -41,6 +41,11 @@ from .metrics.logger import MetricsLogger
 from .metrics.trackers import require_trackers
 from .options import Options
 from .recipe import Recipe, all_phases
+from .shards.buffers import ShardBuffers
+from .shards.context import ShardContext
+from .shards.determinism import describe_environment, deterministic_kernels
+from .shards.escaping_state import run_shard_checks
+from .shards.remarks import remarks_on_shards
 from .step_variants.choose import make_train_step
 from .steps import TrainStep
 from .trainer import Trainer
@@ -142,8 +147,11 @@ def _make_trainer(
     require_trackers(options.log_with)
     recipe, options, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup)
     frozen_base = frozen_base_checksums(recipe.model)
-    description = describe_run(recipe, options)
+    environment = describe_environment(distributed.device) if options.shards else {}
+    description = describe_run(recipe, options, environment)
     require_same_run(description, recipe, options, distributed)
+    if options.shards:
+        remarks += remarks_on_shards(recipe, options, distributed.all_gather_object(environment))
 
     # Only the main rank touches the folder, since other machines may not see it. It broadcasts what it reads.
     folder = cleanup.enter_context(RunFolder(options)) if distributed.is_main else None
@@ -159,7 +167,7 @@ def _make_trainer(
         assert weights
         weights.load_into(recipe.model, options.init or "rank 0")
 
-    logger = MetricsLogger(options, distributed, folder, progress)
+    logger = MetricsLogger(options, distributed, folder, progress, environment)
     checkpointer = Checkpointer(options, folder, description, recipe.facts, progress.step)
     trainer = Trainer(recipe, context, options, distributed, progress, logger, checkpointer, watchdog, frozen_base)
     cleanup.callback(trainer.close)
@@ -168,7 +176,7 @@ def _make_trainer(
 
     checkpointer.stop_request.listen()
     watchdog.on_failure = logger.record_failure
-    if options.rehearse:
+    if options.rehearse and not options.shards:
         context.rng_mode.on_unknown_op = trainer.guards.note
     cleanup.enter_context(logger.showing_log_records())
     for remark in remarks:
@@ -204,11 +212,16 @@ def _prepare_recipe(
         cleanup.enter_context(torch.random.fork_rng(devices=[distributed.device]))
     if distributed.world_size > 1:
         cleanup.enter_context(distributed.collectives.watching_torch_distributed(on_cpu=on_cpu))
+    if distributed.world_size > 1 and not options.shards:
         cleanup.enter_context(without_reentrant_checkpoints())
+    if options.shards:
+        cleanup.enter_context(deterministic_kernels(distributed.device))
 
     rng_mode = PerSampleRNGMode()
     with seeded_for_building(options.seed), _collect_recipe_warnings() as remarks:
         recipe = build(options)
+        if options.shards:  # The recipe may have changed these settings, as `cudnn.benchmark = True` does.
+            cleanup.enter_context(deterministic_kernels(distributed.device))
         cleanup.enter_context(without_torchs_sync_batch_norm(recipe.model))
         options = with_loader_defaults(options, recipe)
         total_steps = trained.counters.get("total_steps") if trained else count_total_steps(recipe, options)
@@ -225,20 +238,29 @@ def _prepare_recipe(
             cast_model(recipe.model, distributed.device, distributed.dtype, keep_frozen_half=False)
 
         findings = []
+        buffers = ShardBuffers(recipe.model)
         has_means = loss_mentions_mean(recipe)
         if options.rehearse:
             recipe = note_mixing(make_runner())
             if not trained:
                 require_usable_mixing(make_runner(), options)
             runner = make_runner()
-            findings = dry_run(runner)
+            if options.shards:
+                with distributed.collectives.forbidden():
+                    findings = dry_run(runner, run_shard_checks(runner, buffers, options.micro_batch_size))
+            else:
+                findings = dry_run(runner, run_checks(runner))
             has_means = has_means or runner.has_seen_means
 
-    if distributed.world_size > 1:
+    context: MicroBatchContext
+    if options.shards:
+        context = ShardContext(recipe, buffers, options.seed, distributed)
+    elif distributed.world_size > 1:
         batch_norm = cleanup.enter_context(sync_batch_norm(recipe.model, distributed))
+        context = MicroBatchContext(recipe, batch_norm, rng_mode, distributed)
     else:
-        batch_norm = CrossRankBatchNorm()  # It is not installed, so one process keeps torch's own BatchNorm.
-    context = MicroBatchContext(recipe, batch_norm, rng_mode, distributed)
+        # This CrossRankBatchNorm is not installed, so one process keeps torch's own BatchNorm.
+        context = MicroBatchContext(recipe, CrossRankBatchNorm(), rng_mode, distributed)
     context.counters = counters[-1]
     context.has_means = has_means
 

@@ -19,6 +19,7 @@ from pydantic import (
     PositiveInt,
     ValidationError,
     field_validator,
+    model_validator,
 )
 
 from .errors import UsageError
@@ -87,6 +88,8 @@ class Options(BaseModel):
     """Leave out the last batch of a training epoch if it is short."""
     accumulate: Annotated[PositiveInt, Tag.WARN_IF_CHANGED] = 1
     """Gradient accumulation: split the global batch into this many steps. BatchNorm sees one step at a time."""
+    shards: PositiveInt | None = None
+    """Cut each global batch into this many fixed shards, to get the same bits on any number of processes up to that."""
     recompute: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
     """Gradient checkpointing: save memory by running each block again during backward. The result is the same."""
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"
@@ -160,6 +163,14 @@ class Options(BaseModel):
             parse_fold(text)
         return text
 
+    @model_validator(mode="after")
+    def _refuse_compiled_shards(self) -> Self:
+        if self.shards and self.compile:
+            raise ValueError(
+                "--shards cannot be used with --compile, whose kernels depend on the shapes that a process has seen."
+            )
+        return self
+
     @classmethod
     def tagged(cls, tag: Tag) -> set[str]:
         """Return the names of the options that have `tag`."""
@@ -201,7 +212,7 @@ class Options(BaseModel):
     @property
     def micro_batch_size(self) -> int:
         """The most samples that one process is expected to have room for."""
-        return max(1, self.batch_size // self.accumulate)
+        return max(1, self.batch_size // (self.shards or self.accumulate))
 
     @property
     def checks_batches(self) -> bool:

@@ -28,7 +28,7 @@ from .guards.guards import Guards
 from .introspection import recipe_scopes
 from .invariance.global_augment import augment_global_batch
 from .invariance.micro_batch import MicroBatchContext
-from .invariance.terms import NO_GRADIENT, StepOutputs, Sums, divide_means
+from .invariance.terms import NO_GRADIENT, StepOutputs, Sums, add_up_shards, divide_means
 from .metrics.chance import chance_warning
 from .metrics.logger import MetricsLogger, StepTotals
 from .metrics.non_finite import non_finite_error, non_finite_parameters
@@ -155,7 +155,7 @@ class Trainer:
                 self._validate_and_log()
                 self.model.train()
             elif progress.step % self.options.log_every == 0 and not self._should_stop_early():
-                self._log_row(val={})
+                self._log_row(val={}, with_hash=False)
                 progress.count_row()
             if self._should_stop_early():
                 return
@@ -163,7 +163,7 @@ class Trainer:
     def _train_batch(self, batch: Batch) -> None:
         started = time.perf_counter()
         progress = self.progress
-        if self.recipe._batching.augment_mixes_samples:
+        if self.recipe._batching.augment_mixes_samples and not self.options.shards:
             batch = augment_global_batch(batch, self.context, self.distributed)
 
         self.schedules.set_step(progress.phase_step, progress.phase_epoch)
@@ -195,7 +195,7 @@ class Trainer:
         scalars = {name: value for name, value in outputs.sums.items() if value.dim() == 0}
         totals = self._all_reduce_with_votes(scalars | {GRAD_NORM: grad_norm.reshape(())})
         total_norm = totals.pop(GRAD_NORM)
-        totals = divide_means(totals, outputs.batch[0].global_batch_size)
+        totals = divide_means(add_up_shards(totals), outputs.batch[0].global_batch_size)
 
         if not math.isfinite(totals.get("loss", 0)):
             culprit = "loss"
@@ -422,12 +422,17 @@ class Trainer:
         self.guards.count_votes(counted)
         return totals
 
-    def _log_row(self, val: Scores) -> None:
+    def _log_row(self, val: Scores, *, with_hash: bool = True) -> None:
         rates = self.schedules.set_step(self.progress.phase_step - 1, self.progress.phase_epoch)
-        self.logger.log_row(self.phase.name, rates, val)
+        self.logger.log_row(self.phase.name, rates, val, self._hash_weights() if with_hash else None)
+
+    def _hash_weights(self) -> str | None:
+        """Without --shards, a hash would change with the number of processes or threads."""
+        return self.weights.sha256() if self.options.shards and self.distributed.is_main else None
 
     def _write_results(self, status: str) -> None:
         """Log the last row, and write the summary and the report. A job that was told to stop skips what is slow."""
+        weights_sha256 = self._hash_weights()
         val = self.progress.val
         if status == "paused":
             with suppress(Pause), self.weights.using_validated():
@@ -450,7 +455,7 @@ class Trainer:
                     pictures = self.evaluator.pictures(self.options, self.step)
         self.watchdog.disable_timeout()
         self.logger.guard_seconds = self.guards.seconds
-        self.logger.finish(status, val, pictures)
+        self.logger.finish(status, val, pictures, weights_sha256)
 
     def _epoch_title(self) -> str:
         title = f"epoch {self.progress.phase_epoch + 1}/{self.epochs}"

@@ -30,6 +30,8 @@ from anyrank.trainers.findings import Finding, error_location
 from anyrank.trainers.invariance.precision import cast_model
 from anyrank.trainers.optim import make_optimizer
 from anyrank.trainers.recipe import RecipeFunction, all_phases, required_arguments, single_updates
+from anyrank.trainers.shards.buffers import ShardBuffers
+from anyrank.trainers.shards.escaping_state import run_shard_checks
 
 
 def find_faults(options: Options) -> list[Finding]:
@@ -54,7 +56,7 @@ def find_faults(options: Options) -> list[Finding]:
         except Exception as error:
             problem = f"The recipe fails on a few samples with {type(error).__name__}: {error}."
             faults.add(Finding("crash", error_location(error), problem, "Mend that, and check again."))
-        if not faults.errors():
+        if not faults.errors() and not options.shards:
             with suppress(Exception):  # Not all code runs in fp64.
                 _check_in_fp64(options, faults)
     for warning in caught:
@@ -105,7 +107,12 @@ def _check_in_fp32(recipe: Recipe, options: Options, gpu: PretendGPU) -> None:
     for attribute in attributes_on_cpu.keys() - gpu.used_attributes:
         gpu.faults.unused_attribute(attributes_on_cpu[attribute], attribute)
 
-    for finding in run_checks(runner):
+    if options.shards:
+        shard_size = with_loader_defaults(options, recipe).micro_batch_size
+        findings = run_shard_checks(runner, ShardBuffers(recipe.model), shard_size)
+    else:
+        findings = run_checks(runner)
+    for finding in findings:
         gpu.faults.add(finding)
     for plan in runner.rng_mode.plans.values():
         if plan.batch_axis is not None and not plan.op.is_dropout:

@@ -12,6 +12,7 @@ from anyrank.trainers.checkpoint.run_folder import write_file
 from anyrank.trainers.metrics.charts import Chart, Curve, make_chart
 from anyrank.trainers.metrics.pages import template_environment
 
+from .compare_rows import notes_on_differences
 from .compare_tables import Table, table_of_groups, table_of_runs
 from .compared_runs import ComparedRun, read_runs
 
@@ -25,7 +26,7 @@ def compare_runs(folders: list[Path], page: Path) -> str:
     """Write the `page`, and return the text to print."""
     runs = read_runs(folders)
     _require_replaceable(page)
-    run_table = table_of_runs(runs)
+    run_table = table_of_runs(runs)._replace(notes=notes_on_differences(runs))
     group_table = table_of_groups(runs)
 
     template = template_environment().get_template("compare.html")
@@ -41,6 +42,8 @@ def compare_runs(folders: list[Path], page: Path) -> str:
     write_file(page, html)
 
     paragraphs = [_format_table(run_table)]
+    if run_table.notes:
+        paragraphs.append("\n".join(map(_printable, run_table.notes)))
     if group_table.rows:
         paragraphs.append(f"{GROUPS_TITLE}:\n{_format_table(group_table)}")
     if group_table.notes:

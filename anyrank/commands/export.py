@@ -42,7 +42,7 @@ def _export_custom(options: Options) -> Exported:
     """The recipe's own data gives the examples with which `predict` is traced and checked."""
     require_onnx()
     changes = {"precision": "fp32", "batch_size": EXAMPLE_BATCH_SIZE, "accumulate": 1, "workers": 0, "rehearse": False}
-    options = options.model_copy(update=changes)
+    options = options.model_copy(update=changes | {"shards": None})
     weights = read_weights(options.init or "")
     with evaluation_job(build_recipe, options, weights, same_data=False) as (evaluator, _):
         recipe = evaluator.recipe

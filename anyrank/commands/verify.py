@@ -1,33 +1,34 @@
 """`anyrank verify`: a short run in fp64, repeated on other numbers of processes and through a stop and resume.
 
 `lockstep.py` makes all runs take each step from the same weights, so that rounding cannot grow from step to step.
+With --shards there is no rounding to allow for, and `verify_shards.py` compares hashes instead.
 """
 
-import io
 import math
 import shutil
-import signal
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext, redirect_stderr, redirect_stdout
-from dataclasses import replace
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import patch_environment
-from torch.utils.data import Subset
 
-from anyrank.commands.lockstep import Directions, Lockstep, read_directions
-from anyrank.launcher import train_in_subprocesses
-from anyrank.recipes import RecipeSource, build_recipe
+from anyrank.commands.lockstep import Directions, read_directions
+from anyrank.commands.short_runs import (
+    EPOCHS,
+    SLOW_DATA,
+    checkpoint_after,
+    count_processes,
+    show_new_warnings,
+    train_briefly,
+)
+from anyrank.commands.verify_shards import compare_hashes
+from anyrank.recipes import RecipeSource
 from anyrank.run import Run
-from anyrank.trainers import Options, Recipe, RunError, UsageError
-from anyrank.trainers.batching.loaders import with_loader_defaults
-from anyrank.trainers.batching.sampler import evenly_spaced
-from anyrank.trainers.batching.stream import Stream
-from anyrank.trainers.checkpoint.serialization import read_checkpoint
+from anyrank.trainers import Options, UsageError
 from anyrank.trainers.distributed.context import uses_gpu
 from anyrank.trainers.distributed.launch import is_launched_rank
 from anyrank.trainers.distributed.process_state import threads_per_process
@@ -35,9 +36,7 @@ from anyrank.trainers.distributed.process_state import threads_per_process
 TOLERANCE = 1e-9  # It is relative to a value's size. `_gaps` says what counts as the size of a small value.
 SMALLEST_GRADIENT = 1e-2  # As a share of the model's largest. A smaller gradient is measured as if it had this size.
 RANKS_DIFFER = "differs between the ranks"  # The words with which a run warns that its ranks hold unequal weights.
-SLOW_DATA = "waiting for data"  # The words of a warning about speed, which a few steps cannot judge.
-EPOCHS = 2  # For each phase.
-SHORT_RUN = {"precision": "fp64", "epochs": EPOCHS, "patience": None, "resume": False, "processes": None}
+SHORT_RUN = {"epochs": EPOCHS, "patience": None, "resume": False, "processes": None}
 RECORD_EVERY_STEP = {"checkpoint_every": 1, "keep_checkpoints": 10**6, "log_every": 1, "log_with": []}
 
 
@@ -56,10 +55,15 @@ def find_mismatch(options: Options, world_sizes: Sequence[int], source: RecipeSo
     gpus = torch.cuda.device_count() if uses_gpu() else 0
     if not world_sizes:
         world_sizes = (1, 2) if gpus == 2 else (1, 2, 3)
+        world_sizes = world_sizes[: options.shards]
     if min(world_sizes) < 1:
         raise UsageError("--processes takes one or more positive numbers, such as 1 2 3.")
+    if options.shards and max(world_sizes) > options.shards:
+        raise UsageError(f"{max(world_sizes)} processes cannot share {options.shards} shard(s). Lower --processes.")
 
     options = options.model_copy(update=SHORT_RUN | RECORD_EVERY_STEP)
+    if not options.shards:
+        options = options.model_copy(update={"precision": "fp64"})
     if not options.threads:
         # A dataset's float32 transforms round differently on another number of threads, so all runs get the same.
         threads = max(1, threads_per_process() // max(world_sizes))
@@ -70,22 +74,24 @@ def find_mismatch(options: Options, world_sizes: Sequence[int], source: RecipeSo
         options = options.model_copy(update={"steps_per_epoch": 3})
     environment = patch_environment(ACCELERATE_USE_CPU="1") if max(world_sizes) > gpus else nullcontext()
     with environment, tempfile.TemporaryDirectory(prefix="anyrank-verify-") as folder:
-        return _compare_runs(options, source, world_sizes, Path(folder))
+        compare = compare_hashes if options.shards else _compare_runs
+        return compare(options, source, world_sizes, Path(folder))
 
 
 def _compare_runs(options: Options, source: RecipeSource, world_sizes: Sequence[int], folder: Path) -> str | None:
     first_size, *other_sizes = world_sizes
-    reference = _train_briefly(options, source, None, folder / "reference", first_size)
+    reference = train_briefly(options, source, None, folder / "reference", first_size)
     steps = reference.summary["steps"]
-    print(f"{options.title}: {steps} steps in fp64 on {reference.summary['device']}, against {_processes(first_size)}")
+    device = reference.summary["device"]
+    print(f"{options.title}: {steps} steps in fp64 on {device}, against {count_processes(first_size)}")
     shown: set[str] = set()
-    _show_new_warnings(reference.summary["warnings"], shown)
-    mismatches = [_ranks_mismatch(_processes(first_size), reference.summary["warnings"])]
+    show_new_warnings(reference.summary["warnings"], shown)
+    mismatches = [_ranks_mismatch(count_processes(first_size), reference.summary["warnings"])]
 
-    train = partial(_train_briefly, options, source, reference.folder, folder / "other")
+    train = partial(train_briefly, options, source, reference.folder, folder / "other")
     for world_size in other_sizes:
         run = train(world_size)
-        mismatches.append(_compare(_processes(world_size), reference, run, run.summary["warnings"], shown))
+        mismatches.append(_compare(count_processes(world_size), reference, run, run.summary["warnings"], shown))
         shutil.rmtree(run.folder)
 
     stop_step = max(1, 2 * steps // 3)
@@ -94,63 +100,6 @@ def _compare_runs(options: Options, source: RecipeSource, world_sizes: Sequence[
     warnings = paused.summary["warnings"] + run.summary["warnings"]
     mismatches.append(_compare(f"a stop at step {stop_step}", reference, run, warnings, shown))
     return next(filter(None, mismatches), None)
-
-
-def _train_briefly(
-    options: Options,
-    source: RecipeSource,
-    reference_folder: Path | None,
-    out: Path,
-    world_size: int,
-    steps_done: int = 0,
-    **changes: Any,
-) -> Run:
-    options = options.model_copy(update={"out": out, **changes})
-    build = partial(_shortened_recipe, source=source, lockstep=Lockstep(out, reference_folder, steps_done))
-    output = io.StringIO()
-    try:
-        with redirect_stdout(output), redirect_stderr(output):
-            status, _ = train_in_subprocesses(build, options, world_size)
-        _require_success(status)
-    except RunError as error:
-        print(output.getvalue(), end="")
-        raise type(error)(f"On {_processes(world_size)}: {error}") from None
-    return Run(out)
-
-
-def _require_success(status: int) -> None:
-    """A job that a signal has stopped exits with 128 plus the signal's number. Only Ctrl-C is an interrupt."""
-    if status == 128 + signal.SIGINT:
-        raise KeyboardInterrupt
-    if status:
-        raise RunError(f"The run was stopped by {signal.Signals(status - 128).name} before it could be compared.")
-
-
-def _shortened_recipe(options: Options, source: RecipeSource, lockstep: Lockstep) -> Recipe:
-    """An epoch has three steps. The last has two samples, which leaves a third process without any."""
-    recipe = build_recipe(options, source)
-    batch_size = with_loader_defaults(options, recipe).batch_size
-    train = recipe.train
-    sampler = recipe._batching.sampler
-    if sampler:
-        sampler.shorten(3 if sampler.yields_batches else 2 * batch_size + 2)
-    else:
-        train = _subset(train, 2 * batch_size + 2)
-    shortened = replace(
-        recipe,
-        train=train,
-        val=_subset(recipe.val, batch_size + 2),
-        test=None,
-        phases=[replace(phase, epochs=EPOCHS) for phase in recipe.phases],
-        pictures=None,
-    )
-    return lockstep.attach(shortened)
-
-
-def _subset(dataset: Any, count: int) -> Any:
-    if isinstance(dataset, Stream):
-        return Stream(dataset.source, dataset.seed, limit=count)
-    return Subset(dataset, evenly_spaced(len(dataset), count)) if dataset else None
 
 
 def _compare(title: str, reference: Run, run: Run, warnings: Sequence[str], shown: set[str]) -> str | None:
@@ -162,7 +111,7 @@ def _compare(title: str, reference: Run, run: Run, warnings: Sequence[str], show
     verdict = "DIFFERS" if too_large or ranks_mismatch else "same"
     where = f" in {largest.name}" if largest.size else ""
     print(f"  {title:18} {verdict:8} largest gap {largest.size:.1e}{where}", flush=True)
-    _show_new_warnings(warnings, shown)
+    show_new_warnings(warnings, shown)
     if not too_large:
         return ranks_mismatch
 
@@ -172,13 +121,6 @@ def _compare(title: str, reference: Run, run: Run, warnings: Sequence[str], show
     else:
         cause = "Look for a result that depends on other samples: `anyrank check` finds those that five samples show."
     return f"With {title}, the run first differs at step {first.step}, in {first.name}, by {first.size:.1e}. {cause}"
-
-
-def _show_new_warnings(warnings: Sequence[str], shown: set[str]) -> None:
-    for warning in warnings:
-        if warning not in shown and SLOW_DATA not in warning:
-            shown.add(warning)
-            print(f"warning: {warning}", flush=True)
 
 
 def _ranks_mismatch(title: str, warnings: Sequence[str]) -> str | None:
@@ -225,7 +167,7 @@ def _largest_value(tensor: torch.Tensor) -> float:
 
 def _values_after_step(run: Run, row: Mapping[str, Any]) -> dict[str, Any]:
     """Return each weight and buffer in the model's order, and then each logged score."""
-    checkpoint = read_checkpoint(run.folder / f"checkpoints/step-{row['step']:09d}.safetensors")
+    checkpoint = checkpoint_after(run, row["step"])
     scores = {name: value for name, value in row.items() if name.startswith(("train/", "val/"))}
     averages = {f"the average of {name}": value for name, value in checkpoint.get("ema", {}).items()}
     return checkpoint["model"] | averages | scores
@@ -261,7 +203,3 @@ def _gap(expected: Any, actual: Any, smallest_size: float = 1) -> float:
 def _as_tensor(value: Any) -> torch.Tensor:
     """metrics.jsonl stores NaN as null. complex128 holds the values of every other dtype."""
     return torch.as_tensor(math.nan if value is None else value, dtype=torch.complex128).to_dense()
-
-
-def _processes(count: int) -> str:
-    return "1 process" if count == 1 else f"{count} processes"

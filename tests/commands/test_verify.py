@@ -13,7 +13,7 @@ from torch import nn
 
 import anyrank
 from anyrank import LocalRule, Phase, Recipe
-from anyrank.commands import verify
+from anyrank.commands import short_runs
 from anyrank.commands.verify import TOLERANCE, _direction_gaps, _gap
 from anyrank.configuration import options_from_keywords
 from anyrank.launcher import train_in_subprocesses
@@ -163,7 +163,7 @@ def test_a_child_that_fails_before_its_job_is_reported_with_its_error():
 
 @pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, anyrank.RunError)])
 def test_only_ctrl_c_is_an_interrupt(number, error, monkeypatch):
-    monkeypatch.setattr(verify, "train_in_subprocesses", lambda *_: (128 + number, None))
+    monkeypatch.setattr(short_runs, "train_in_subprocesses", lambda *_: (128 + number, None))
     with pytest.raises(error):
         anyrank.verify(classifier)
 

@@ -80,5 +80,5 @@ def test_verify_gives_all_runs_the_same_number_of_threads(given, expected, monke
 
 def test_verify_does_not_warn_of_slow_transforms(capsys):
     slow_data = _slow_data_warning([[RankStats(memory_mib=1, peak_mib=1, data_seconds=9)]], seconds=10)
-    verify._show_new_warnings([slow_data, "A fault."], shown=set())
+    verify.show_new_warnings([slow_data, "A fault."], shown=set())
     assert capsys.readouterr().out == "warning: A fault.\n"

@@ -47,6 +47,7 @@ class MicroBatch(NamedTuple):
     sync_gradients: bool
     offset: int
     seed: int
+    shard: int | None = None
     is_augmented: bool = False
     rng_state: RNGState | None = None  # Where `augment` has left the global generators, if it has already run.
 
@@ -104,6 +105,7 @@ class MicroBatchDataset(Dataset):
             sync_gradients=spec.sync_gradients,
             offset=spec.offset,
             seed=spec.seed,
+            shard=spec.shard,
         )
 
     def _load(self, spec: MicroBatchSpec) -> Any:
@@ -145,6 +147,7 @@ class Loader:
             training=training,
             accumulation_steps=options.accumulate,
             world_size=distributed.world_size,
+            shards=options.shards,
             drop_last=training and options.drop_last,
             user_sampler=user_sampler,
         )
@@ -216,7 +219,7 @@ def _worker_kwargs(options: Options, distributed: DistributedContext) -> dict[st
     """Return the DataLoader's arguments that concern its worker processes."""
     workers = options.workers
     if workers is None and distributed.device.type == "cuda":
-        workers = min(4, distributed.threads - 1)
+        workers = min(4, distributed.cores - 1)
     if not workers:
         return {}
 
@@ -233,6 +236,7 @@ def _worker_kwargs(options: Options, distributed: DistributedContext) -> dict[st
 
 
 def _init_worker(_worker_id: int) -> None:
+    torch.set_flush_denormal(True)  # The rank does so too, and a spawned worker would not inherit it.
     reopen_inherited_files()
     exit_with_parent()
 

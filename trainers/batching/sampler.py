@@ -31,6 +31,7 @@ class MicroBatchSpec(NamedTuple):
     sync_gradients: bool  # Whether this is the last accumulation step of its global batch.
     offset: int  # The position of the first sample in the global batch.
     seed: int  # For random numbers that are drawn once for the whole accumulation step.
+    shard: int | None = None  # With --shards, the number of the shard that this is.
 
     @classmethod
     def from_indices(cls, indices: Sequence[int], seed: int = 0) -> "MicroBatchSpec":
@@ -63,6 +64,7 @@ class GlobalBatchSampler:
         training: bool,
         accumulation_steps: int = 1,
         world_size: int = 1,
+        shards: int | None = None,
         drop_last: bool = False,
         user_sampler: UserSampler | None = None,
     ) -> None:
@@ -72,7 +74,7 @@ class GlobalBatchSampler:
         self.training = training
         self.drop_last = drop_last
         self.user_sampler = user_sampler
-        self.splitter = BatchSplitter(global_batch_size, accumulation_steps, world_size)
+        self.splitter = make_splitter(global_batch_size, accumulation_steps, shards, world_size)
         self.batch_bounds = self._bounds_for(num_samples)
         self.seek(epoch=0)
 
@@ -138,9 +140,74 @@ class BatchSplitter(NamedTuple):
                 )
 
     def accumulation_steps_for(self, batch_size: int) -> int:
-        """A short last batch takes fewer steps, so that BatchNorm gets no single sample unless the options ask so."""
-        min_samples = 2 if self.usual_batch_size >= 2 * self.accumulation_steps else 1
-        return max(1, min(self.accumulation_steps, batch_size // min_samples))
+        return _number_of_parts(batch_size, self.usual_batch_size, self.accumulation_steps)
+
+
+class ShardSplitter(NamedTuple):
+    """Splits a global batch into the same shards on any number of ranks. Each shard is a micro-batch.
+
+    With a global batch of 10 samples, four shards and three ranks:
+
+        global batch    0 1 2 3 4 5 6 7 8 9
+        shard           0 0 1 1 1 2 2 3 3 3
+        rank            0 0 1 1 1 2 2 2 2 2
+
+    All ranks run equally many micro-batches. So ranks 0 and 1 also run a copy of shard 0 as padding.
+    """
+
+    usual_batch_size: int
+    num_shards: int
+    world_size: int
+
+    def split(self, indices: np.ndarray, keys: np.ndarray) -> Iterator[MicroBatchSpec]:
+        """Yield the first micro-batch of each rank, then the second of each, and so on."""
+        size = len(indices)
+        rows_by_shard = self.rows_of_shards(size)
+        steps = self.accumulation_steps_for(size)
+        for step in range(steps):
+            for own_shards in self._filled_shards_of_ranks(size):
+                is_padding = step >= len(own_shards)
+                shard = 0 if is_padding else own_shards[step]
+                rows = rows_by_shard[shard]
+                yield MicroBatchSpec(
+                    indices=indices[rows.start : rows.stop].tolist(),
+                    keys=keys[rows.start : rows.stop].tolist(),
+                    is_padding=is_padding,
+                    global_batch_size=size,
+                    sync_gradients=step + 1 == steps,
+                    offset=rows.start,
+                    seed=make_key("shard", int(keys[rows.start])),
+                    shard=shard,
+                )
+
+    def rows_of_shards(self, batch_size: int) -> list[range]:
+        """A short batch fills only the first shards."""
+        return _split_evenly(range(batch_size), _number_of_parts(batch_size, self.usual_batch_size, self.num_shards))
+
+    def accumulation_steps_for(self, batch_size: int) -> int:
+        return max(map(len, self._filled_shards_of_ranks(batch_size)))
+
+    def _filled_shards_of_ranks(self, batch_size: int) -> list[range]:
+        filled = _number_of_parts(batch_size, self.usual_batch_size, self.num_shards)
+        return [range(own.start, min(own.stop, filled)) for own in shards_of_ranks(self.num_shards, self.world_size)]
+
+
+def shards_of_ranks(num_shards: int, world_size: int) -> list[range]:
+    return _split_evenly(range(num_shards), world_size)
+
+
+def make_splitter(
+    batch_size: int, accumulation_steps: int, shards: int | None, world_size: int
+) -> BatchSplitter | ShardSplitter:
+    if shards:
+        return ShardSplitter(batch_size, shards, world_size)
+    return BatchSplitter(batch_size, accumulation_steps, world_size)
+
+
+def _number_of_parts(batch_size: int, usual_batch_size: int, usual_parts: int) -> int:
+    """A short last batch has fewer parts, so that BatchNorm gets no single sample unless the options ask so."""
+    min_samples = 2 if usual_batch_size >= 2 * usual_parts else 1
+    return max(1, min(usual_parts, batch_size // min_samples))
 
 
 def batch_bounds(num_samples: int, batch_size: int, *, training: bool, drop_last: bool) -> list[tuple[int, int]]:

@@ -20,7 +20,7 @@ from ..errors import RunError, StopWithError, UsageError
 from ..options import Options
 from .loader import SAME_ON_ALL_RANKS, Batch, Collate, MicroBatchDataset
 from .rng import make_key
-from .sampler import BatchSplitter, sample_keys
+from .sampler import make_splitter, sample_keys
 from .stream import Stream
 
 
@@ -50,7 +50,7 @@ class StreamLoader:
         self.options = options
         self.distributed = distributed
         self.training = training
-        self.splitter = BatchSplitter(options.batch_size, options.accumulate, distributed.world_size)
+        self.splitter = make_splitter(options.batch_size, options.accumulate, options.shards, distributed.world_size)
         self.fixed_epoch_length = options.steps_per_epoch if training else None
         self.epoch_length = self.fixed_epoch_length  # Otherwise it is known once the epoch's last batch has been read.
         self.wait_seconds = 0.0

@@ -100,5 +100,10 @@ def cpu_copy(tensor: Tensor) -> Tensor:
 
 def tensor_checksum(tensor: Tensor) -> int:
     """Return a CRC of a tensor's values, which changes if a single bit does."""
+    return zlib.crc32(tensor_bytes(tensor))
+
+
+def tensor_bytes(tensor: Tensor) -> bytes | memoryview:
+    """Return a tensor's values in row-major order, whatever its layout and its device."""
     values = tensor.detach().to_dense().resolve_conj().cpu().contiguous().view(-1)
-    return zlib.crc32(values.view(torch.uint8).numpy().data) if len(values) else 0
+    return values.view(torch.uint8).numpy().data if len(values) else b""

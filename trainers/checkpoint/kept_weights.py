@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..callbacks.ema import ExponentialMovingAverage
-from .weights import copy_weights, frozen_checksum, savable_state_dict
+from .weights import copy_weights, frozen_checksum, savable_state_dict, weights_sha256
 
 
 def frozen_base_checksums(model: nn.Module) -> dict[str, int]:
@@ -56,6 +56,10 @@ class KeptWeights:
 
     def keep_as_best(self) -> None:
         self.best = self._copy_of_validated()
+
+    def sha256(self) -> str:
+        """Hash the last weights, as model.safetensors would hold them."""
+        return weights_sha256(self._model_state())
 
     def state_dict(self) -> dict[str, Any]:
         state = {"model": self._model_state(), "best": self.best, "frozen": dict(self.frozen_base)}

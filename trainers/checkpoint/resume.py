@@ -21,6 +21,7 @@ from ..distributed.context import DistributedContext
 from ..errors import UsageError, warn
 from ..options import Options, Tag, flag
 from ..recipe import Phase, Recipe, all_phases
+from ..shards.determinism import environment_changes
 from .python_state import fingerprint
 from .run_folder import BEST_WEIGHTS, CHECKPOINTS, LAST_WEIGHTS, RunFolder
 from .serialization import Checkpoint, load_newest_checkpoint
@@ -32,7 +33,7 @@ SEEDED_PREFIX = "seeded:"  # This marks a fingerprint that was taken with MONAI'
 RunDescription = Mapping[str, Any]  # Checkpoints store it, so its keys and its fingerprints are format.
 
 
-def describe_run(recipe: Recipe, options: Options) -> RunDescription:
+def describe_run(recipe: Recipe, options: Options, environment: Mapping[str, str]) -> RunDescription:
     """Return what decides a run's result: the options that matter, the phases, and each split's size and contents."""
     sampler = recipe._batching.sampler
     harmless = options.tagged(Tag.MAY_CHANGE)
@@ -41,6 +42,7 @@ def describe_run(recipe: Recipe, options: Options) -> RunDescription:
         "data": _describe_data(recipe),
         "phases": [_describe_phase(phase) for phase in all_phases(recipe)],
         "sampler": sampler.order(0).checksum if sampler else None,
+        "environment": dict(environment),  # It is empty without --shards.
     }
 
 
@@ -135,7 +137,11 @@ def _allowed_changes(stored: RunDescription, current: RunDescription) -> list[st
             f"Cannot resume, since this would be another run: {'; '.join(refused)}. "
             "Undo that, or start afresh with another --out."
         )
-    return list(changed.values())
+    notes = list(changed.values())
+    new_environment = environment_changes(stored.get("environment", {}), current["environment"])
+    if new_environment:
+        notes.append(f"The bits may differ from those of an unbroken run, since {' and '.join(new_environment)}")
+    return notes
 
 
 def _changed_options(old: RunDescription, new: RunDescription) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Files of weights: a run's own, or a state dict from elsewhere. Reading them runs no code."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -13,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..errors import UsageError
-from .encoding import can_encode, cpu_copy, decode, encode, tensor_checksum
+from .encoding import can_encode, cpu_copy, decode, encode, tensor_bytes, tensor_checksum
 from .python_state import cannot_save
 from .run_folder import BEST_WEIGHTS
 
@@ -144,6 +145,15 @@ def load_weights(
 def frozen_checksum(weight: Tensor) -> int:
     """This is the same in every precision that a run may cast the weight to."""
     return tensor_checksum(weight.float())
+
+
+def weights_sha256(state_dict: Mapping[str, Any]) -> str:
+    """Hash the bytes of all tensors, in the order of their names."""
+    digest = hashlib.sha256()
+    for name in sorted(state_dict):
+        if isinstance(state_dict[name], Tensor):
+            digest.update(tensor_bytes(state_dict[name]))
+    return digest.hexdigest()
 
 
 def copy_weights(state_dict: Mapping[str, Any]) -> dict[str, Any]:

@@ -119,7 +119,8 @@ def describe_mismatch(rank: int, log: Sequence[Entry], other_rank: int, other_lo
                 lines.append(f"  rank {number} reached {description}{where}")
             lines.append(
                 "BatchNorm and torch.distributed need every rank. Run the layer on all ranks, even if it gets no "
-                "sample, and always use its output. Or put LayerNorm or GroupNorm in the branch."
+                "sample, and always use its output. Or put LayerNorm or GroupNorm in the branch. "
+                "With --shards K, BatchNorm sees one shard and needs no other rank."
             )
             return "\n".join(lines)
     return None

@@ -50,7 +50,9 @@ class DistributedContext:
         self.dtype = weight_dtype(self.precision)
         self.autocast_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
         _require_supported(self.precision, on_cpu)
-        self.threads = threads_per_process(options.threads)
+        _require_enough_shards(options.shards)
+        self.cores = threads_per_process(options.threads)  # This process's share of them.
+        self.threads = 1 if options.shards else self.cores
         configure_process(self.threads)
 
         # The watchdog explains a stall more clearly than the process group does, so it gets the shorter timeout.
@@ -58,7 +60,7 @@ class DistributedContext:
         self.accelerator = Accelerator(
             cpu=on_cpu,  # Without this, several CPU processes would each think that they were alone.
             mixed_precision=self.precision if self.autocast_dtype else "no",
-            dynamo_backend="inductor" if options.compile else None,
+            dynamo_backend=_dynamo_backend(options),
             # The sampler splits each global batch and the loss is weighted by sample, so Accelerate must not divide.
             gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
             # `even_batches` would repeat samples to fill the last batch.
@@ -169,6 +171,21 @@ def weight_dtype(precision: str | None) -> torch.dtype:
 def _precision_of_launcher() -> str:
     mixed_precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     return "fp32" if mixed_precision == "no" else mixed_precision
+
+
+def _dynamo_backend(options: Options) -> str | None:
+    """With None, Accelerate's own configuration decides."""
+    if options.shards:
+        return "no"
+    return "inductor" if options.compile else None
+
+
+def _require_enough_shards(shards: int | None) -> None:
+    if shards and launched_world_size() > shards:
+        raise UsageError(
+            f"{launched_world_size()} processes cannot share {shards} shard(s). Start at most {shards}, or start a "
+            "new run with a larger --shards."
+        )
 
 
 def _require_supported(precision: str, on_cpu: bool) -> None:

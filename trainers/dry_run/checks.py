@@ -1,6 +1,6 @@
 """The checks of the dry run. Most of them run a batch whole and in two halves, and compare the results."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import product
 
@@ -26,11 +26,11 @@ MAX_SEEDS_CHECKED = 8
 MAX_SEEDS_FOR_COLLATE = 48
 
 
-def dry_run(runner: DryRunner) -> list[Finding]:
-    """Return the findings, and teach the runner's `rng_mode` the recipe's random ops. Every rank learns the same."""
+def dry_run(runner: DryRunner, checks: Iterable[Finding]) -> list[Finding]:
+    """Return the findings of `checks`, such as `run_checks(runner)`. A crash becomes one more."""
     findings: list[Finding] = []
     try:
-        findings.extend(run_checks(runner))
+        findings.extend(checks)
     except RunError:
         raise
     except Exception as error:  # Training will either fail in the same way and say more, or be fine.
@@ -52,7 +52,7 @@ def run_checks(runner: DryRunner) -> Iterator[Finding]:
                     if (finding.kind, finding.location) not in reported:
                         reported.add((finding.kind, finding.location))
                         yield finding
-        _require_monitored_score(runner)
+        require_monitored_score(runner)
 
 
 def _learn_random_ops(runner: DryRunner, call: RecipeCall) -> list[int]:
@@ -84,16 +84,11 @@ def _learn_random_ops(runner: DryRunner, call: RecipeCall) -> list[int]:
 def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[str] | None = None) -> Iterator[Finding]:
     """With `confirmed_sums`, a difference in any other sum is taken for rounding."""
     for op in runner.rng_mode.unkeyed_ops:
-        yield diagnose.unkeyed_randomness(op.location)
+        yield diagnose.unkeyed_randomness(op.location, has_own_generator=op.has_own_generator)
 
-    # Do the same samples load the same way twice?
-    inputs = runner.inputs(call, runner.whole)
-    generators = own_generators(call.dataset)
-    states = {path: fingerprint(generator) for path, generator in generators.items()}
-    inputs_differ = runner.differences(inputs, runner.inputs(call, runner.whole))
-    used_generators = [path for path, generator in generators.items() if fingerprint(generator) != states[path]]
-    if inputs_differ or used_generators:
-        yield diagnose.unrepeatable_data(call, used_generators)
+    loading_fault = check_loading(runner, call)
+    if loading_fault:
+        yield loading_fault
         return
 
     # Does the collate function draw random numbers? It may use them only now and then.
@@ -138,6 +133,18 @@ def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[s
         runner.run(call, (0,))
     except Exception as error:
         yield diagnose.single_sample_error(runner, error)
+
+
+def check_loading(runner: DryRunner, call: RecipeCall) -> Finding | None:
+    """Do the same samples load the same way twice?"""
+    inputs = runner.inputs(call, runner.whole)
+    generators = own_generators(call.dataset)
+    states = {path: fingerprint(generator) for path, generator in generators.items()}
+    inputs_differ = runner.differences(inputs, runner.inputs(call, runner.whole))
+    used_generators = [path for path, generator in generators.items() if fingerprint(generator) != states[path]]
+    if inputs_differ or used_generators:
+        return diagnose.unrepeatable_data(call, used_generators)
+    return None
 
 
 def _has_random_collate(runner: DryRunner, call: RecipeCall) -> bool:
@@ -195,7 +202,7 @@ def _affects_next_batch(runner: DryRunner, call: RecipeCall, attribute: Attribut
     return False
 
 
-def _require_monitored_score(runner: DryRunner) -> None:
+def require_monitored_score(runner: DryRunner) -> None:
     recipe = runner.recipe
     if not recipe.val or recipe.monitor in ("loss", None):
         return

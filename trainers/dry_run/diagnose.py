@@ -22,11 +22,12 @@ PUT_INTO_MODEL = "Make it a part of the model, with requires_grad_(False) if it 
 RANDOM_FUNCTIONS = ("rand", "normal", "bernoulli", "uniform")
 
 
-def unkeyed_randomness(location: SourceLocation | None) -> Finding:
+def unkeyed_randomness(location: SourceLocation | None, *, has_own_generator: bool = False) -> Finding:
     problem = "This random draw cannot be keyed by sample, so the run depends on the number of processes."
     is_shuffle = location is not None and ("perm" in location.source or "shuffle" in location.source)
     fix = f"{MIX_IN_AUGMENT} For other noise: {USE_KEYS}" if is_shuffle else USE_KEYS
-    return Finding("randomness", location, problem, fix)
+    finding = Finding("randomness", location, problem, fix)
+    return finding if has_own_generator else finding.offering_shards()
 
 
 def unrepeatable_result(runner: DryRunner, call: RecipeCall, trace: TensorTrace) -> Finding:
@@ -64,7 +65,7 @@ def weighted_mean(location: SourceLocation) -> Finding:
         "Compute the losses with reduction='none', and return anyrank.Mean(losses.sum(), count). The count is "
         "(labels != ignore_index).sum(), or weight[labels].sum() with class weights."
     )
-    return Finding("coupling", location, problem, fix)
+    return Finding("coupling", location, problem, fix).offering_shards()
 
 
 def faulty_collate(runner: DryRunner) -> Finding:
@@ -73,7 +74,7 @@ def faulty_collate(runner: DryRunner) -> Finding:
         "It also runs on any validation and test data."
     )
     fix = f"Do that in the dataset or `augment`. {MIX_IN_AUGMENT}"
-    return Finding("coupling", definition_location(runner.recipe.collate), problem, fix)
+    return Finding("coupling", definition_location(runner.recipe.collate), problem, fix).offering_shards()
 
 
 def module_left_behind(runner: DryRunner) -> str | None:
@@ -103,7 +104,7 @@ def _modules_outside_model(runner: DryRunner) -> dict[str, nn.Module]:
 def single_sample_error(runner: DryRunner, error: Exception) -> Finding:
     problem = f"A process that gets a single sample fails here with {type(error).__name__}: {error}."
     fix = _batch_norm_outside_model(runner) or "Give squeeze() its axis, and assume nothing about the size of a batch."
-    return Finding("batch size", error_location(error), problem, fix)
+    return Finding("batch size", error_location(error), problem, fix).offering_shards()
 
 
 def carried_state(model: nn.Module, attribute: Attribute) -> Finding:
@@ -121,7 +122,8 @@ def carried_state(model: nn.Module, attribute: Attribute) -> Finding:
             "the number of processes."
         )
         fix = "Start it afresh inside `forward`, time loop included. A counter belongs in register_buffer."
-    return Finding("state", state_location(model, path.split(".")), problem, fix)
+    finding = Finding("state", state_location(model, path.split(".")), problem, fix)
+    return finding.offering_shards() if attribute.is_in_state_dict else finding
 
 
 def state_location(model: nn.Module, path: list[str]) -> SourceLocation | None:
@@ -180,7 +182,8 @@ def coupling(runner: DryRunner, call: RecipeCall, name: str) -> Finding:
             f"{RETURN_PER_SAMPLE} {USE_MEAN} Compare samples only in the `combine` of an anyrank.CoupledLoss. "
             f"{MIX_IN_AUGMENT}"
         )
-    return Finding("coupling", location, f"{problem}, so the {name} changes with the number of processes.", fix)
+    problem += f", so the {name} changes with the number of processes."
+    return Finding("coupling", location, problem, fix).offering_shards()
 
 
 def _trace(runner: DryRunner, call: RecipeCall, samples: tuple[int, ...]) -> TensorTrace:

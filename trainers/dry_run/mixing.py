@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..batching.dataset_state import preserve_own_generators
 from ..batching.rng import fork_global_rngs
-from ..batching.sampler import batch_bounds
+from ..batching.sampler import ShardSplitter, batch_bounds
 from ..batching.stream import length_of
 from ..errors import UsageError
 from ..findings import error_location
@@ -68,11 +68,14 @@ def _require_odd_batches_to_work(runner: DryRunner, options: Options) -> None:
         return
     batch = runner.fetch(recipe_calls(runner.recipe)[0], MORE_SAMPLES[:5])
     error = _error_of(partial(runner.augment, batch, 0))
+    good_size = "an even --batch-size"
+    if options.shards:
+        good_size = f"a --batch-size that is a multiple of {2 * options.shards}, since each shard is mixed by itself"
     if error:
         _refuse(
             error,
             "`augment` fails on an odd number of samples",
-            "A batch of this run may have one, such as an epoch's last. Pass --drop-last and an even --batch-size.",
+            f"A batch of this run may have one, such as an epoch's last. Pass --drop-last and {good_size}.",
         )
 
 
@@ -83,9 +86,15 @@ def _may_have_odd_batch(recipe: Recipe, options: Options) -> bool:
         indices, bounds = recipe._batching.sampler.order(0)
         num_samples = len(indices)
     if num_samples is None:  # Nothing says where this stream ends.
-        return options.batch_size % 2 == 1 or not options.drop_last
+        return _has_odd_part(options.batch_size, options) or not options.drop_last
     bounds = bounds or batch_bounds(num_samples, options.batch_size, training=True, drop_last=options.drop_last)
-    return any((stop - start) % 2 for start, stop in bounds)
+    return any(_has_odd_part(size, options) for size in {stop - start for start, stop in bounds})
+
+
+def _has_odd_part(batch_size: int, options: Options) -> bool:
+    """`augment` gets the whole global batch, or with --shards one shard at a time."""
+    splitter = ShardSplitter(options.batch_size, options.shards or 1, world_size=1)
+    return any(len(rows) % 2 for rows in splitter.rows_of_shards(batch_size))
 
 
 def _require_loss_to_work_unmixed(runner: DryRunner, call: RecipeCall) -> None:

@@ -44,7 +44,7 @@ class Guards:
         self.distributed = distributed
         self.progress = progress
         self.logger = logger
-        self.split_check = SplitCheck(recipe, context.rng_mode, distributed)
+        self.split_check = SplitCheck(recipe, context, distributed)
         self.findings: list[str] = []  # This job's, as they were shown.
         self.seconds = 0.0
 
@@ -95,7 +95,13 @@ class Guards:
         new_names = [name for name in names if name not in self._reported]
         if new_names:
             self._reported.update(new_names)
-            finding = replicas_differ(self.recipe.model, new_names, self.progress.step, self._agreed_step)
+            finding = replicas_differ(
+                self.recipe.model,
+                new_names,
+                self.progress.step,
+                self._agreed_step,
+                is_sharded=bool(self.options.shards),
+            )
             self._show(new_names[0], finding, during_training=True)
         self._agreed_step = self.progress.step
         self.seconds += time.perf_counter() - started
@@ -137,6 +143,8 @@ class Guards:
 
         They begin with `indices`, and are filled up with others from the same dataset.
         """
+        if self.options.shards:
+            count *= 2  # The check runs one half at a time.
         if self.distributed.autocast_dtype:
             count //= 2  # The check runs in full precision.
         is_short_of_memory = self.options.accumulate > 1 or self.options.recompute

@@ -21,7 +21,9 @@ def differing_tensors(checksums_by_rank: Sequence[Mapping[str, int]]) -> list[st
     return [name for name, checksum in main.items() if any(other.get(name) != checksum for other in others)]
 
 
-def replicas_differ(model: nn.Module, names: Sequence[str], step: int, agreed_step: int) -> Finding:
+def replicas_differ(
+    model: nn.Module, names: Sequence[str], step: int, agreed_step: int, *, is_sharded: bool
+) -> Finding:
     """Explain why the tensors called `names` differ after `step`, when they were still equal after `agreed_step`."""
     name, *others = names
     problem = f"{name} differs between the ranks after step {step}, and was still the same after step {agreed_step}."
@@ -44,4 +46,6 @@ def replicas_differ(model: nn.Module, names: Sequence[str], step: int, agreed_st
         cause = "Most likely the forward pass updates this buffer from each rank's own samples."
         fix = "Learn it with an anyrank.LocalRule, or use BatchNorm for running statistics."
     location = state_location(model, path) if owner is not None else None
-    return Finding("state", location, f"{problem} {cause} Checkpoints hold rank 0's values.", fix)
+    finding = Finding("state", location, f"{problem} {cause} Checkpoints hold rank 0's values.", fix)
+    is_reset_by_shards = not isinstance(getattr(owner, path[-1], None), nn.Parameter)
+    return finding.offering_shards() if is_reset_by_shards and not is_sharded else finding

@@ -2,6 +2,8 @@
 
 The dry run does the same with five samples before training. This also finds what begins late, or shows only on rare
 samples. It runs on each rank by itself, without collectives, and leaves no trace in the run.
+
+With --shards the split is fixed, so the two halves serve to look for state that one shard leaves for the next.
 """
 
 from collections.abc import Sequence
@@ -15,16 +17,20 @@ from ..distributed.context import DistributedContext
 from ..dry_run.checks import check_call
 from ..dry_run.runner import DryRunner, RecipeCall
 from ..findings import Finding
+from ..invariance.micro_batch import MicroBatchContext
 from ..invariance.random_ops import PerSampleRNGMode
 from ..invariance.terms import Sums, add_to
 from ..recipe import Counters, Recipe
+from ..shards.context import ShardContext
+from ..shards.escaping_state import find_escaping_state
 from .rollback import Rollback
 
 
 class SplitCheck:
-    def __init__(self, recipe: Recipe, rng_mode: PerSampleRNGMode, distributed: DistributedContext) -> None:
+    def __init__(self, recipe: Recipe, context: MicroBatchContext, distributed: DistributedContext) -> None:
         self.recipe = recipe
-        self.rng_mode = rng_mode
+        self.context = context
+        self.rng_mode = context.rng_mode
         self.distributed = distributed
         self.is_possible = True
         self._explained: set[str] = set()  # The sums and variables whose difference has been looked into.
@@ -42,6 +48,9 @@ class SplitCheck:
         modes = {module: module.training for module in self.recipe.model.modules()}
         try:
             with fork_global_rngs(), preserve_own_generators(call.dataset), self.distributed.collectives.forbidden():
+                if isinstance(self.context, ShardContext):
+                    with runner.replacing_batch_norm():
+                        return find_escaping_state(runner, call, self.context.buffers, rollback)
                 return self._check(runner, call, rollback)
         except CollectiveForbidden:
             self.is_possible = False  # The recipe talks to the other ranks, so it cannot run on one alone.

@@ -6,12 +6,12 @@ caches the embeddings of all micro-batches.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
 from ..batching.loader import Batch, MicroBatch
 from ..distributed.context import DistributedContext
@@ -31,7 +31,6 @@ class GatheredLoss:
         self.distributed = distributed
         self._cached: Any = None
 
-    @torch.no_grad()
     def cache_embeddings(self, batch: Batch) -> None:
         """Call this before each global batch. Without gradient accumulation, there is nothing to cache."""
         self._cached = None
@@ -39,10 +38,14 @@ class GatheredLoss:
             return
         model = self.context.model
         embeddings = []
-        with preserve_buffers(model):
+        # Some kernels round differently without gradients. A shard must give the same bits with and without this pass.
+        keeps_grad_mode = batch[0].shard is not None
+        with preserve_buffers(model), nullcontext() if keeps_grad_mode else torch.no_grad():
             for micro_batch in batch:
                 with self.context.running(micro_batch) as data, self.distributed.accelerator.autocast():
-                    embeddings.append(self.embed(model, data, keys=micro_batch.keys, **self.context.counters))
+                    result = self.embed(model, data, keys=micro_batch.keys, **self.context.counters)
+                    result = tree_map_only(Tensor, Tensor.detach, result)
+                embeddings.append(result)
         self._cached = self._all_gather(batch, embeddings)
 
     def __call__(self, model: nn.Module, data: Any, keys: Tensor) -> Terms:

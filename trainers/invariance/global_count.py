@@ -19,7 +19,7 @@ from ..recipe import Recipe, all_phases, learning_functions
 from .gathered_loss import preserve_buffers
 from .mean import Mean
 from .micro_batch import MicroBatchContext
-from .terms import Sums, add_to, mean_parts_of, nonzero, sum_terms
+from .terms import Sums, add_to, add_up_shards, mean_parts_of, nonzero, sum_terms
 
 UNEXPECTED_MEAN = (
     "The loss returned an anyrank.Mean, but did not in the dry run, so the ranks have not agreed to count. "
@@ -50,7 +50,7 @@ class GlobalCounts:
                 copy = micro_batch._replace(data=map_tensors(Tensor.clone, micro_batch.data))
                 with self.context.running(copy) as data:
                     add_to(sums, _sum_means(self.forward(data, copy.keys), copy))
-        self._sums = self.distributed.all_reduce_sum(sums, "counts")
+        self._sums = self._all_reduce(sums)
 
     def share_of_means(self, terms: Sums, micro_batch: MicroBatch) -> Tensor | float:
         """Return what this micro-batch adds to the loss of the global batch through each `Mean`."""
@@ -62,7 +62,7 @@ class GlobalCounts:
 
         sums = self._sums
         if sums is None:
-            sums = self.distributed.all_reduce_sum(_sum_means(terms, micro_batch), "counts")
+            sums = self._all_reduce(_sum_means(terms, micro_batch))
         mean_parts_of("loss", sums)  # This raises, on every rank, if the ranks' Means do not match.
 
         share: Tensor | float = 0.0
@@ -72,6 +72,9 @@ class GlobalCounts:
             if terms[count].requires_grad:  # This is the second half of the quotient rule.
                 share = share - sums[total] / global_count**2 * (terms[count] - terms[count].detach()).sum()
         return share * micro_batch.weight
+
+    def _all_reduce(self, sums: Sums) -> Sums:
+        return add_up_shards(self.distributed.all_reduce_sum(sums, "counts"))
 
 
 def _sum_means(terms: Sums, micro_batch: MicroBatch) -> Sums:

@@ -65,6 +65,7 @@ class RandomOp(NamedTuple):
     location: SourceLocation | None
     can_be_keyed: bool
     is_dropout: bool
+    has_own_generator: bool
     sees_whole_batch: bool = False  # Then every rank draws all of it alike, and it needs no keys.
 
 
@@ -215,7 +216,7 @@ class PerSampleRNGMode(TorchDispatchMode):
             self.plans[site] = SitePlan(op, len(self.plans), batch_axis=None)
             if self.on_unknown_op and not self._sees_whole_batch:
                 problem = "This random draw did not come up in the dry run, so the run may depend on the ranks."
-                self.on_unknown_op(Finding("randomness", op.location, problem, USE_KEYS))
+                self.on_unknown_op(Finding("randomness", op.location, problem, USE_KEYS).offering_shards())
 
         plan = self.plans[site]
         if plan.batch_axis is None or output.shape[plan.batch_axis] % (len(keys) * plan.repeats):
@@ -257,6 +258,7 @@ def _describe(operator: Any, output: Tensor, *, has_generator: bool) -> RandomOp
         location=user_location(),
         can_be_keyed=_distribution(operator) in FROM_UNIFORM and not is_checkpointed and not has_generator,
         is_dropout=any(DROPOUT_FUNCTIONS.search(frame.f_code.co_name) for frame in frames),
+        has_own_generator=has_generator,
     )
 
 

@@ -2,9 +2,13 @@
 
 A `Mean` becomes several terms, such as "loss/total 1 of 1" and "loss/count 1 of 1", which can be summed like any
 other. `divide_means` puts them together again.
+
+With --shards, each shard's sum has a name of its own, such as "loss of shard 3". Only one rank has that name, so an
+all-reduce adds nothing but zeros to it. `add_up_shards` then adds the shards in their order.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -20,6 +24,7 @@ Sums = dict[str, Tensor]
 Summed = TypeVar("Summed", Tensor, float)
 
 MEAN_PART = re.compile(r"(?P<term>.*)/(?P<part>total|count) (?P<number>\d+ of (?P<means>\d+))")
+SHARD_SEPARATOR = " of shard "
 
 NO_GRADIENT = "The loss has no gradient. Return the tensor itself, without .item() or .detach()."
 
@@ -119,8 +124,27 @@ def sum_terms(terms: Sums, micro_batch: MicroBatch) -> Sums:
     for name, values in terms.items():
         if not name.startswith("_"):
             total = values.detach().sum(0, dtype=torch.float64)
-            sums[name] = torch.zeros_like(total) if micro_batch.is_padding else total
+            sums[name_in_shard(name, micro_batch)] = torch.zeros_like(total) if micro_batch.is_padding else total
     return sums
+
+
+def name_in_shard(name: str, micro_batch: MicroBatch) -> str:
+    return name if micro_batch.shard is None else f"{name}{SHARD_SEPARATOR}{micro_batch.shard}"
+
+
+def add_up_shards(sums: Mapping[str, Summed]) -> dict[str, Summed]:
+    """Return one sum for each term. Without --shards, that is what `sums` holds already."""
+    totals: dict[str, Any] = {}
+    values_by_shard: dict[str, dict[int, Summed]] = defaultdict(dict)
+    for name, value in sums.items():
+        term, separator, shard = name.rpartition(SHARD_SEPARATOR)
+        if separator and shard.isdecimal():
+            values_by_shard[term][int(shard)] = value
+        else:
+            totals[name] = value
+    for term, values in values_by_shard.items():
+        totals[term] = sum(values[shard] for shard in sorted(values))
+    return totals
 
 
 def add_to(totals: Sums, sums: Mapping[str, Tensor]) -> None:

@@ -4,7 +4,7 @@ import logging
 import math
 import operator
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -59,12 +59,18 @@ class MetricsLogger:
     """All ranks must call `log_row` and `finish` together. Only the main rank has a `folder`, and writes."""
 
     def __init__(
-        self, options: Options, distributed: DistributedContext, folder: RunFolder | None, progress: Progress
+        self,
+        options: Options,
+        distributed: DistributedContext,
+        folder: RunFolder | None,
+        progress: Progress,
+        environment: Mapping[str, str],
     ) -> None:
         self.options = options
         self.distributed = distributed
         self.folder = folder
         self.progress = progress
+        self.environment = environment
         self.console = Console()
         self.resource_warnings = ResourceWarnings()
         self.trackers = Trackers(options, self.warn)
@@ -108,6 +114,7 @@ class MetricsLogger:
                 "samples": ", ".join(f"{_size_text(dataset)} {name}" for name, dataset in splits.items() if dataset),
                 "epochs": f"{epochs_text}; {steps_text}, in batches of {options.batch_size}",
                 "ranks": f"{ranks_text}, {options.precision}",
+                "shards": self._shards_text(),
                 "folder": f"{self.folder.path}{resumed_text}",
                 **self.trackers.start(self.folder.path, progress.run_id),
             }
@@ -142,7 +149,7 @@ class MetricsLogger:
         if self.folder and self.console.is_refresh_due():
             self._show_step(title)
 
-    def log_row(self, phase: str, rates: Scores, val: Scores) -> None:
+    def log_row(self, phase: str, rates: Scores, val: Scores, weights_sha256: str | None) -> None:
         """Write a row of metrics for the steps since the last row."""
         totals = self._totals.since(self._at_last_row)
         self._at_last_row = self._totals
@@ -157,6 +164,8 @@ class MetricsLogger:
         row |= {f"val/{name}": value for name, value in val.items()}
         row |= {"samples_per_s": totals.samples_per_second or None}
         row |= stats_columns(stats, totals.seconds)
+        if weights_sha256:
+            row["weights_sha256"] = weights_sha256
         self.folder.append_metrics(row)
         self.trackers.log(row)
 
@@ -175,7 +184,7 @@ class MetricsLogger:
             self.console.show_epoch(title, losses, val, is_best)
         self._at_epoch_start = self._totals
 
-    def finish(self, status: str, val: Scores, pictures: Pictures) -> None:
+    def finish(self, status: str, val: Scores, pictures: Pictures, weights_sha256: str | None) -> None:
         """Write the summary and the report, print the results, and close the trackers."""
         peak_mib = read_rank_stats(self.distributed.device).peak_mib
         self._update_peak_memory(self.distributed.all_gather_object(peak_mib))
@@ -184,6 +193,8 @@ class MetricsLogger:
         self._is_running = False
         self.console.close()
         summary = self._summary(status) | {"val": val}
+        if weights_sha256:
+            summary["weights_sha256"] = weights_sha256
         self.folder.write_summary(summary)
         report = render_report(
             title=self.folder.path.resolve().name,
@@ -221,6 +232,16 @@ class MetricsLogger:
             with suppress(RunError):
                 self.folder.write_summary(summary)
 
+    def _shards_text(self) -> str:
+        shards = self.options.shards
+        if not shards:
+            return ""
+        distributed = self.distributed
+        processes = min(shards, distributed.cores * distributed.world_size)
+        if distributed.device.type == "cpu" and processes > distributed.world_size:
+            return f"{shards} in each batch; --processes {processes} would use more cores, and give the same bits"
+        return f"{shards} in each batch"
+
     def _show_step(self, title: str) -> None:
         epoch = self._totals.since(self._at_epoch_start)
         if epoch.steps:
@@ -231,7 +252,7 @@ class MetricsLogger:
 
     def _summary(self, status: str) -> dict[str, Any]:
         speed = self._totals.since(self._after_warmup).samples_per_second or self._totals.samples_per_second
-        return {
+        summary = {
             "status": status,
             "steps": self.progress.step,
             "epochs": self.progress.epoch,
@@ -251,6 +272,10 @@ class MetricsLogger:
             ),
             "skipped": dict(self.recipe.skipped),
         }
+        if self.options.shards:
+            summary["shards"] = self.options.shards
+            summary["environment"] = dict(self.environment)
+        return summary
 
     def _print_results(self, summary: dict[str, Any], folder: RunFolder) -> None:
         status = summary["status"]
@@ -266,6 +291,7 @@ class MetricsLogger:
             status: progress_text,
             "val": val_text,
             "test": format_scores(summary["test"]),
+            "sha256": summary.get("weights_sha256"),
             "memory": f"peak {', '.join(f'{peak:.0f}' for peak in self._peak_memory)} MiB",
             "report": str(folder.path / REPORT),
         }

@@ -57,7 +57,8 @@ class WandbLogger(TrackerLogger):
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         run = self.tracker.run
-        run.summary.update({key: summary[key] for key in ("status", "val", "test", "warnings")})
+        keys = ("status", "val", "test", "warnings", "weights_sha256")
+        run.summary.update({key: summary[key] for key in keys if key in summary})
         run.finish(exit_code=int(summary["status"] == "failed"))
 
     def finishes_in_a_thread(self, status: str) -> bool:

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from ..batching.loader import Batch
+from ..batching.loader import Batch, MicroBatch
 from ..checkpoint.progress import Scores
 from ..distributed.context import DistributedContext
 from ..errors import UsageError
@@ -41,12 +41,7 @@ class LocalRuleStep(TrainStep):
     @torch.no_grad()
     def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
         outputs = StepOutputs(batch)
-        statistics = self._sum_statistics(batch)
-        if "loss" in statistics:
-            outputs.sums["loss"] = statistics.pop("loss").double()
-
-        # Sum the raw statistics over the ranks first. Normalizing them on each rank would depend on the split.
-        statistics = self.distributed.all_reduce_sum(statistics, "rule's statistics")
+        statistics = self.global_statistics(outputs)
         changes = self.change(self.model, statistics, batch[0].global_batch_size, **self.context.counters)
         unknown = changes.keys() - self.parameters.keys()
         if unknown:
@@ -68,12 +63,24 @@ class LocalRuleStep(TrainStep):
         statistics = self._sum_statistics(batch)
         return {"loss": statistics["loss"].double()} if "loss" in statistics else {}
 
+    def global_statistics(self, outputs: StepOutputs) -> Sums:
+        """Return the statistics of the global batch. This rank's loss goes into `outputs` instead."""
+        statistics = self._sum_statistics(outputs.batch)
+        if "loss" in statistics:
+            outputs.sums["loss"] = statistics.pop("loss").double()
+
+        # Sum the raw statistics over the ranks first. Normalizing them on each rank would depend on the split.
+        return self.distributed.all_reduce_sum(statistics, "rule's statistics")
+
+    def statistics_of(self, micro_batch: MicroBatch) -> Sums:
+        with self.context.running(micro_batch) as data:
+            statistics = self.statistics(self.model, data, keys=micro_batch.keys, **self.context.counters)
+        if micro_batch.is_padding:
+            return {name: torch.zeros_like(value) for name, value in statistics.items()}
+        return statistics
+
     def _sum_statistics(self, batch: Batch) -> Sums:
         totals: Sums = {}
         for micro_batch in batch:
-            with self.context.running(micro_batch) as data:
-                statistics = self.statistics(self.model, data, keys=micro_batch.keys, **self.context.counters)
-            if micro_batch.is_padding:
-                statistics = {name: torch.zeros_like(value) for name, value in statistics.items()}
-            add_to(totals, statistics)
+            add_to(totals, self.statistics_of(micro_batch))
         return totals

@@ -2,7 +2,8 @@
 
 Each update is an ordinary `BackpropStep`, with a DDP wrapper of its own around only the parameters that it trains.
 So the discriminator's update neither computes nor all-reduces the generator's gradients. But two wrappers cannot watch
-one parameter, so if the updates have any in common, they all share a single wrapper.
+one parameter, so if the updates have any in common, they all share a single wrapper. With --shards there is no DDP,
+and each update is a `ShardedStep`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -22,7 +23,9 @@ from ..invariance.micro_batch import MicroBatchContext
 from ..invariance.terms import Sums
 from ..options import Options
 from ..recipe import Phase, Recipe, single_updates, term_name
+from ..shards.context import ShardContext
 from ..steps import BackpropStep, StepCheck, TermsHook, TrainStep
+from .sharded import ShardedStep
 
 Value = TypeVar("Value")
 
@@ -45,12 +48,16 @@ class SeveralUpdatesStep(TrainStep):
         all_trained: set[nn.Parameter] = set().union(*parameter_sets)
         is_overlapping = len(all_trained) < sum(map(len, parameter_sets))
 
-        self.steps: list[UpdateStep] = []
+        self.steps: list[BackpropStep] = []
         for update, parameters in zip(self.updates, parameter_sets, strict=True):
             wrapped = all_trained if is_overlapping else parameters
             wrapper_owner = self.steps[0] if is_overlapping and self.steps else None
             with training_only(parameters, among=self.trainable):
-                self.steps.append(UpdateStep(recipe, update, options, distributed, context, wrapped, wrapper_owner))
+                if isinstance(context, ShardContext):
+                    step: BackpropStep = ShardedStep(recipe, update, options, distributed, context)
+                else:
+                    step = UpdateStep(recipe, update, options, distributed, context, wrapped, wrapper_owner)
+            self.steps.append(step)
         self._current = self.steps[0]
 
     @property
@@ -63,8 +70,7 @@ class SeveralUpdatesStep(TrainStep):
         for number, (update, step) in enumerate(zip(self.updates, self.steps, strict=True)):
             if self.context.phase_step % self.periods[number]:
                 continue
-            self._current = step
-            step.select()
+            self._select(step)
             same_buffers = self.context.same_buffers_for_each_micro_batch() if len(batch) > 1 else nullcontext()
             with training_only(set(step.parameters), among=self.trainable), same_buffers:
                 sums = step.train_step(self._with_own_noise(batch, number), reduce_and_check)
@@ -79,7 +85,7 @@ class SeveralUpdatesStep(TrainStep):
                 on_terms(micro_batch, _named_after(update, {name: value.detach() for name, value in terms.items()}))
 
             # A gradient penalty needs autograd. With all parameters frozen, any other loss builds no graph.
-            step.select()
+            self._select(step)
             with training_only(set(), among=self.trainable), torch.enable_grad():
                 sums = step.eval_step(self._with_own_noise(batch, number), show_terms)
             totals |= _named_after(update, sums)
@@ -99,12 +105,21 @@ class SeveralUpdatesStep(TrainStep):
         for update, step in zip(self.updates, self.steps, strict=True):
             step.load_state_dict(state["updates"][update.name])
 
+    def _select(self, step: BackpropStep) -> None:
+        """Call this before a step runs."""
+        self._current = step
+        if isinstance(step, UpdateStep):
+            step.model_with_loss.loss = step.own_loss
+        # In fp16, `clip_grad_norm_` unscales the gradients once for each optimizer that Accelerate knows of.
+        self.accelerator._optimizers = [step.optimizer]
+
     def _with_own_noise(self, batch: Batch, number: int) -> Batch:
         """Give an update other random numbers than those before it. A draw for a whole batch is made once."""
         own = []
         for micro_batch in batch:
             # One seed would repeat in every micro-batch whatever noise cannot be drawn from the keys.
-            seed = micro_batch.seed if self.context.rng_mode.unkeyed_ops else batch[0].seed
+            needs_own_seed = micro_batch.shard is not None or self.context.rng_mode.unkeyed_ops
+            seed = micro_batch.seed if needs_own_seed else batch[0].seed
             keys = fold_in(micro_batch.keys, make_key("update", number)) if number else micro_batch.keys
             own.append(micro_batch._replace(keys=keys, seed=make_key(seed, "update", number), rng_state=None))
         return own
@@ -136,12 +151,6 @@ class UpdateStep(BackpropStep):
             self.model_with_loss = self.wrapper_owner.model_with_loss
             self.prepared_model = self.wrapper_owner.prepared_model
             self.optimizer = self.accelerator.prepare(optimizer)
-
-    def select(self) -> None:
-        """Call this before the step runs."""
-        self.model_with_loss.loss = self.own_loss
-        # In fp16, `clip_grad_norm_` unscales the gradients once for each optimizer that Accelerate knows of.
-        self.accelerator._optimizers = [self.optimizer]
 
 
 @contextmanager

@@ -1,0 +1,178 @@
+"""With --shards, a run has the same bits on any number of processes, and through a stop."""
+
+import hashlib
+import signal
+
+import awkward_recipes
+import own_recipes
+import pytest
+import research_recipes
+import shard_recipes as recipes
+import torch
+from jobs import largest_gap, rows, spawn, start_training, summary, train, weights
+from toys import SMALL_ZOO, during_step, small
+
+import anyrank
+from anyrank.trainers.batching.rng import seeded_for_building
+
+COMMON = {"shards": 5, "epochs": 3, "batch_size": 10, "log_every": 1, "wandb": "disabled"}
+# Each case has a name, a recipe and options.
+QUICK = [
+    *((recipe.__name__, recipe, {}) for recipe in recipes.SOUND),
+    ("bf16", recipes.everything, {"precision": "bf16", "shards": 4, "clip": 0.1, "ema": 0.9}),
+    ("one shard for each of 3", recipes.whole_batch_losses, {"shards": 3}),
+    ("gan", research_recipes.gan_with_batch_norm, {"precision": "fp64", "shards": 3, "batch_size": 6}),
+    ("rule", awkward_recipes.statistics_that_only_some_ranks_have, {}),
+    ("sparse", own_recipes.sparse_gradients, {"batch_size": 4}),
+]
+RESEARCH = {"precision": "fp64", "shards": 3, "batch_size": 4}
+EVERY_KIND = [
+    *((f"research {r.__name__}", r, RESEARCH | options) for r, options in research_recipes.RECIPES.items()),
+    *((f"own {recipe.__name__}", recipe, {"shards": 3, "batch_size": 6}) for recipe in own_recipes.SOUND),
+    *((f"awkward {recipe.__name__}", recipe, {}) for recipe in (*awkward_recipes.SOUND, awkward_recipes.max_norm)),
+    *((recipe.__name__, recipe, {}) for recipe in (awkward_recipes.late_codebook, awkward_recipes.rare_mask)),
+    ("branch", awkward_recipes.late_batch_term, {}),
+    ("early stopping", recipes.everything, {"patience": 1, "epochs": 30, "lr": 0.1, "recompute": True}),
+]
+
+
+def train_all(root, cases, changes):
+    for name, recipe, options in cases:
+        anyrank.train(recipe, out=root / name, **COMMON | options | changes)
+
+
+def train_whole_and_moved(root, cases):
+    """Each case runs whole on 1 process. It also starts on 3, and ends on 2."""
+    whole = spawn(train_all, root / "whole", cases, {"threads": 2})
+    spawn(train_all, root / "moved", cases, {"max_steps": 4}, processes=3).wait(seconds=500)
+    assert {summary(root / "moved" / name)["processes"] for name, _, _ in cases} == {3}
+    spawn(train_all, root / "moved", cases, {"resume": True, "max_steps": None}, processes=2).wait(seconds=500)
+    assert {summary(root / "moved" / name)["processes"] for name, _, _ in cases} == {2}
+    whole.wait(seconds=500)
+    return root
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    return train_whole_and_moved(tmp_path_factory.mktemp("quick"), QUICK)
+
+
+@pytest.fixture(scope="module")
+def every_kind(tmp_path_factory):
+    return train_whole_and_moved(tmp_path_factory.mktemp("kinds"), EVERY_KIND)
+
+
+def results_in(row):
+    return {name: value for name, value in row.items() if name.startswith(("step", "lr", "train/", "val/", "weights"))}
+
+
+def assert_same_bits(out, reference):
+    for key in ("status", "steps", "weights_sha256", "val", "test", "best_step"):
+        assert summary(out)[key] == summary(reference)[key]
+    assert list(map(results_in, rows(out))) == list(map(results_in, rows(reference)))
+    for name in ("model", "best"):
+        expected = weights(reference, name)
+        assert all(torch.equal(tensor, expected[key]) for key, tensor in weights(out, name).items())
+
+
+def faults_of(out):
+    return [warning for warning in summary(out)["warnings"] if "processes" in warning or "rank" in warning]
+
+
+@pytest.mark.parametrize("name", [name for name, _, _ in QUICK])
+def test_has_the_same_bits_when_moved_between_numbers_of_processes(name, quick):
+    assert_same_bits(quick / "moved" / name, quick / "whole" / name)
+    assert faults_of(quick / "moved" / name) == faults_of(quick / "whole" / name) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, _, _ in EVERY_KIND])
+def test_so_has_every_kind_of_recipe(name, every_kind):
+    assert_same_bits(every_kind / "moved" / name, every_kind / "whole" / name)
+    assert faults_of(every_kind / "moved" / name) == faults_of(every_kind / "whole" / name) == []
+
+
+def test_the_hash_is_that_of_the_saved_weights_and_each_epoch_has_its_own(quick):
+    out = quick / "whole/everything"
+    contents = b"".join(tensor.numpy().tobytes() for _, tensor in sorted(weights(out).items()))
+    hashes = [row["weights_sha256"] for row in rows(out) if "val/loss" in row]
+    assert hashes[-1] == summary(out)["weights_sha256"] == hashlib.sha256(contents).hexdigest()
+    assert len(set(hashes)) == 3
+
+
+def test_equals_a_plain_loop_over_the_shards_that_averages_the_buffers(tmp_path):
+    run = anyrank.train(recipes.like_ddp, out=tmp_path, **COMMON | {"shards": 4, "precision": "fp64"})
+
+    with seeded_for_building(seed=0):
+        recipe = recipes.like_ddp()
+    model = recipe.model.double()
+    optimizer = recipe.optimizer(model.parameters())
+    batch_norm = model[1]
+    for inputs, labels in list(recipe.train) * 3:
+        sizes = [2, 3, 2, 3] if len(inputs) == 10 else [3]
+        before = {name: buffer.clone() for name, buffer in batch_norm.named_buffers()}
+        averages = {"running_mean": 0, "running_var": 0}
+        for shard in zip(inputs.double().split(sizes), labels.split(sizes), strict=True):
+            share = len(shard[0]) / len(inputs)
+            batch_norm.load_state_dict(before, strict=False)
+            (recipe.loss(model, shard) * share).backward()
+            averages = {name: value + share * getattr(batch_norm, name) for name, value in averages.items()}
+        batch_norm.load_state_dict(averages | {"num_batches_tracked": before["num_batches_tracked"] + 1}, strict=False)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert largest_gap(run.weights, model.state_dict()) < 1e-12
+
+
+@pytest.mark.parametrize("recipe", [recipes.whole_batch_losses, recipes.mean_over_some_samples])
+def test_a_loss_over_the_whole_batch_is_the_same_as_without_shards(recipe, tmp_path):
+    exact = COMMON | {"precision": "fp64"}
+    sharded = anyrank.train(recipe, out=tmp_path / "sharded", **exact)
+    plain = anyrank.train(recipe, out=tmp_path / "plain", **exact | {"shards": None})
+    assert largest_gap(sharded.weights, plain.weights) < 1e-9
+    assert sharded.summary["val"] == pytest.approx(plain.summary["val"], abs=1e-9)
+    assert "weights_sha256" not in plain.summary
+
+
+def test_each_shard_and_step_has_its_own_noise_in_every_generator(tmp_path):
+    draws = []
+
+    def loss(model, batch):
+        draws.append((torch.rand(()).item(), recipes.np.random.rand(), recipes.random.random()))
+        return recipes.cross_entropy(model, batch)
+
+    recipe = recipes.make(loss=loss, val=None)
+    anyrank.train(recipe, out=tmp_path, rehearse=False, val_fraction=0, **COMMON)
+    assert [len(set(column)) for column in zip(*draws, strict=True)] == [3 * (5 + 5 + 1)] * 3
+
+
+def train_killed_and_moved(out, flags, steps):
+    """It starts on 2 processes, is killed, goes on with 3, is stopped, and ends on 1."""
+    flags = [*flags, "--max-steps", steps, "--checkpoint-every", 3]
+    kill = during_step(steps // 3, signal.raise_signal, signal.SIGKILL, on_rank=1, after=None)
+    start_training(out, *flags, processes=2, hook=kill).wait([1, -signal.SIGKILL], seconds=500)
+    stop = during_step(2 * steps // 3, signal.raise_signal, signal.SIGTERM, after=None)
+    start_training(out, "--resume", processes=3, hook=stop).wait(128 + signal.SIGTERM, seconds=500)
+    assert summary(out)["processes"] == 3
+    assert f"resumed at step {2 * steps // 3}" in train(out, "--resume").output
+
+
+@pytest.mark.parametrize("model", ["hebbian"])
+def test_a_zoo_model_has_one_hash_when_killed_and_with_workers(model, tmp_path):
+    flags = [*small(model), "--shards", 3]
+    train(tmp_path / "whole", *flags, "--max-steps", 15, "--workers", 1)
+    train_killed_and_moved(tmp_path / "moved", flags, steps=15)
+    assert_same_bits(tmp_path / "moved", tmp_path / "whole")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("model", [*SMALL_ZOO, "everything"])
+def test_200_steps_give_one_hash(model, precision, tmp_path):
+    flags = small(model) if model in SMALL_ZOO else ["--model", f"{recipes.__file__}:everything"]
+    flags += ["--shards", 4, "--batch-size", 8, "--epochs", 200, "--precision", precision, "--val-every", 50]
+    for processes in (1, 2, 3):
+        train(tmp_path / str(processes), *flags, "--max-steps", 200, processes=processes)
+    train_killed_and_moved(tmp_path / "moved", flags, steps=200)
+    assert summary(tmp_path / "1")["steps"] == 200
+    for name in ("2", "3", "moved"):
+        assert_same_bits(tmp_path / name, tmp_path / "1")

@@ -1,0 +1,115 @@
+"""Every shard starts from the same buffers, and what the shards make of them is combined after the step.
+
+A buffer of floats, such as BatchNorm's running mean, becomes the average over the shards that have changed it,
+weighted by their samples. Any other buffer, such as a counter, takes its value from shard 0, as it would under DDP.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..batching.loader import MicroBatch
+from ..invariance.terms import Sums
+
+# The names under which changed buffers go into a `TreeSum` begin with these.
+WEIGHTED = "weighted sum of "
+FROM_FIRST_SHARD = "shard 0's "
+
+
+class BufferPlace(NamedTuple):
+    """Where a module keeps a buffer. A forward pass may assign another tensor there."""
+
+    container: dict[str, Any]
+    key: str
+    required_shape: torch.Size | None = None
+
+    def get(self) -> Tensor | None:
+        """Return the buffer, or None if it is to be left alone."""
+        value = self.container.get(self.key)
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            return None
+        return value if self.required_shape in (None, value.shape) else None
+
+
+class SavedBuffer(NamedTuple):
+    place: BufferPlace
+    tensor: Tensor
+    value: Tensor
+
+
+class ShardBuffers:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.places: dict[str, BufferPlace] = {}
+        for path, module in model.named_modules():
+            for key, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                # One that is not saved and has changed its shape is a cache, such as a table of rotary embeddings.
+                required_shape = buffer.shape if key in module._non_persistent_buffers_set else None
+                self.places[f"{path}.{key}"] = BufferPlace(module._buffers, key, required_shape)
+
+    def __contains__(self, tensor: object) -> bool:
+        return any(place.get() is tensor for place in self.places.values())
+
+    def include(self, parameter: nn.Parameter) -> None:
+        """Treat a parameter that the forward pass changes like a buffer. Copying all of them would cost too much."""
+        for path, module in self.model.named_modules():
+            for key, candidate in module.named_parameters(recurse=False):
+                if candidate is parameter:
+                    self.places[f"{path}.{key}"] = BufferPlace(module._parameters, key)
+
+    def save(self) -> dict[str, SavedBuffer]:
+        saved = {}
+        for name, place in self.places.items():
+            tensor = place.get()
+            if tensor is not None:
+                saved[name] = SavedBuffer(place, tensor, tensor.detach().clone())
+        return saved
+
+    def restore(self, saved: dict[str, SavedBuffer]) -> Sums:
+        """Put the saved buffers back. Returns the values of those that had changed."""
+        changed = {}
+        for name, (place, tensor, value) in saved.items():
+            current = place.get()
+            if current is None:
+                continue
+            if not torch.equal(current, value):
+                changed[name] = current.detach().clone()
+            if name in changed or current is not tensor:
+                place.container[place.key] = tensor
+                _assign(tensor, value)
+        return changed
+
+    def summands(self, changed: Sums, shard: MicroBatch) -> Sums:
+        """Turn a shard's changed buffers into tensors whose sums over the shards `combine` can use."""
+        summands = {}
+        for name, value in changed.items():
+            has_fractions = value.is_floating_point() or value.is_complex()
+            if has_fractions and value.shape == self._tensor(name).shape:
+                # The last element sums the weights. In float64, the average of equal values is exactly that value.
+                values = value.flatten().to(torch.promote_types(value.dtype, torch.float64))
+                summands[WEIGHTED + name] = torch.cat([values, values.new_ones(1)]) * len(shard.keys)
+            elif shard.shard == 0:
+                summands[FROM_FIRST_SHARD + name] = value
+        return summands
+
+    def combine(self, sums: Sums) -> None:
+        """Give the buffers their new values, and take those out of `sums`."""
+        for name in self.places:
+            weighted = sums.pop(WEIGHTED + name, None)
+            if weighted is not None:
+                average = weighted[:-1] / weighted[-1]
+                _assign(self._tensor(name), average.view(self._tensor(name).shape))
+            if FROM_FIRST_SHARD + name in sums:
+                _assign(self._tensor(name), sums.pop(FROM_FIRST_SHARD + name))
+
+    def _tensor(self, name: str) -> Tensor:
+        place = self.places[name]
+        return place.container[place.key]
+
+
+def _assign(tensor: Tensor, value: Tensor) -> None:
+    if tensor.shape == value.shape:
+        tensor.data.copy_(value)
+    else:
+        tensor.data = value.clone(memory_format=torch.contiguous_format)
