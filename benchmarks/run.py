@@ -23,6 +23,7 @@ BENCHMARKS = (
     "scaling",
     "batchnorm",
     "guards",
+    "shards",
     "growth",
 )
 

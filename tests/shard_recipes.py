@@ -75,9 +75,7 @@ def like_ddp():
         return cross_entropy(model, batch) + in_batch_loss(model[0](batch[0]))
 
     train = DataLoader(samples(23), batch_size=10, sampler=ORDER)
-    return make(
-        nn.BatchNorm1d(8), train=train, loss=loss, optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1)
-    )
+    return make(nn.BatchNorm1d(8), train=train, loss=loss, optimizer=lambda weights: torch.optim.SGD(weights, 0.1))
 
 
 def whole_batch_losses():
@@ -87,7 +85,7 @@ def whole_batch_losses():
         features, labels = whole
         return in_batch_loss(features) + Mean(features[labels == 0].square().sum(), (labels == 0).sum())
 
-    return make(loss=CoupledLoss(lambda model, batch: (model(batch[0]), batch[1]), combine))
+    return make(loss=CoupledLoss(embed=lambda model, batch: (model(batch[0]), batch[1]), combine=combine))
 
 
 def mean_over_some_samples():
@@ -108,7 +106,7 @@ class Remembering(nn.Module):
         self.register_buffer("lowest", torch.tensor(float("inf")))
         self.register_buffer("scale", torch.ones(8), persistent=False)
         self.register_buffer("table", torch.zeros(0), persistent=False)
-        self.register_buffer("constant", torch.full((1,), 0.1).expand(8))
+        self.register_buffer("constant", torch.full((1,), 0.1).expand(8), persistent=False)
 
     def forward(self, x):
         if len(x) > len(self.table):
@@ -139,7 +137,30 @@ def state_in_the_model():
     return make(Remembering(), loss=loss, optimizer=lambda parameters: NoisySGD(parameters, 0.1))
 
 
-SOUND = [everything, like_ddp, whole_batch_losses, mean_over_some_samples, state_in_the_model]
+class ChangingThroughData(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.codebook = nn.Embedding(1, 8)
+        self.register_buffer("steps", torch.tensor(0))
+
+    def forward(self, x):
+        if self.training and self.steps.add_(1) > 4:
+            self.codebook.weight.data += x.detach().mean(0) / 10
+        return x + self.codebook.weight
+
+
+def parameters_that_the_forward_pass_changes():
+    def loss(model, batch):
+        model[0].weight.data.mul_(1 - batch[0].mean().square() / 10)  # Only the dry run can tell this.
+        return cross_entropy(model, batch)
+
+    return make(ChangingThroughData(), loss=loss)
+
+
+SOUND = [
+    *(everything, like_ddp, whole_batch_losses, mean_over_some_samples, state_in_the_model),
+    parameters_that_the_forward_pass_changes,
+]
 
 
 # In these, state escapes the shards.
@@ -205,7 +226,8 @@ class LateCodebook(nn.Module):
 
     def forward(self, x):
         if self.training and self.steps.add_(1) > 4:
-            self.codes.data += x.detach().mean(0)  # at: parameter_that_changes_late
+            with torch.no_grad():
+                self.codes += x.mean(0)  # at: parameter_that_changes_late
         return x
 
 

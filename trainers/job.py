@@ -45,7 +45,7 @@ from .shards.buffers import ShardBuffers
 from .shards.context import ShardContext
 from .shards.determinism import describe_environment, deterministic_kernels
 from .shards.escaping_state import run_shard_checks
-from .shards.remarks import remarks_on_shards
+from .shards.setup_checks import remarks_on_shards, require_shards_large_enough
 from .step_variants.choose import make_train_step
 from .steps import TrainStep
 from .trainer import Trainer
@@ -236,6 +236,9 @@ def _prepare_recipe(
         if has_half_weights(recipe.model) and not runs_without_error(make_runner()):
             # The recipe gives float32 inputs to its frozen half-precision layers.
             cast_model(recipe.model, distributed.device, distributed.dtype, keep_frozen_half=False)
+
+        if options.shards and not trained:
+            require_shards_large_enough(make_runner(), options)
 
         findings = []
         buffers = ShardBuffers(recipe.model)

@@ -2,6 +2,9 @@
 
 A buffer of floats, such as BatchNorm's running mean, becomes the average over the shards that have changed it,
 weighted by their samples. Any other buffer, such as a counter, takes its value from shard 0, as it would under DDP.
+
+A parameter that the forward pass changes is treated in the same way. Copying all parameters for each shard would
+cost too much, so that goes only for those that the dry run sees change, and for those that look as if they might.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..batching.loader import MicroBatch
+from ..findings import attribute_location
+from ..introspection import is_user_class
 from ..invariance.terms import Sums
 
 # The names under which changed buffers go into a `TreeSum` begin with these.
@@ -47,15 +52,15 @@ class ShardBuffers:
                 # One that is not saved and has changed its shape is a cache, such as a table of rotary embeddings.
                 required_shape = buffer.shape if key in module._non_persistent_buffers_set else None
                 self.places[f"{path}.{key}"] = BufferPlace(module._buffers, key, required_shape)
+        self.include({parameter for module in model.modules() for parameter in _likely_to_change(module)})
 
     def __contains__(self, tensor: object) -> bool:
         return any(place.get() is tensor for place in self.places.values())
 
-    def include(self, parameter: nn.Parameter) -> None:
-        """Treat a parameter that the forward pass changes like a buffer. Copying all of them would cost too much."""
+    def include(self, parameters: set[nn.Parameter]) -> None:
         for path, module in self.model.named_modules():
-            for key, candidate in module.named_parameters(recurse=False):
-                if candidate is parameter:
+            for key, parameter in module.named_parameters(recurse=False):
+                if parameter in parameters:
                     self.places[f"{path}.{key}"] = BufferPlace(module._parameters, key)
 
     def save(self) -> dict[str, SavedBuffer]:
@@ -106,6 +111,18 @@ class ShardBuffers:
     def _tensor(self, name: str) -> Tensor:
         place = self.places[name]
         return place.container[place.key]
+
+
+def _likely_to_change(module: nn.Module) -> list[nn.Parameter]:
+    """A forward pass may begin to change these only later, when the dry run is over."""
+    own = list(module.parameters(recurse=False))
+    if getattr(module, "max_norm", None) is not None:  # An embedding rescales the rows that it looks up.
+        return own
+    if not is_user_class(type(module)):
+        return []
+    if attribute_location(module, "data", in_constructor=False):  # As in `self.codebook.weight.data.copy_(...)`.
+        return own + [parameter for child in module.children() for parameter in child.parameters(recurse=False)]
+    return [parameter for parameter in own if not parameter.requires_grad]
 
 
 def _assign(tensor: Tensor, value: Tensor) -> None:

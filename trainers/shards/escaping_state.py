@@ -101,7 +101,7 @@ def _compare_orders(
         parameter = variables[path].value
         if isinstance(parameter, nn.Parameter):
             if may_include_parameters:
-                buffers.include(parameter)
+                buffers.include({parameter})
             if parameter not in buffers:
                 problem = f"The forward pass changes the parameter {path}, which is not reset between shards. {ESCAPES}"
                 yield Finding("state", locate(variables[path]), problem, USE_A_BUFFER)

@@ -67,6 +67,8 @@ def test_more_processes_than_shards_are_refused_before_anything_is_written(tmp_p
 def test_options_that_do_not_go_with_shards(tmp_path):
     with pytest.raises(anyrank.UsageError, match="--shards cannot be used with --compile"):
         anyrank.train(recipes.like_ddp, out=tmp_path, compile=True, **QUICK)
+    with pytest.raises(anyrank.UsageError, match="at least twice the number of --shards"):
+        anyrank.train(recipes.like_ddp, out=tmp_path, **QUICK | {"shards": 6})
     run = anyrank.train(recipes.everything, out=tmp_path, accumulate=2, max_steps=1, **QUICK | {"shards": 8})
     first, second = run.summary["warnings"]
     assert first.startswith("--accumulate has no effect")

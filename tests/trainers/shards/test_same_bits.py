@@ -25,7 +25,7 @@ QUICK = [
     ("rule", awkward_recipes.statistics_that_only_some_ranks_have, {}),
     ("sparse", own_recipes.sparse_gradients, {"batch_size": 4}),
 ]
-RESEARCH = {"precision": "fp64", "shards": 3, "batch_size": 4}
+RESEARCH = {"precision": "fp64", "shards": 3, "batch_size": 6}
 EVERY_KIND = [
     *((f"research {r.__name__}", r, RESEARCH | options) for r, options in research_recipes.RECIPES.items()),
     *((f"own {recipe.__name__}", recipe, {"shards": 3, "batch_size": 6}) for recipe in own_recipes.SOUND),
@@ -46,7 +46,7 @@ def train_whole_and_moved(root, cases):
     whole = spawn(train_all, root / "whole", cases, {"threads": 2})
     spawn(train_all, root / "moved", cases, {"max_steps": 4}, processes=3).wait(seconds=500)
     assert {summary(root / "moved" / name)["processes"] for name, _, _ in cases} == {3}
-    spawn(train_all, root / "moved", cases, {"resume": True, "max_steps": None}, processes=2).wait(seconds=500)
+    spawn(train_all, root / "moved", cases, {"resume": True}, processes=2).wait(seconds=500)
     assert {summary(root / "moved" / name)["processes"] for name, _, _ in cases} == {2}
     whole.wait(seconds=500)
     return root
@@ -148,17 +148,17 @@ def test_each_shard_and_step_has_its_own_noise_in_every_generator(tmp_path):
 def train_killed_and_moved(out, flags, steps):
     """It starts on 2 processes, is killed, goes on with 3, is stopped, and ends on 1."""
     flags = [*flags, "--max-steps", steps, "--checkpoint-every", 3]
+    resume = ["--resume", "--max-steps", steps]
     kill = during_step(steps // 3, signal.raise_signal, signal.SIGKILL, on_rank=1, after=None)
     start_training(out, *flags, processes=2, hook=kill).wait([1, -signal.SIGKILL], seconds=500)
     stop = during_step(2 * steps // 3, signal.raise_signal, signal.SIGTERM, after=None)
-    start_training(out, "--resume", processes=3, hook=stop).wait(128 + signal.SIGTERM, seconds=500)
+    start_training(out, *resume, processes=3, hook=stop).wait(128 + signal.SIGTERM, seconds=500)
     assert summary(out)["processes"] == 3
-    assert f"resumed at step {2 * steps // 3}" in train(out, "--resume").output
+    assert f"resumed at step {2 * steps // 3}" in train(out, *resume).output
 
 
-@pytest.mark.parametrize("model", ["hebbian"])
-def test_a_zoo_model_has_one_hash_when_killed_and_with_workers(model, tmp_path):
-    flags = [*small(model), "--shards", 3]
+def test_a_zoo_model_has_one_hash_when_killed_and_with_workers(tmp_path):
+    flags = [*small("hebbian"), "--shards", 3, "--batch-size", 7, "--epochs", 9]
     train(tmp_path / "whole", *flags, "--max-steps", 15, "--workers", 1)
     train_killed_and_moved(tmp_path / "moved", flags, steps=15)
     assert_same_bits(tmp_path / "moved", tmp_path / "whole")
