@@ -75,6 +75,14 @@ def test_the_commands_of_a_page_run_on_its_code_without_a_warning(page_name, tmp
         assert "anyrank: warning" not in job.output
 
 
+@pytest.mark.slow
+def test_the_readme_shows_three_commands_that_print_one_hash(tmp_path):
+    lines = re.findall(r"(?m)^anyrank (train .*--shards.*)", (ROOT / "README.md").read_text())
+    outputs = [command(*ANYRANK, *line.split(), cwd=tmp_path).wait().output for line in lines]
+    assert [re.search(r"ranks +(\d)", output)[1] for output in outputs] == ["1", "2", "3"]
+    assert len({re.search(r"sha256 +([0-9a-f]{64})", output)[1] for output in outputs}) == 1
+
+
 def call_in_file(file, name):
     runpy.run_path(str(file))[name]()
 

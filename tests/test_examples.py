@@ -15,6 +15,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from jobs import ANYRANK, CPU_ONLY, ROOT, command, largest_gap, start_training, summary, weights
+from same_bits import assert_one_hash_after_200_steps
 from torchvision.datasets import MNIST, ImageFolder
 
 import anyrank
@@ -171,6 +172,13 @@ def test_passes_verify(name, file_and_data):
     print(output)
     assert re.findall(r"(\d processes|a stop).* same ", output) == ["2 processes", "3 processes", "a stop"]
     assert "warning:" not in output
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_has_one_hash_with_shards(name, precision, file_and_data, tmp_path):
+    flags = ["--model", *file_and_data(EXAMPLES[name]), *EXAMPLES[name].quick_flags.split()]
+    assert_one_hash_after_200_steps(tmp_path, [*flags, "--precision", precision], ENVIRONMENT)
 
 
 def test_the_averaged_generator_draws_all_kinds_of_digits(trained, mnist):

@@ -207,16 +207,7 @@ def _prepare_recipe(
 
     `cleanup` undoes what is done to the model's layers and to the process. A job that only evaluates has `trained`.
     """
-    on_cpu = distributed.device.type == "cpu"
-    if not on_cpu:
-        cleanup.enter_context(torch.random.fork_rng(devices=[distributed.device]))
-    if distributed.world_size > 1:
-        cleanup.enter_context(distributed.collectives.watching_torch_distributed(on_cpu=on_cpu))
-    if distributed.world_size > 1 and not options.shards:
-        cleanup.enter_context(without_reentrant_checkpoints())
-    if options.shards:
-        cleanup.enter_context(deterministic_kernels(distributed.device))
-
+    _set_up_process(options, distributed, cleanup)
     rng_mode = PerSampleRNGMode()
     with seeded_for_building(options.seed), _collect_recipe_warnings() as remarks:
         recipe = build(options)
@@ -277,6 +268,19 @@ def _prepare_recipe(
     if options.compile and rng_mode.plans:
         remarks.append(NOT_COMPILED)
     return PreparedRecipe(recipe, options, context, remarks, findings)
+
+
+def _set_up_process(options: Options, distributed: DistributedContext, cleanup: ExitStack) -> None:
+    """These settings must be in place before any of the user's code runs."""
+    on_cpu = distributed.device.type == "cpu"
+    if not on_cpu:
+        cleanup.enter_context(torch.random.fork_rng(devices=[distributed.device]))
+    if distributed.world_size > 1:
+        cleanup.enter_context(distributed.collectives.watching_torch_distributed(on_cpu=on_cpu))
+    if options.shards:
+        cleanup.enter_context(deterministic_kernels(distributed.device))
+    elif distributed.world_size > 1:
+        cleanup.enter_context(without_reentrant_checkpoints())
 
 
 @contextmanager

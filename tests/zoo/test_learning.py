@@ -4,8 +4,9 @@ import json
 import sys
 
 import pytest
-from jobs import ACCELERATE, command, summary
+from jobs import ACCELERATE, command, start_training, summary
 from PIL import Image, ImageOps
+from same_bits import assert_same_bits
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +45,23 @@ def test_a_uvae_learns_lungs_and_segments_other_x_rays(shared, tmp_path):
     sizes = {file.stem: ImageOps.exif_transpose(Image.open(file)).size for file in other.glob("originals/images/*")}
     assert len(sizes) == 6
     assert {name: Image.open(tmp_path / f"images/{name}_mask.png").size for name in sizes} == sizes
+
+
+@pytest.mark.timeout(3000)
+def test_with_shards_a_moved_training_on_lungs_has_the_hash_of_an_unbroken_one(shared, tmp_path):
+    lungs = shared("data/cxr-montgomery-shenzhen/lungs.tar.gz")
+    flags = ["--model", "uvae", "--data", lungs, "--shards", 4, "--resume"]
+    unbroken = start_training(tmp_path / "unbroken", *flags)
+    for processes, limit in [(3, ["--max-steps", 100]), (1, ["--max-steps", 250]), (2, [])]:
+        start_training(tmp_path / "moved", *flags, *limit, processes=processes).wait(seconds=2400)
+        assert summary(tmp_path / "moved")["processes"] == processes
+    unbroken.wait(seconds=2400)
+
+    result = summary(tmp_path / "moved")
+    print(f"After {result['steps']} steps, Dice is {result['val']['dice']:.3f}: {result['weights_sha256']}")
+    assert_same_bits(tmp_path / "moved", tmp_path / "unbroken")
+    assert result["status"] == "done"
+    assert result["val"]["dice"] >= 0.95
 
 
 def test_snn_on_nmnist(shared, tmp_path):

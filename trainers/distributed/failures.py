@@ -17,7 +17,8 @@ from .launch import launched_world_size, local_rank
 
 JOIN_GRACE_SECONDS = 3  # The ranks start at slightly different times.
 USE_LESS_MEMORY = (
-    "Raise --accumulate, lower --batch-size or --workers, use --recompute or --precision bf16, or add processes."
+    "Raise --accumulate (or --shards, in a run with shards), lower --batch-size or --workers, use --recompute or "
+    "--precision bf16, or add processes."
 )
 LOST_CONTACT = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError")
 NETWORK_ERROR = re.compile(r"gloo|nccl|connect|socket|address", re.IGNORECASE)

@@ -1,7 +1,6 @@
 """With --shards, a run has the same bits on any number of processes, and through a stop."""
 
 import hashlib
-import signal
 
 import awkward_recipes
 import own_recipes
@@ -9,8 +8,9 @@ import pytest
 import research_recipes
 import shard_recipes as recipes
 import torch
-from jobs import largest_gap, rows, spawn, start_training, summary, train, weights
-from toys import SMALL_ZOO, during_step, small
+from jobs import largest_gap, rows, spawn, summary, train, weights
+from same_bits import assert_one_hash_after_200_steps, assert_same_bits, train_killed_and_moved
+from toys import SMALL_ZOO, small
 
 import anyrank
 from anyrank.trainers.batching.rng import seeded_for_building
@@ -60,19 +60,6 @@ def quick(tmp_path_factory):
 @pytest.fixture(scope="module")
 def every_kind(tmp_path_factory):
     return train_whole_and_moved(tmp_path_factory.mktemp("kinds"), EVERY_KIND)
-
-
-def results_in(row):
-    return {name: value for name, value in row.items() if name.startswith(("step", "lr", "train/", "val/", "weights"))}
-
-
-def assert_same_bits(out, reference):
-    for key in ("status", "steps", "weights_sha256", "val", "test", "best_step"):
-        assert summary(out)[key] == summary(reference)[key]
-    assert list(map(results_in, rows(out))) == list(map(results_in, rows(reference)))
-    for name in ("model", "best"):
-        expected = weights(reference, name)
-        assert all(torch.equal(tensor, expected[key]) for key, tensor in weights(out, name).items())
 
 
 def faults_of(out):
@@ -145,18 +132,6 @@ def test_each_shard_and_step_has_its_own_noise_in_every_generator(tmp_path):
     assert [len(set(column)) for column in zip(*draws, strict=True)] == [3 * (5 + 5 + 1)] * 3
 
 
-def train_killed_and_moved(out, flags, steps):
-    """It starts on 2 processes, is killed, goes on with 3, is stopped, and ends on 1."""
-    flags = [*flags, "--max-steps", steps, "--checkpoint-every", 3]
-    resume = ["--resume", "--max-steps", steps]
-    kill = during_step(steps // 3, signal.raise_signal, signal.SIGKILL, on_rank=1, after=None)
-    start_training(out, *flags, processes=2, hook=kill).wait([1, -signal.SIGKILL], seconds=500)
-    stop = during_step(2 * steps // 3, signal.raise_signal, signal.SIGTERM, after=None)
-    start_training(out, *resume, processes=3, hook=stop).wait(128 + signal.SIGTERM, seconds=500)
-    assert summary(out)["processes"] == 3
-    assert f"resumed at step {2 * steps // 3}" in train(out, *resume).output
-
-
 def test_a_zoo_model_has_one_hash_when_killed_and_with_workers(tmp_path):
     flags = [*small("hebbian"), "--shards", 3, "--batch-size", 7, "--epochs", 9]
     train(tmp_path / "whole", *flags, "--max-steps", 15, "--workers", 1)
@@ -169,10 +144,4 @@ def test_a_zoo_model_has_one_hash_when_killed_and_with_workers(tmp_path):
 @pytest.mark.parametrize("model", [*SMALL_ZOO, "everything"])
 def test_200_steps_give_one_hash(model, precision, tmp_path):
     flags = small(model) if model in SMALL_ZOO else ["--model", f"{recipes.__file__}:everything"]
-    flags += ["--shards", 4, "--batch-size", 8, "--epochs", 200, "--precision", precision, "--val-every", 50]
-    for processes in (1, 2, 3):
-        train(tmp_path / str(processes), *flags, "--max-steps", 200, processes=processes)
-    train_killed_and_moved(tmp_path / "moved", flags, steps=200)
-    assert summary(tmp_path / "1")["steps"] == 200
-    for name in ("2", "3", "moved"):
-        assert_same_bits(tmp_path / name, tmp_path / "1")
+    assert_one_hash_after_200_steps(tmp_path, [*flags, "--precision", precision])
