@@ -76,7 +76,8 @@ class Evaluator:
             self.after_batch()
 
         # Reduce sums and divide once. A mean of the ranks' means would be wrong for unequal shares.
-        totals = add_up_shards(self.distributed.all_reduce_sum(sums, "scores"))
+        totals = self.distributed.all_reduce_sum(sums, "scores")
+        totals = add_up_shards(totals)  # This does nothing without --shards.
         means = {name: total / self.sample_count for name, total in totals.items()}
         means = divide_means(means) | metric_objects.compute()
         if self.recipe.summarize:

@@ -56,7 +56,7 @@ def page(folder):
 def test_only_options_that_differ_and_can_change_a_result_are_shown(make, compare):
     first = make("a", lr=0.00010001, workers=2, log_every=1, data="x", init="w.pt", hidden=8, depth=2)
     second = make("b", {"loss": 0.5}, {"loss": 0.25}, lr=0.0001, data="y", hidden=16, depth=2, epochs=10)
-    ((header, *rows),) = compare(first, second)
+    (header, *rows), _ = compare(first, second)
     assert [dict(zip(header, row, strict=True)) for row in rows] == [
         {"run": "a", "data": "x", "init": "w.pt", "lr": "0.00010001", "hidden": "8", "steps": "20"}
         | {"val loss": "1", "test loss": "-"},
@@ -69,10 +69,11 @@ def test_options_that_an_earlier_release_lacked_are_no_difference(compare, tmp_p
     old = ROOT / "tests/fixtures/format-1/run"
     new = shutil.copytree(old, tmp_path / "new")
     (new / "config.yaml").write_text(yaml.safe_dump(resolve_options(read_options(old / "config.yaml")).stored()))
-    runs, _, notes = compare(old, new)
+    runs, differences, _, notes = compare(old, new)
     assert runs[0] == ["run", "status", "steps", "val loss", "val accuracy", "val converged"]
     assert "All its runs are unfinished" in notes[0][0]
     assert "the same seed and fold" in notes[1][0]
+    assert "do not differ" in differences[0][0]
 
 
 def test_folds_and_seeds_form_groups_with_a_sample_standard_deviation(make, compare):

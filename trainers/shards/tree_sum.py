@@ -25,6 +25,7 @@ from ..distributed.named_tensors import Layout, Specs, specs_of
 from ..invariance.terms import Sums
 
 BUCKET_ELEMENTS = 2**22  # Tensors travel in buckets of about this size, so that sending them takes little memory.
+FLAGS = "flags of the names"  # These travel among the tensors, which saves a collective of their own.
 
 Value = TypeVar("Value")
 
@@ -96,35 +97,41 @@ class TreeSum:
         self.distributed.collectives.record("the sum over the shards")
         own_subtrees = [subtree.value for subtree in self._tree.subtrees]
         self._tree.subtrees = []
+        own: Specs = {}
+        for tensors in own_subtrees:
+            own |= specs_of(tensors)
+
+        # The ranks expect the names of the steps before. If any rank has a new one, they all try again.
+        has_new_name = any(self._known.get(name) != spec for name, spec in own.items())
+        totals, any_has_new_name = self._sum_known_names(own_subtrees, has_new_name)
+        if any_has_new_name:
+            layout = Layout()
+            layout.extend(self.distributed.all_gather_object(own))
+            self._known |= layout.specs
+            totals, _ = self._sum_known_names(own_subtrees, has_new_name=False)
+        return totals
+
+    def _sum_known_names(self, own_subtrees: list[Sums], has_new_name: bool) -> tuple[Sums, bool]:
+        """Return the sums of the names that any rank has, and whether any rank has a new name."""
+        has_names = [any(name in tensors for tensors in own_subtrees) for name in self._known]
+        flags = torch.tensor([has_new_name, *has_names], dtype=torch.float32)
+        sent = [{} if has_new_name else dict(tensors) for tensors in own_subtrees]
+        sent[0][FLAGS] = flags
+
         totals: Sums = {}
-        for bucket in _buckets(self._agree_on_names(own_subtrees)):
-            flat = self._sum_over_ranks(self._flatten(own_subtrees, bucket))
+        for bucket in _buckets(self._known | specs_of({FLAGS: flags})):
+            flat = self._sum_over_ranks(self._flatten(sent, bucket))
             start = 0
             for name, (shape, _) in bucket.items():
                 totals[name] = flat[start : start + shape.numel()].view(shape)
                 start += shape.numel()
-        return totals
 
-    def _agree_on_names(self, own_subtrees: list[Sums]) -> Specs:
-        """Return the names that any rank has. Their shapes need to be sent only when they are new."""
-        own: Specs = {}
-        for tensors in own_subtrees:
-            own |= specs_of(tensors)
-        has_new_name = any(self._known.get(name) != spec for name, spec in own.items())
-        flags = [has_new_name, *(name in own for name in self._known)]
-        counts = torch.tensor(flags, dtype=torch.int32, device=self.distributed.device)
-        dist.all_reduce(counts)
-
-        ranks_with_new_names, *ranks_with_name = counts.tolist()
-        if not ranks_with_new_names:
-            return {name: self._known[name] for name, count in zip(self._known, ranks_with_name, strict=True) if count}
-        layout = Layout()
-        layout.extend(self.distributed.all_gather_object(own))
-        self._known |= layout.specs
-        return layout.specs
+        ranks_with_new_names, *ranks_with_name = totals[FLAGS].tolist()
+        present = [name for name, count in zip(self._known, ranks_with_name, strict=True) if count]
+        return {name: totals[name] for name in present}, ranks_with_new_names > 0
 
     def _flatten(self, own_subtrees: list[Sums], bucket: Specs) -> Tensor:
-        """Move a bucket's tensors into one, with a row for each subtree. Zeros pad it to a slice for each rank."""
+        """Copy a bucket's tensors into one, with a row for each subtree. Zeros pad it to a slice for each rank."""
         sizes = [shape.numel() for shape, _ in bucket.values()]
         padding = -sum(sizes) % self.distributed.world_size
         _, dtype = next(iter(bucket.values()))
@@ -134,7 +141,7 @@ class TreeSum:
             padded_end.zero_()
             for (name, (shape, _)), place in zip(bucket.items(), places, strict=True):
                 if name in tensors:
-                    place.view(shape).copy_(tensors.pop(name))
+                    place.view(shape).copy_(tensors[name])
                 else:
                     place.zero_()
         return rows
@@ -143,6 +150,8 @@ class TreeSum:
         """These two collectives only move bytes. All additions happen here, in the order of the tree."""
         world_size = self.distributed.world_size
         all_subtrees = [shards for subtrees in self.subtrees_by_rank for shards in subtrees]
+        if len(all_subtrees) == 2:
+            return self._swap_and_add(rows)
 
         # Rank r receives slice r of every subtree.
         sent = rows.view(len(rows), world_size, -1).transpose(0, 1).flatten(0, 1).contiguous()
@@ -162,6 +171,13 @@ class TreeSum:
         slices = own_sum.new_empty(world_size, len(own_sum))
         dist.all_gather(list(slices.view(torch.uint8)), own_sum.view(torch.uint8))
         return slices.flatten()
+
+    def _swap_and_add(self, own_row: Tensor) -> Tensor:
+        """Two ranks with one subtree each need only one collective for the same traffic, since a + b equals b + a."""
+        rows_for_ranks = [0, 1] if self.distributed.rank == 0 else [1, 0]
+        other_row = torch.empty_like(own_row)
+        dist.all_to_all_single(other_row.view(torch.uint8), own_row.view(torch.uint8), rows_for_ranks, rows_for_ranks)
+        return _without_negative_zeros(own_row.add_(other_row)).flatten()
 
 
 def _add_by_name(left: Sums, right: Sums) -> Sums:

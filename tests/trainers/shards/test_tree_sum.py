@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -74,10 +75,10 @@ def tensors_of(shard, step):
     return tensors
 
 
-def save_sums(folder):
+def save_sums(folder, shards):
     tree_sum.BUCKET_ELEMENTS = 50
     distributed = DistributedContext(Options(model="none"))
-    summer = TreeSum(7, distributed)
+    summer = TreeSum(shards, distributed)
     results = []
     for step, filled in enumerate((7, 7, 2, 7)):
         for shard in summer.own_shards:
@@ -87,17 +88,19 @@ def save_sums(folder):
     torch.save(results, folder / f"{distributed.rank}-of-{distributed.world_size}.pt")
 
 
-def test_real_ranks_get_the_bits_of_one_process(tmp_path):
-    for job in [spawn(save_sums, tmp_path, processes=processes) for processes in (1, 3)]:
+@pytest.mark.parametrize(("shards", "world_size"), [(7, 3), (4, 2)])
+def test_real_ranks_get_the_bits_of_one_process(shards, world_size, tmp_path):
+    for job in [spawn(save_sums, tmp_path, shards, processes=processes) for processes in (1, world_size)]:
         job.wait()
 
     def bits(file):
         steps = torch.load(tmp_path / file)
         return [{name: value.flatten().view(torch.uint8).tolist() for name, value in sums.items()} for sums in steps]
 
-    assert bits("0-of-1.pt") == bits("0-of-3.pt") == bits("1-of-3.pt") == bits("2-of-3.pt")
+    for rank in range(world_size):
+        assert bits(f"{rank}-of-{world_size}.pt") == bits("0-of-1.pt")
     assert ["only here" in sums for sums in bits("0-of-1.pt")] == [True, True, False, True]
     total = torch.load(tmp_path / "0-of-1.pt")[0]["wide"]
-    one_by_one = sum(tensors_of(shard, 0)["wide"] for shard in range(7))
+    one_by_one = sum(tensors_of(shard, 0)["wide"] for shard in range(shards))
     assert torch.allclose(total, one_by_one, atol=0.01)
     assert not torch.equal(total, one_by_one)  # So another order would have shown.
