@@ -1,5 +1,6 @@
 """Making each kernel give the same bits each time, and recording what else the bits depend on."""
 
+import importlib.metadata
 import os
 import platform
 import re
@@ -19,9 +20,11 @@ NONDETERMINISTIC_OP = re.compile(r"(.+?) does not have a deterministic implement
 
 # The versions of those among these libraries that the run has imported are recorded.
 LIBRARIES = (
-    *("torch", "torchvision", "triton", "accelerate", "numpy", "scipy", "numba", "PIL"),
+    *("torch", "torchvision", "triton", "accelerate", "numpy", "scipy", "PIL"),
     *("snntorch", "timm", "transformers", "peft", "datasets", "monai"),
 )
+# These are recorded in any case. numba is imported only when a spiking net first runs.
+ALWAYS_RECORDED = ("anyrank", "numba")
 
 
 @contextmanager
@@ -79,6 +82,9 @@ def describe_environment(device: torch.device) -> dict[str, str]:
     else:
         environment["GPU"] = "none"
     environment["Python"] = platform.python_version()
+    for name in ALWAYS_RECORDED:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            environment[name] = importlib.metadata.version(name)
     for name in LIBRARIES:
         if name in sys.modules:
             environment[name] = str(getattr(sys.modules[name], "__version__", "unknown"))

@@ -80,6 +80,7 @@ def test_a_resume_keeps_the_shards_and_warns_of_another_library(tmp_path, monkey
     paused = anyrank.train(recipes.like_ddp, out=tmp_path, max_steps=2, **QUICK)
     assert (paused.summary["threads"], torch.get_num_threads()) == (1, threads)
     assert paused.summary["environment"]["torch"] == torch.__version__
+    assert {"processor", "anyrank", "numba"} < paused.summary["environment"].keys()
     with pytest.raises(anyrank.UsageError, match="--shards changed from 5 to 2"):
         anyrank.train(recipes.like_ddp, out=tmp_path, resume=True, shards=2)
 

@@ -131,6 +131,9 @@ def test_each_shard_and_step_has_its_own_noise_in_every_generator(tmp_path):
     anyrank.train(recipe, out=tmp_path, rehearse=False, val_fraction=0, **COMMON)
     assert [len(set(column)) for column in zip(*draws, strict=True)] == [3 * (5 + 5 + 1)] * 3
 
+    # Stored runs depend on the seeds. These are the first and the last draws of Python's generator.
+    assert (draws[0][2], draws[-1][2]) == (0.3467965441192512, 0.36342993755811226)
+
 
 def test_a_zoo_model_has_one_hash_when_killed_and_with_workers(tmp_path):
     flags = [*small("hebbian"), "--shards", 3, "--batch-size", 7, "--epochs", 9]
