@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import torch
 from jobs import ANYRANK, ROOT, command
-from toys import SMALL_ZOO, small
+from toys import small, zoo_with_quick
 
 from anyrank.arguments import parse_training
 from anyrank.commands.check import find_faults
@@ -49,7 +49,7 @@ def test_flags_the_broken_example_at_its_line_and_passes_its_twin(file):
     assert check("--model", f"{file}:mended") == []
 
 
-@pytest.mark.parametrize("model", SMALL_ZOO)
+@pytest.mark.parametrize("model", zoo_with_quick("uvae", "hebbian"))
 def test_the_zoo_passes_with_its_augmentations(model):
     assert check(*small(model)) == []
 

@@ -66,7 +66,7 @@ def resume(out, model, processes, expected_step):
 
 
 # Killed in step 11, the Hebbian net goes back before its phase change; stopped in it, it resumes after.
-@pytest.mark.parametrize("model", zoo_with_quick("hebbian", "barlow"))
+@pytest.mark.parametrize("model", zoo_with_quick("hebbian"))
 @pytest.mark.parametrize(
     ("processes", "number"),
     [
@@ -83,7 +83,7 @@ def test_resuming_on_as_many_processes_is_exact(model, processes, number, uninte
     assert_same_run(tmp_path, uninterrupted(model, processes))
 
 
-@pytest.mark.parametrize("model", zoo_with_quick("uvae", "snn"))
+@pytest.mark.parametrize("model", zoo_with_quick("uvae"))
 def test_resuming_on_other_numbers_of_processes(model, uninterrupted, tmp_path):
     interrupt(tmp_path, model, signal.SIGKILL, 6, 2, *FP64)
     interrupt(tmp_path, model, signal.SIGTERM, 8, 1, *FP64, "--resume")
