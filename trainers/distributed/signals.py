@@ -28,8 +28,9 @@ class StopRequest:
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         self._count += 1
         if self.signal is None:
-            self.signal = number
+            # A copy of this signal may interrupt the handler itself, and must then find the time already noted.
             self._received_at = time.monotonic()
+            self.signal = number
         elif number == signal.SIGINT and not self._may_be_passed_on():
             raise KeyboardInterrupt
 

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -63,6 +64,23 @@ def test_the_launchers_late_copy_of_a_ctrl_c_is_not_a_second_one(monkeypatch):
     request._handle(signal.SIGINT, None)
     with pytest.raises(KeyboardInterrupt):
         request._handle(signal.SIGINT, None)
+
+
+def test_a_copy_of_ctrl_c_that_interrupts_the_handler_is_no_second_one(monkeypatch):
+    request = StopRequest()
+    copies = [signal.SIGINT]
+
+    def interrupted_clock():
+        if copies:
+            request._handle(copies.pop(), None)
+        return 1000.0
+
+    monkeypatch.setattr("anyrank.trainers.distributed.signals.time", Mock(monotonic=interrupted_clock))
+    try:
+        request._handle(signal.SIGINT, None)
+    except KeyboardInterrupt:
+        pytest.fail("The copy has quit without saving.")
+    assert (request.signal, copies) == (signal.SIGINT, [])
 
 
 def lose_the_reader_and_interrupt():
