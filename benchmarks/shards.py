@@ -3,18 +3,18 @@
 The guards are off on both sides, since their first seconds would weigh on such short runs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 import torchvision
-from timing import Row, Setup, command, compare
+from scaling import seconds_a_step
+from timing import Row, Setup, compare
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 import anyrank
 
-BATCH = 32
 REPLAYED_SHARDS = 4
 
 
@@ -43,14 +43,6 @@ def resnet() -> anyrank.Recipe:
     return classifier(torchvision.models.resnet18(num_classes=10), torch.rand(2048, 3, 32, 32))
 
 
-def seconds_a_step(flags: Sequence[object], processes: int) -> float:
-    common = ["--batch-size", BATCH, "--threads", 1, "--no-guards", "--val-fraction", 0]
-    with command(*flags, *common, "--processes", processes) as (_, summary):
-        pass
-    assert summary["processes"] == processes
-    return BATCH / summary["samples_per_s"]
-
-
 def measure(setup: Setup) -> Iterator[Row]:
     models: dict[str, list[object]] = {
         "MLP": ["--model", f"{__file__}:mlp", "--max-steps", 600],
@@ -62,8 +54,10 @@ def measure(setup: Setup) -> Iterator[Row]:
     layouts = [(1, REPLAYED_SHARDS)] if torch.cuda.device_count() == 1 else [(2, 2), (1, REPLAYED_SHARDS)]
     for processes, shards in layouts:
         for name, flags in models.items():
-            seconds: dict[str, list[float]] = {"--shards": [], "the default mode": []}
+            default = [*flags, "--no-guards", "--val-fraction", 0]
+            modes = {"--shards": [*default, "--shards", shards], "the default mode": default}
+            seconds: dict[str, list[float]] = {mode: [] for mode in modes}
             for _ in range(setup.rounds // 7):
-                seconds["--shards"].append(seconds_a_step([*flags, "--shards", shards], processes))
-                seconds["the default mode"].append(seconds_a_step(flags, processes))
+                for mode, mode_flags in modes.items():
+                    seconds[mode].append(seconds_a_step(mode_flags, runs=1, processes=processes))
             yield from compare(f"{name} step, {shards} shards on {processes} process(es)", seconds)

@@ -232,23 +232,23 @@ def _prepare_recipe(
             require_shards_large_enough(make_runner(), options)
 
         findings = []
-        buffers = ShardBuffers(recipe.model)
+        shard_buffers = ShardBuffers(recipe.model) if options.shards else None
         has_means = loss_mentions_mean(recipe)
         if options.rehearse:
             recipe = note_mixing(make_runner())
             if not trained:
                 require_usable_mixing(make_runner(), options)
             runner = make_runner()
-            if options.shards:
+            if shard_buffers:
                 with distributed.collectives.forbidden():
-                    findings = dry_run(runner, run_shard_checks(runner, buffers, options.micro_batch_size))
+                    findings = dry_run(runner, run_shard_checks(runner, shard_buffers, options.micro_batch_size))
             else:
                 findings = dry_run(runner, run_checks(runner))
             has_means = has_means or runner.has_seen_means
 
     context: MicroBatchContext
-    if options.shards:
-        context = ShardContext(recipe, buffers, options.seed, distributed)
+    if shard_buffers:
+        context = ShardContext(recipe, shard_buffers, options.seed, distributed)
     elif distributed.world_size > 1:
         batch_norm = cleanup.enter_context(sync_batch_norm(recipe.model, distributed))
         context = MicroBatchContext(recipe, batch_norm, rng_mode, distributed)
