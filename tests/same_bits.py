@@ -36,6 +36,7 @@ def train_killed_and_moved(out, flags, steps, env=CPU_ONLY):
 
     job = start_training(out, *resume, env=env).wait(seconds=DEADLINE)
     assert f"resumed at step {2 * steps // 3}" in job.output
+    assert summary(out)["processes"] == 1
 
 
 def assert_one_hash_after_200_steps(folder, flags, env=CPU_ONLY):

@@ -159,7 +159,12 @@ def divide_by_zero():
     [
         ([divide_by_zero], 1, 1, "ZeroDivisionError"),
         ([divide_by_zero], 0, 1, "Training failed on rank 0"),
-        ([torch.empty, 2**50], 2, 1, "Out of memory on rank 2. Raise --accumulate"),
+        (
+            [torch.empty, 2**50],
+            2,
+            1,
+            "Out of memory on rank 2. Raise --accumulate (or --shards, in a run with shards), lower --batch-size",
+        ),
         ([signal.raise_signal, signal.SIGKILL], 1, [1, -9, 1], "Rank 1 died"),
         ([signal.raise_signal, signal.SIGKILL], 0, [-9, 1, 1], "rank 0"),
     ],
