@@ -26,7 +26,7 @@ def inspect_attributes(model: nn.Module, faults: Faults) -> dict[str, SourceLoca
             continue
         name = str(attribute)
         assigned_at = attribute_location(attribute.module, attribute.name, in_constructor=True)
-        for item in _tensors_and_modules_in(value):
+        for item in tensors_and_modules_in(value):
             tensors = [*item.parameters(), *item.buffers()] if isinstance(item, nn.Module) else [item]
             if item in registered or not tensors:
                 continue
@@ -45,7 +45,7 @@ def inspect_attributes(model: nn.Module, faults: Faults) -> dict[str, SourceLoca
     return on_cpu
 
 
-def _tensors_and_modules_in(value: Any, depth: int = 4) -> Iterator[Tensor | nn.Module]:
+def tensors_and_modules_in(value: Any, depth: int = 4) -> Iterator[Tensor | nn.Module]:
     """Look into lists, dicts and objects such as distributions."""
     if isinstance(value, Tensor | nn.Module):
         yield value
@@ -54,6 +54,6 @@ def _tensors_and_modules_in(value: Any, depth: int = 4) -> Iterator[Tensor | nn.
     elif isinstance(value, Mapping | list | tuple | set):
         items = value.values() if isinstance(value, Mapping) else value
         for item in items:
-            yield from _tensors_and_modules_in(item, depth - 1)
+            yield from tensors_and_modules_in(item, depth - 1)
     elif hasattr(value, "__dict__") and not isinstance(value, type | ModuleType):
-        yield from _tensors_and_modules_in(vars(value), depth - 1)
+        yield from tensors_and_modules_in(vars(value), depth - 1)

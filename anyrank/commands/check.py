@@ -10,9 +10,9 @@ import torch._dynamo  # It inspects torch while it loads, and must see the real 
 
 from anyrank.checking.attributes import inspect_attributes
 from anyrank.checking.collectives import PretendGroup
-from anyrank.checking.cuda import pretend_cuda
-from anyrank.checking.devices import CPU, OWN_GPU, PretendGPU
+from anyrank.checking.devices import CPU, OWN_GPU
 from anyrank.checking.faults import Faults
+from anyrank.checking.recipe_gpu import RecipeGPU, pretend_cuda
 from anyrank.recipes import build_recipe
 from anyrank.trainers import CoupledLoss, Options, Recipe, RecipeWarning, RunError
 from anyrank.trainers.batching.loaders import count_total_steps, with_loader_defaults
@@ -37,7 +37,7 @@ from anyrank.trainers.shards.escaping_state import run_shard_checks
 def find_faults(options: Options) -> list[Finding]:
     """Return the findings in the order of their lines. A warning is left out if its line also has an error."""
     faults = Faults()
-    gpu = PretendGPU(faults)
+    gpu = RecipeGPU(faults)
     group = PretendGroup(faults)
     with (
         warnings.catch_warnings(record=True) as caught,
@@ -89,7 +89,7 @@ def _format_finding(finding: Finding) -> str:
     return "\n".join(lines)
 
 
-def _check_in_fp32(recipe: Recipe, options: Options, gpu: PretendGPU) -> None:
+def _check_in_fp32(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
     with gpu.loading_data():
         for call in recipe_calls(recipe):
             DryRunner(recipe, CPU, torch.float32).fetch(call, FIRST_HALF)

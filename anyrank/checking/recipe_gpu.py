@@ -1,4 +1,4 @@
-"""Making `torch.cuda` tell a recipe's code that there are GPUs. Libraries are still told the truth."""
+"""The pretend GPU of a recipe. `torch.cuda` tells its code that there are GPUs, and tells libraries the truth."""
 
 import os
 import pkgutil
@@ -13,18 +13,82 @@ from torch import Tensor
 
 from anyrank.trainers.findings import is_user_frame, user_location
 
-from .devices import OWN_GPU, Placement, PretendGPU, set_placement
+from .devices import (
+    OWN_GPU,
+    Placement,
+    PretendGPUs,
+    calling_frame,
+    is_on_gpu,
+    parse_device,
+    placement_of,
+    set_placement,
+)
+from .faults import Faults
 
 TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
 
+class RecipeGPU(PretendGPUs):
+    """A recipe has one GPU, which is its process's own. Naming any other is a fault."""
+
+    def __init__(self, faults: Faults) -> None:
+        super().__init__()
+        self.faults = faults
+        self.used_attributes: set[str] = set()
+        self._is_loading_data = False
+
+    @contextmanager
+    def loading_data(self) -> Iterator[None]:
+        """Run datasets and collate functions inside this context. They must not touch a GPU at all."""
+        self._is_loading_data = True
+        try:
+            yield
+        finally:
+            self._is_loading_data = False
+
+    def place(self, device: Any) -> Placement:
+        device = parse_device(device)
+        if device.type != "cuda":
+            return Placement(origin=user_location())
+        if device.index is None:
+            if is_user_frame(calling_frame()):
+                self.faults.bare_cuda(user_location())
+        elif device.index != OWN_GPU.index:
+            self.faults.hard_coded(user_location(), device)
+        return Placement(OWN_GPU.index, user_location())
+
+    def gradient_placement(self) -> Placement:
+        return Placement(OWN_GPU.index)
+
+    def device_of(self, placement: Placement) -> torch.device:
+        return OWN_GPU
+
+    def mark(self, tensor: Tensor, placement: Placement) -> None:
+        super().mark(tensor, placement)
+        self._check_data_loading(placement)
+
+    def before_operation(self, name: str, tensors: list[Tensor]) -> None:
+        placements = list(filter(None, map(placement_of, tensors)))
+        attributes = {placement.attribute for placement in placements if placement.attribute}
+        if attributes and is_user_frame(calling_frame()):
+            self.used_attributes |= attributes
+
+        if not self._is_loading_data:
+            super().before_operation(name, tensors)
+        elif placements:
+            self._check_data_loading(placements[0])
+
+    def _check_data_loading(self, placement: Placement) -> None:
+        if self._is_loading_data and placement.on_gpu:
+            self.faults.loads_on_gpu(placement.origin or user_location())
+
+
 @contextmanager
-def pretend_cuda(gpu: PretendGPU) -> Iterator[None]:
+def pretend_cuda(gpu: RecipeGPU) -> Iterator[None]:
     with ExitStack() as stack:
         for name, replacement in _replacements(gpu).items():
             stack.enter_context(patch(name, _only_for_user_code(replacement, real=pkgutil.resolve_name(name))))
-        for prefix in TENSOR_TYPES:
-            stack.enter_context(patch.object(torch.cuda, f"{prefix}Tensor", _cuda_tensor_type(f"{prefix}Tensor")))
+        stack.enter_context(patch.multiple(torch.cuda, **cuda_tensor_types()))
         stack.enter_context(patch("torch.serialization.default_restore_location", _storage_restorer(gpu)))
         stack.enter_context(patch.dict(os.environ, LOCAL_RANK=str(OWN_GPU.index)))
         # transformers would otherwise look for CUDA kernels on the Hub, which a pretend GPU cannot run.
@@ -37,7 +101,7 @@ def pretend_cuda(gpu: PretendGPU) -> Iterator[None]:
             yield
 
 
-def _replacements(gpu: PretendGPU) -> dict[str, Callable[..., Any]]:
+def _replacements(gpu: RecipeGPU) -> dict[str, Callable[..., Any]]:
     real_load = torch.load
     real_from_numpy = torch.from_numpy
 
@@ -47,7 +111,7 @@ def _replacements(gpu: PretendGPU) -> dict[str, Callable[..., Any]]:
 
     def load(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(map_location, str | torch.device):
-            gpu.check_device(map_location)
+            gpu.place(map_location)
             map_location = "cpu"
         return real_load(file, map_location, *args, **kwargs)
 
@@ -60,7 +124,7 @@ def _replacements(gpu: PretendGPU) -> dict[str, Callable[..., Any]]:
         "torch.cuda.is_available": lambda: True,
         "torch.cuda.device_count": lambda: OWN_GPU.index + 1,
         "torch.cuda.current_device": lambda: OWN_GPU.index,
-        "torch.cuda.set_device": gpu.check_device,
+        "torch.cuda.set_device": gpu.place,
         "torch.cuda.get_device_name": lambda *_: "a pretend GPU",
         "torch.cuda.synchronize": lambda *_: None,
         "torch.accelerator.is_available": lambda: True,
@@ -72,7 +136,7 @@ def _replacements(gpu: PretendGPU) -> dict[str, Callable[..., Any]]:
     }
 
 
-def _storage_restorer(gpu: PretendGPU) -> Callable[[Any, str], Any]:
+def _storage_restorer(gpu: RecipeGPU) -> Callable[[Any, str], Any]:
     """Return a replacement for the function with which `torch.load` puts each storage on its device.
 
     That device is the one it was saved from, unless `map_location` has chosen another. Libraries get the replacement
@@ -86,7 +150,7 @@ def _storage_restorer(gpu: PretendGPU) -> Callable[[Any, str], Any]:
         device = torch.device(device_name)
         if device.index not in (None, OWN_GPU.index):
             gpu.faults.loaded_onto(user_location(), device)
-        storage.pretend_placement = Placement(on_gpu=True, origin=user_location())
+        storage.pretend_placement = Placement(OWN_GPU.index, user_location())
         return storage
 
     return restore
@@ -100,10 +164,19 @@ def _only_for_user_code(replacement: Callable[..., Any], real: Callable[..., Any
     return dispatch
 
 
+def cuda_tensor_types() -> dict[str, Any]:
+    """Return replacements for torch.cuda.FloatTensor and its like, by name."""
+    return {f"{prefix}Tensor": _cuda_tensor_type(f"{prefix}Tensor") for prefix in TENSOR_TYPES}
+
+
 def _cuda_tensor_type(name: str) -> type:
-    """Return a replacement for a class such as torch.cuda.FloatTensor."""
+    cpu_type = getattr(torch, name)
 
-    def construct(_cls: type, *args: Any) -> Tensor:
-        return getattr(torch, name)(*args).cuda()
+    class CudaTensorType(type):
+        def __call__(cls, *args: Any, device: Any = None) -> Tensor:
+            return cpu_type(*args).cuda(device)
 
-    return type(name, (), {"__new__": construct, "__module__": "torch.cuda"})
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, cpu_type) and is_on_gpu(value)
+
+    return CudaTensorType(name, (), {"__module__": "torch.cuda", "dtype": cpu_type.dtype, "is_cuda": True})
