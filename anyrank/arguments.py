@@ -49,6 +49,15 @@ def parse_training(args: Sequence[str], command: str = "train") -> Options:
     return options
 
 
+def parse_model_first(parser: Parser, command: str, args: Sequence[str]) -> Options:
+    """The model may come first, without --model, and the options of `train` may follow."""
+    if not args:
+        parser.error(f"Say what to {command}")
+    if not args[0].startswith("-"):
+        args = ["--model", *args]
+    return parse_training(args, command)
+
+
 def parse_command(
     args: Sequence[str],
     *,

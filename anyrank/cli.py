@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .arguments import Parser, parse_command, parse_training
+from .arguments import Parser, parse_command, parse_model_first, parse_training
 from .custom.options import is_custom
 from .recipes import MODEL_CHOICES, bad_input_as_usage_error, build_recipe
-from .trainers import Options, RunError
+from .trainers import RunError
 from .trainers.distributed.launch import (
     exit_with_error,
     exit_with_launcher,
@@ -176,45 +176,27 @@ def compare(args: Sequence[str]) -> int:
 
 
 def check(args: Sequence[str]) -> int:
-    """Find a recipe's multi-GPU faults, without a GPU."""
-    parser = _model_first_parser("check", check.__doc__)
-    _, rest = parser.parse_known_args(args)
-    options = _parse_model_first(parser, "check", rest)
-    from .commands.check import find_faults, format_findings
+    """Find the multi-GPU faults of a training script, a notebook or a recipe, without a GPU."""
+    from .commands.check import run_check
 
-    findings = find_faults(options)
-    print(format_findings(findings))
-    return int(any(finding.is_error for finding in findings))
+    return run_check(args, check.__doc__)
 
 
 def verify(args: Sequence[str]) -> int:
     """Train a few steps on several numbers of processes and through a stop, and compare the results or their hashes."""
-    parser = _model_first_parser("verify", verify.__doc__)
+    usage = f"%(prog)s {MODEL_CHOICES} [options of anyrank train]"
+    parser = Parser("anyrank verify", usage=usage, description=verify.__doc__)
     parser.add_argument(
         "--processes", type=int, nargs="+", default=[], metavar="N", help="Default: 1 2 3, or as far as there are GPUs."
     )
     known, rest = parser.parse_known_args(args)
-    options = _parse_model_first(parser, "verify", rest)
+    options = parse_model_first(parser, "verify", rest)
     from .commands.verify import TOLERANCE, find_mismatch
 
     mismatch = find_mismatch(options, known.processes)
     agreement = "All runs have the same bits." if options.shards else f"All runs agree within {TOLERANCE:g}."
     print(mismatch or agreement)
     return int(mismatch is not None)
-
-
-def _model_first_parser(command: str, description: str | None) -> Parser:
-    usage = f"%(prog)s {MODEL_CHOICES} [options of anyrank train]"
-    return Parser(f"anyrank {command}", usage=usage, description=description)
-
-
-def _parse_model_first(parser: Parser, command: str, args: Sequence[str]) -> Options:
-    """The model may come first, without --model, and the options of `train` may follow."""
-    if not args:
-        parser.error(f"Say what to {command}")
-    if not args[0].startswith("-"):
-        args = ["--model", *args]
-    return parse_training(args, command)
 
 
 def _positive_int(text: str) -> int:

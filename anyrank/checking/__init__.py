@@ -1,1 +1,1 @@
-"""A pretend GPU for `anyrank check`, on which a recipe's device faults show without any real GPU."""
+"""`anyrank check`: pretend GPUs, on which the device faults of a script or a recipe show without any real GPU."""

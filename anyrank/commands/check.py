@@ -1,151 +1,115 @@
-"""`anyrank check`: a recipe is loaded and given a dry run on a pretend GPU, which `checking/` provides."""
+"""`anyrank check`: its flags, and whether it has been given a script or a recipe. The work is done in `checking/`."""
 
-import textwrap
-import warnings
+import math
+import shlex
+import signal
+import sys
+from argparse import ArgumentTypeError
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout
+from itertools import takewhile
+from pathlib import Path
 
-import torch
-import torch._dynamo  # It inspects torch while it loads, and must see the real one.
+from anyrank.arguments import Parser, parse_model_first
+from anyrank.checking.scripts.source import is_script
+from anyrank.recipes import MODEL_CHOICES
 
-from anyrank.checking.attributes import inspect_attributes
-from anyrank.checking.collectives import PretendGroup
-from anyrank.checking.devices import CPU, OWN_GPU
-from anyrank.checking.faults import Faults
-from anyrank.checking.recipe_gpu import RecipeGPU, pretend_cuda
-from anyrank.recipes import build_recipe
-from anyrank.trainers import CoupledLoss, Options, Recipe, RecipeWarning, RunError
-from anyrank.trainers.batching.loaders import count_total_steps, with_loader_defaults
-from anyrank.trainers.batching.rng import seeded_for_building
-from anyrank.trainers.dry_run.checks import run_checks
-from anyrank.trainers.dry_run.mixing import note_mixing, require_usable_mixing
-from anyrank.trainers.dry_run.runner import (
-    FIRST_HALF,
-    DryRunner,
-    counters_to_try,
-    initialize_lazy_modules,
-    recipe_calls,
+FORMATS = ("text", "json")
+DEFAULT_TIMEOUT = 120
+NO_SANDBOX = (
+    "The check runs your code, and is no sandbox. A script's writes go to a scratch folder, but native code can get "
+    "around that, and the network stays open."
 )
-from anyrank.trainers.findings import Finding, error_location
-from anyrank.trainers.invariance.precision import cast_model
-from anyrank.trainers.optim import make_optimizer
-from anyrank.trainers.recipe import RecipeFunction, all_phases, required_arguments, single_updates
-from anyrank.trainers.shards.buffers import ShardBuffers
-from anyrank.trainers.shards.escaping_state import run_shard_checks
 
 
-def find_faults(options: Options) -> list[Finding]:
-    """Return the findings in the order of their lines. A warning is left out if its line also has an error."""
-    faults = Faults()
-    gpu = RecipeGPU(faults)
-    group = PretendGroup(faults)
-    with (
-        warnings.catch_warnings(record=True) as caught,
-        pretend_cuda(gpu),
-        group.installed(),
-        seeded_for_building(options.seed),
-    ):
-        warnings.simplefilter("always", RecipeWarning)
-        try:
-            options = options.model_copy(update={"precision": "fp32"})
-            recipe = build_recipe(options)
-            with group.watching():
-                _check_in_fp32(recipe, options, gpu)
-        except RunError:
-            raise
-        except Exception as error:
-            problem = f"The recipe fails on a few samples with {type(error).__name__}: {error}."
-            faults.add(Finding("crash", error_location(error), problem, "Mend that, and check again."))
-        if not faults.errors() and not options.shards:
-            with suppress(Exception):  # Not all code runs in fp64.
-                _check_in_fp64(options, faults)
-    for warning in caught:
-        if warning.category is RecipeWarning:
-            faults.add(Finding("recipe", None, str(warning.message), "", is_error=False))
+def run_check(args: Sequence[str], description: str | None) -> int:
+    own_args = list(takewhile(lambda arg: arg != "--", args))
+    script_args = args[len(own_args) + 1 :]
+    output_format, own_args = _take_format(own_args)
+    parser = _make_parser(description)
 
-    lines_with_errors = {finding.location for finding in faults.errors() if finding.location}
-    kept = [finding for finding in faults.all() if finding.is_error or finding.location not in lines_with_errors]
-    return sorted(kept, key=lambda finding: finding.location or ("", 0))
+    script = _find_script(own_args, has_arguments="--" in args)
+    if script is not None:
+        return _check_script(parser, script, own_args, script_args, output_format)
+    if {"-h", "--help"} & set(own_args):
+        parser.parse_args(["--help"])
+    return _check_recipe(parser, [*own_args, *script_args], output_format)
 
 
-def format_findings(findings: Sequence[Finding]) -> str:
-    if not findings:
-        return "No faults found."
-    errors = sum(finding.is_error for finding in findings)
-    verdict = f"{errors} error(s), {len(findings) - errors} warning(s)."
-    return "\n\n".join([*map(_format_finding, findings), verdict])
+def _take_format(args: list[str]) -> tuple[str, list[str]]:
+    """A recipe may have a --format of its own, so only the values that `check` knows are taken."""
+    for index, arg in enumerate(args):
+        for name in FORMATS:
+            if arg == f"--format={name}":
+                return name, args[:index] + args[index + 1 :]
+            if args[index : index + 2] == ["--format", name]:
+                return name, args[:index] + args[index + 2 :]
+    return "text", args
 
 
-def _format_finding(finding: Finding) -> str:
-    heading = f"{'error' if finding.is_error else 'warning'}: {finding.kind}"
-    lines = [f"{finding.location}: {heading}" if finding.location else heading]
-    if finding.location and finding.location.source:
-        lines.append(f"    > {finding.location.source}")
-
-    wrapper = textwrap.TextWrapper(110, initial_indent="    ", subsequent_indent="    ", break_long_words=False)
-    lines += wrapper.wrap(finding.problem)
-    if finding.fix:
-        lines += wrapper.wrap(f"Fix: {finding.fix}")
-    return "\n".join(lines)
-
-
-def _check_in_fp32(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
-    with gpu.loading_data():
-        for call in recipe_calls(recipe):
-            DryRunner(recipe, CPU, torch.float32).fetch(call, FIRST_HALF)
-
-    initialize_lazy_modules(_make_runner(recipe, options, CPU, torch.float32))
-    recipe.model.to(OWN_GPU)
-    attributes_on_cpu = inspect_attributes(recipe.model, gpu.faults)
-    recipe = note_mixing(_make_runner(recipe, options, OWN_GPU, torch.float32))
-    runner = _make_runner(recipe, options, OWN_GPU, torch.float32)
-    require_usable_mixing(runner, with_loader_defaults(options, recipe))
-    _run_whole_batch_functions(runner)
-    for phase in all_phases(recipe):
-        for update in single_updates(phase):
-            make_optimizer(recipe.model, list(recipe.model.parameters()), update, options)
-    for attribute in attributes_on_cpu.keys() - gpu.used_attributes:
-        gpu.faults.unused_attribute(attributes_on_cpu[attribute], attribute)
-
-    if options.shards:
-        shard_size = with_loader_defaults(options, recipe).micro_batch_size
-        findings = run_shard_checks(runner, ShardBuffers(recipe.model), shard_size)
-    else:
-        findings = run_checks(runner)
-    for finding in findings:
-        gpu.faults.add(finding)
-    for plan in runner.rng_mode.plans.values():
-        if plan.batch_axis is not None and not plan.op.is_dropout:
-            gpu.faults.implicitly_keyed_draw(plan.op.location)
+def _make_parser(description: str | None) -> Parser:
+    usage = (
+        "%(prog)s SCRIPT.py [options] [-- arguments of the script]\n"
+        f"       %(prog)s {MODEL_CHOICES} [--format json] [options of anyrank train]"
+    )
+    parser = Parser("anyrank check", usage=usage, description=description, epilog=NO_SANDBOX)
+    parser.add_argument("--format", choices=FORMATS, help="JSON serves editors and CI (default: text).")
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help=f"Stop the script after this time (default: {DEFAULT_TIMEOUT}).",
+    )
+    parser.add_argument(
+        "--launcher",
+        choices=["python", "torchrun"],
+        default="unknown",
+        help="Start the script in one process, or in two with torchrun's variables (default: as it expects).",
+    )
+    return parser
 
 
-def _check_in_fp64(options: Options, faults: Faults) -> None:
-    """Rounding hides a faint coupling between samples in fp32, but not in fp64."""
-    recipe = build_recipe(options.model_copy(update={"precision": "fp64"}))
-    initialize_lazy_modules(_make_runner(recipe, options, CPU, torch.float32))
-    cast_model(recipe.model, OWN_GPU, torch.float64)
-    recipe = note_mixing(_make_runner(recipe, options, OWN_GPU, torch.float64))
-    for finding in run_checks(_make_runner(recipe, options, OWN_GPU, torch.float64)):
-        faults.add(finding)
+def _seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ArgumentTypeError(f"expected a positive number, not {text!r}")
+    return float(text)
 
 
-def _make_runner(recipe: Recipe, options: Options, device: torch.device, dtype: torch.dtype) -> DryRunner:
-    total_steps = count_total_steps(recipe, with_loader_defaults(options, recipe))
-    return DryRunner(recipe, device, dtype, counters=counters_to_try(recipe, options, total_steps))
+def _find_script(args: list[str], *, has_arguments: bool) -> str | None:
+    """The script comes first, or after the flags of `check` itself."""
+    parser = Parser("anyrank check", add_help=False)
+    for flag in ("--format", "--timeout", "--launcher"):
+        parser.add_argument(flag, nargs="?")
+    _, rest = parser.parse_known_args(args)
+    return rest[0] if rest and is_script(rest[0], has_arguments=has_arguments) else None
 
 
-def _run_whole_batch_functions(runner: DryRunner) -> None:
-    """Run `change`, `combine` and `pictures` too. They may mix samples, so the dry run itself leaves them out."""
-    with runner.preserving_model(), torch.no_grad():
-        for call in recipe_calls(runner.recipe):
-            runner.initial_state.restore()
-            result, micro_batch = runner.forward(call, (0, 1, 2))
-            counters = runner.context.counters
-            if call.update and call.update.rule:
-                RecipeFunction(call.update.rule.change)(runner.model, result, len(micro_batch.keys), **counters)
-            elif call.update and isinstance(call.update.loss, CoupledLoss):
-                RecipeFunction(call.update.loss.combine)(runner.model, result, **counters)
-        batch = runner.fetch(call, (0, 1, 2)).data
-        draw = runner.recipe.pictures
-        if draw and "cases" not in required_arguments(draw):  # Those would take a pass over the whole validation split.
-            draw(runner.model.eval(), batch)
+def _check_script(
+    parser: Parser, script: str, own_args: list[str], script_args: Sequence[str], output_format: str
+) -> int:
+    flags, rest = parser.parse_known_args(own_args)
+    if rest != [script]:
+        parser.error(f"Put the script's own arguments after --, as in: {shlex.join([script, '--', *rest[1:]])}")
+    from anyrank.checking.report import format_json, format_result
+    from anyrank.checking.scripts.checker import check_script
+    from anyrank.checking.scripts.records import Launcher
+
+    # Exit through an exception, so that the script's processes and the scratch folder are cleaned up.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    path = Path(script).expanduser().absolute()
+    result = check_script(path, script_args, flags.timeout, Launcher[flags.launcher.upper()])
+    print(format_json(result) if output_format == "json" else format_result(result))
+    return result.status
+
+
+def _check_recipe(parser: Parser, args: list[str], output_format: str) -> int:
+    options = parse_model_first(parser, "check", args)
+    from anyrank.checking.recipes import find_faults
+    from anyrank.checking.report import format_findings, format_json
+    from anyrank.checking.scripts.result import Result
+
+    with redirect_stdout(sys.stderr if output_format == "json" else sys.stdout):  # The recipe may print.
+        result = Result(find_faults(options))
+    print(format_json(result) if output_format == "json" else format_findings(result.findings))
+    return result.status

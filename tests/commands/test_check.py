@@ -9,7 +9,7 @@ from jobs import ANYRANK, ROOT, command
 from toys import small, zoo_with_quick
 
 from anyrank.arguments import parse_training
-from anyrank.commands.check import find_faults
+from anyrank.checking.recipes import find_faults
 
 EXAMPLES = sorted(file for file in (ROOT / "examples/faults").glob("*.py") if file.stem != "toy")
 PREAMBLE = """

@@ -12,7 +12,7 @@ from toys import TOY, during_step
 
 import anyrank
 from anyrank.arguments import parse_training
-from anyrank.commands.check import find_faults
+from anyrank.checking.recipes import find_faults
 from anyrank.trainers.distributed.launch import require_same_accumulation
 
 QUICK = {"epochs": 1, "batch_size": 4, "wandb": "disabled"}

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import anyrank
 from anyrank.commands import verify
-from anyrank.commands.check import find_faults
+from anyrank.checking.recipes import find_faults
 from anyrank.configuration import options_from_keywords
 from anyrank.recipes import build_recipe
 from anyrank.trainers.metrics.memory import RankStats, _slow_data_warning

@@ -13,7 +13,7 @@ from toys import TOY, toy
 
 import anyrank
 from anyrank.arguments import parse_training
-from anyrank.commands.check import find_faults
+from anyrank.checking.recipes import find_faults
 from anyrank.commands.compare import compare_runs
 from anyrank.trainers.shards.determinism import deterministic_algorithms
 

@@ -1,0 +1,5 @@
+"""`anyrank check SCRIPT.py`: running an unmodified script on two pretend GPUs.
+
+The modules here start the script's processes and read what those have recorded. The modules in `runtime/` run inside
+the processes, beside the script.
+"""

@@ -1,0 +1,206 @@
+"""The outcome of checking a script: its findings, the memory of its GPUs, and what was and was not exercised."""
+
+import ast
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from anyrank.trainers.findings import Finding, SourceLocation
+
+from .processes import Attempt
+from .records import GPU_COUNT, Ending, Failure, Launcher, Record
+from .source import CELL_SEPARATOR, read_cells
+
+SECONDS_UNTIL_STUCK = 20
+SURPLUS_LINES = 3
+MOST_LISTED = 6
+NEVER_TRAINED = (
+    "No optimizer took a step, and no weight was changed in place. Give the script the arguments with which it trains, "
+    "after --. If the file holds a recipe, name that as FILE.py:FUNCTION."
+)
+ALWAYS_LEFT_OUT = "Real GPUs: CUDA kernels, NCCL, rounding in half precision, speed, and whether the model fits."
+
+
+class Surplus(NamedTuple):
+    location: SourceLocation
+    bytes: int
+
+
+@dataclass
+class Result:
+    findings: list[Finding]
+    shape: str = ""  # How the script uses its GPUs.
+    failure: Failure | None = None  # Why the script could not be checked to its end.
+    output: str = ""
+    peak_bytes: dict[int, int] = field(default_factory=dict)
+    surplus: list[Surplus] = field(default_factory=list)  # The lines that put more on GPU 0 than on any other.
+    exercised: list[str] = field(default_factory=list)
+    not_exercised: list[str] = field(default_factory=list)
+
+    @property
+    def error_count(self) -> int:
+        return sum(finding.is_error for finding in self.findings)
+
+    @property
+    def status(self) -> int:
+        if self.error_count:
+            return 1
+        return 2 if self.failure else 0
+
+
+def summarize(attempt: Attempt, findings: list[Finding], timeout: float, *, is_failure_in_doubt: bool) -> Result:
+    lines_with_errors = {finding.location for finding in findings if finding.is_error}
+    kept = [finding for finding in findings if finding.is_error or finding.location not in lines_with_errors]
+    result = Result(sorted(kept, key=lambda finding: finding.location or ("", 0)), _describe_shape(attempt))
+    result.failure = None if is_failure_in_doubt else _find_failure(attempt, timeout)
+    result.output = attempt.output
+    result.peak_bytes, result.surplus = _count_memory(attempt.records)
+    result.exercised = _list_exercised(attempt)
+    result.not_exercised = _list_not_exercised(attempt, timeout)
+    if is_failure_in_doubt and attempt.failure:
+        result.not_exercised.insert(
+            0,
+            f"The script from {attempt.failure.location} on. That line failed with {attempt.failure.type_name} after "
+            "the loops had been shortened, and a longer run did not get there in time.",
+        )
+    return result
+
+
+def _tools(attempt: Attempt) -> set[str]:
+    return {tool for record in attempt.records for tool in record.tools}
+
+
+def _describe_shape(attempt: Attempt) -> str:
+    tools = _tools(attempt)
+    if attempt.ranks:
+        library = next((each for each in ("Accelerate", "DistributedDataParallel") if each in tools), None)
+        count = len(attempt.groups_of_ranks()[0])
+        starter = "as torchrun starts them" if attempt.settings.launcher is Launcher.TORCHRUN else "which it started"
+        return f"{library or 'torch.distributed'} on {count} processes, {starter}"
+    if "DataParallel" in tools:
+        return "DataParallel"
+    used = {gpu for record in attempt.records for gpu in record.peak_bytes}
+    return {0: "the CPU alone", 1: "one GPU"}.get(len(used), "several GPUs in one process")
+
+
+def _find_failure(attempt: Attempt, timeout: float) -> Failure | None:
+    if attempt.failure:
+        return attempt.failure
+    if attempt.timed_out:
+        running = [record for record in attempt.records if record.ending is None and record.location]
+        latest = min(running, key=lambda record: record.idle_seconds, default=Record())
+        if attempt.steps < 2 or latest.idle_seconds > min(SECONDS_UNTIL_STUCK, timeout / 4):
+            message = f"It was still on this line after {timeout:g} s. Raise --timeout, or pass smaller settings."
+            return Failure("a timeout", message, latest.location)
+    if attempt.steps == 0:
+        return Failure("no training", NEVER_TRAINED, None)
+    return None
+
+
+def _count_memory(records: list[Record]) -> tuple[dict[int, int], list[Surplus]]:
+    peaks = Counter(dict.fromkeys(range(GPU_COUNT), 0))
+    by_line: Counter[tuple[int, SourceLocation | None]] = Counter()
+    for record in records:
+        peaks.update(record.peak_bytes)
+        by_line.update(record.peak_bytes_by_line)
+
+    others = [gpu for gpu in peaks if gpu != 0]
+    surplus = []
+    if peaks[0] > max(peaks[gpu] for gpu in others):
+        for (gpu, location), size in by_line.items():
+            extra = size - max(by_line[other, location] for other in others)
+            if gpu == 0 and location and extra > 0:
+                surplus.append(Surplus(location, extra))
+    return dict(sorted(peaks.items())), sorted(surplus, key=lambda each: -each.bytes)[:SURPLUS_LINES]
+
+
+def _list_exercised(attempt: Attempt) -> list[str]:
+    epochs = max((record.finished_epochs for record in attempt.records), default=0)
+    validation_batches = max((record.validation_batches for record in attempt.records), default=0)
+    files = [os.path.relpath(path) for record in attempt.records for path in record.written_files]
+    features = sorted(_tools(attempt) & {"autocast", "GradScaler", "SyncBatchNorm", "Join"})
+
+    exercised = []
+    if attempt.steps:
+        exercised.append(f"Training: {attempt.steps} step(s), and the end of {epochs} epoch(s).")
+    if validation_batches:
+        exercised.append(f"Validation: {validation_batches} batch(es).")
+    if files:
+        exercised.append(f"Saving, to a scratch folder: {_join(files)}.")
+    if features:
+        exercised.append(f"Also: {_join(features)}.")
+    if _has_reached_the_end(attempt):
+        exercised.append("The script ran to its end.")
+    return exercised
+
+
+def _has_reached_the_end(attempt: Attempt) -> bool:
+    top_level = [record for record in attempt.records if record.is_top_level]
+    return bool(top_level) and all(record.ending is Ending.FINISHED for record in top_level) and not attempt.failure
+
+
+def _list_not_exercised(attempt: Attempt, timeout: float) -> list[str]:
+    left_out = []
+    if attempt.timed_out:
+        left_out.append(f"The end of the script: it was stopped after {timeout:g} s. --timeout gives it longer.")
+    elif not _has_reached_the_end(attempt) and not attempt.failure:
+        left_out.append(f"The end of the script: it was stopped after {attempt.steps} steps.")
+    if not any(record.validation_batches for record in attempt.records):
+        left_out.append("Validation over a DataLoader.")
+    if not any(record.written_files for record in attempt.records):
+        left_out.append("Saving.")
+    if not attempt.settings.replicates:
+        left_out.append("DataParallel after the line that failed. The rest ran on one GPU.")
+
+    lines = _lines_not_run(attempt)
+    if lines:
+        left_out.append(f"These lines of {attempt.settings.script.name}: {_join(lines, most=40)}.")
+    commands = [f"`{command}`" for record in attempt.records for command in record.skipped_commands]
+    if commands:
+        left_out.append(f"These commands, which could have changed your files: {_join(commands)}.")
+    if "torch.compile" in _tools(attempt):
+        left_out.append("torch.compile. The model ran as it is.")
+    return [*left_out, ALWAYS_LEFT_OUT]
+
+
+def _lines_not_run(attempt: Attempt) -> list[str]:
+    """Return the ranges of statements that no process ran, such as "12-15"."""
+    lines_run = {line for record in attempt.records for line in record.lines_run}
+    ranges = []
+    for cell in read_cells(attempt.settings.script):
+        _, is_cell, number = cell.filename.rpartition(CELL_SEPARATOR)
+        prefix = f"cell_{number}:" if is_cell else ""
+        statements = _statement_lines(cell.code)
+
+        def has_run(lines: range, filename: str = cell.filename) -> bool:
+            return any((filename, line) in lines_run for line in lines)
+
+        for was_run, group in groupby(statements, key=has_run):
+            if not was_run:
+                spans = list(group)
+                first = spans[0][0]
+                last = max(span[-1] for span in spans)
+                ranges.append(f"{prefix}{first}-{last}" if last > first else f"{prefix}{first}")
+    return ranges
+
+
+def _statement_lines(code: str) -> list[range]:
+    """Return the lines of each statement that does something. Docstrings and `global` are never run."""
+    try:
+        nodes = ast.walk(ast.parse(code))
+    except SyntaxError:
+        return []
+    statements = []
+    for node in nodes:
+        is_constant = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        if isinstance(node, ast.stmt) and not is_constant and not isinstance(node, ast.Global | ast.Nonlocal):
+            statements.append(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    return sorted(statements, key=lambda lines: lines.start)
+
+
+def _join(items: list[str], most: int = MOST_LISTED) -> str:
+    unique = list(dict.fromkeys(items))
+    more = f" and {len(unique) - most} more" if len(unique) > most else ""
+    return ", ".join(unique[:most]) + more

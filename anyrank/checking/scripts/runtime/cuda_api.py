@@ -1,0 +1,266 @@
+"""`torch.cuda` and its neighbours, as a machine with two GPUs would answer."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyrank.checking.devices import (
+    OWN_GPU,
+    Placement,
+    asking_frame,
+    module_of,
+    parse_device,
+    set_placement,
+)
+from anyrank.checking.recipe_gpu import cuda_tensor_types
+from anyrank.checking.scripts.records import GPU_COUNT
+from anyrank.trainers.findings import user_location
+
+from . import memory
+from .gpus import gpus
+from .patching import replace, returning, wrap
+from .recorder import recorder
+from .second_gpu import second_gpu
+
+GPU_NAME = "Pretend GPU"
+TOTAL_MEMORY = 40 * 2**30
+# The rest of torch is told that there is no GPU, since it would go on to call into CUDA.
+TORCH_MODULES_THAT_SEE_GPUS = ("torch.nn.parallel", "torch._utils", "torch.distributed.algorithms")
+DO_NOTHING = (
+    *("empty_cache", "ipc_collect", "set_per_process_memory_fraction", "set_stream", "set_sync_debug_mode"),
+    *("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all"),
+    "reset_accumulated_memory_stats",
+)
+
+
+def install() -> None:
+    for module in (torch.cuda, torch.accelerator):
+        _pretend_devices(module)
+        _pretend_memory(module)
+    replace(torch.cuda, **dict.fromkeys(DO_NOTHING, returning(None)), **cuda_tensor_types())
+    replace(torch.cuda, Stream=Stream, Event=Event, stream=lambda stream: nullcontext(), default_stream=_get_stream)
+    replace(torch.cuda, device=DeviceContext, device_of=lambda tensor: DeviceContext(tensor.get_device()))
+    replace(torch.cuda.nvtx, range_push=returning(0), range_pop=returning(0), mark=returning(None))
+    replace(torch.cuda.amp.common, amp_definitely_not_available=returning(False))
+    replace(torch.backends.mps, is_available=returning(False))
+    replace(torch, Generator=Generator, compile=_skip_compiling)
+    replace(torch.nn.Module, compile=returning(None))
+    torch.jit._state.disable()  # TorchScript would run out of the pretend GPUs' sight.
+
+    wrap(torch, "from_numpy", _make_on_cpu)
+    wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+    replace(torch, set_default_device=_set_default_device)
+    wrap(torch.amp.autocast, "__enter__", _noting("autocast"))
+    wrap(torch.amp.GradScaler, "scale", _noting("GradScaler"))
+
+
+def _pretend_devices(module: Any) -> None:
+    properties = SimpleNamespace(name=GPU_NAME, total_memory=TOTAL_MEMORY, major=8, minor=0, multi_processor_count=108)
+    replace(
+        module,
+        is_available=lambda: _count_devices() > 0,
+        device_count=_count_devices,
+        is_initialized=lambda: _count_devices() > 0 and gpus.is_started,
+        init=_start_cuda,
+        synchronize=_start_cuda,
+        current_device=_current_device,
+        current_device_index=_current_device,
+        current_accelerator=lambda *args, **kwargs: torch.device("cuda") if _count_devices() else None,
+        set_device=_set_device,
+        set_device_index=_set_device,
+        set_device_idx=_set_device,
+        current_stream=_get_stream,
+        get_device_name=_after_starting_cuda(GPU_NAME),
+        get_device_capability=_after_starting_cuda((8, 0)),
+        get_device_properties=_after_starting_cuda(properties),
+        is_bf16_supported=returning(True),
+        is_tf32_supported=returning(True),
+        is_current_stream_capturing=returning(False),
+        can_device_access_peer=returning(True),
+        utilization=returning(0),
+        initial_seed=torch.initial_seed,
+        get_rng_state=lambda *args, **kwargs: torch.get_rng_state(),
+        get_rng_state_all=lambda: [torch.get_rng_state()] * GPU_COUNT,
+    )
+
+
+def _pretend_memory(module: Any) -> None:
+    def held(device: Any = None) -> int:
+        return memory.bytes_held[gpus.machine_index(_index_of(device))]
+
+    def peak(device: Any = None) -> int:
+        return memory.recent_peak[gpus.machine_index(_index_of(device))]
+
+    def reset_peak(device: Any = None) -> None:
+        memory.recent_peak[gpus.machine_index(_index_of(device))] = held(device)
+
+    def stats(device: Any = None) -> dict[str, int]:
+        values = defaultdict(int)
+        for kind in ("allocated_bytes", "reserved_bytes", "active_bytes"):
+            values[f"{kind}.all.current"] = held(device)
+            values[f"{kind}.all.peak"] = peak(device)
+        return values
+
+    for kind in ("allocated", "reserved", "cached"):
+        replace(module, **{f"memory_{kind}": held, f"max_memory_{kind}": peak, f"reset_max_memory_{kind}": reset_peak})
+    replace(
+        module,
+        reset_peak_memory_stats=reset_peak,
+        empty_cache=returning(None),
+        memory_stats=stats,
+        mem_get_info=lambda device=None: (TOTAL_MEMORY - held(device), TOTAL_MEMORY),
+        memory_summary=lambda device=None, abbreviated=False: f"{GPU_NAME}: {held(device)} bytes allocated",
+    )
+
+
+def _count_devices() -> int:
+    asker = module_of(asking_frame())
+    if asker.partition(".")[0] == "torch" and not asker.startswith(TORCH_MODULES_THAT_SEE_GPUS):
+        return 0
+    return min(len(gpus.visible), GPU_COUNT)
+
+
+def _index_of(device: Any) -> int:
+    index = None if device is None else parse_device(device).index
+    return gpus.current if index in (None, OWN_GPU.index) else index or 0
+
+
+def _start_cuda(device: Any = None) -> None:
+    gpus.use_cuda(Placement(_index_of(device), user_location()))
+
+
+def _after_starting_cuda(answer: Any) -> Callable[..., Any]:
+    def query(device: Any = None) -> Any:
+        _start_cuda(device)
+        return answer
+
+    return query
+
+
+def _current_device() -> int:
+    _start_cuda()
+    return OWN_GPU.index if second_gpu.hides_number(gpus.current) else gpus.current
+
+
+def _set_device(device: Any) -> None:
+    if not isinstance(device, int) or device >= 0:
+        _start_cuda(device)
+        gpus.selected = _index_of(device)
+
+
+class DeviceContext:
+    """Stands in for `torch.cuda.device`."""
+
+    def __init__(self, device: Any) -> None:
+        is_no_gpu = isinstance(device, int) and device < 0
+        self.idx = gpus.current if is_no_gpu else _index_of(device)
+        self._context: AbstractContextManager[None] = nullcontext()
+
+    def __enter__(self) -> None:
+        self._context = gpus.selecting(self.idx)
+        self._context.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._context.__exit__(None, None, None)
+
+
+class Event:
+    """The CPU finishes each operation before the next, so an event only has to note the time."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.time = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        return 1000 * (end_event.time - self.time)
+
+    query = returning(True)
+    wait = synchronize = returning(None)
+
+
+class Stream(nullcontext[None]):
+    def __init__(self, device: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        self.device = torch.device("cuda", _index_of(device))
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    query = returning(True)
+    wait_stream = wait_event = synchronize = returning(None)
+
+
+def _get_stream(device: Any = None) -> Stream:
+    return Stream(device)
+
+
+class _GeneratorType(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, torch._C.Generator)
+
+
+class Generator(torch.Generator, metaclass=_GeneratorType):
+    """A CPU generator that reports the device it was asked to be on."""
+
+    _device: torch.device
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if parse_device(device).type != "cuda":
+            return torch._C.Generator()
+        generator = super().__new__(cls)
+        generator._device = parse_device(device)
+        return generator
+
+    def __init__(self, device: Any = "cpu") -> None:
+        pass
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._device
+
+
+def _make_on_cpu(real: Any, array: Any) -> Tensor:
+    tensor = real(array)
+    set_placement(tensor, Placement(origin=user_location()))
+    return tensor
+
+
+def _set_default_device(device: Any) -> None:
+    is_gpu = device is not None and parse_device(device).type == "cuda"
+    gpus.default_device = parse_device(device) if is_gpu else None
+    if is_gpu:
+        gpus.default_location = user_location()
+        recorder.default_device(gpus.default_location)
+
+
+def _set_default_tensor_type(real: Any, t: Any) -> None:
+    name = t if isinstance(t, str) else f"{t.__module__}.{t.__name__}"
+    real(name.replace(".cuda", ""))
+    _set_default_device("cuda" if "cuda" in name else None)
+
+
+def _skip_compiling(model: Any = None, **options: Any) -> Any:
+    """Stands in for `torch.compile`. A module still gets the wrapper, whose `_orig_mod` scripts rely on."""
+    recorder.record.tools.add("torch.compile")
+    if isinstance(model, torch.nn.Module):
+        return torch._dynamo.disable(model)
+    return model or _skip_compiling
+
+
+def _noting(tool: str) -> Callable[..., Any]:
+    def note_and_call(real: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._enabled:
+            recorder.record.tools.add(tool)
+        return real(self, *args, **kwargs)
+
+    return note_and_call

@@ -1,0 +1,114 @@
+"""Running a script or a notebook as `__main__`, and noting which of its lines ran and how it ended."""
+
+import ast
+import builtins
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+from anyrank.checking.scripts.records import Ending, Failure
+from anyrank.checking.scripts.source import read_cells
+from anyrank.trainers.findings import SourceLocation, error_location
+
+from .loaders import validation_scores
+from .loops import compile_with_short_loops
+from .programs import skip_command
+from .recorder import recorder
+
+
+def run_script(module_name: str) -> None:
+    """A process that the script spawns runs the script again, under the name `__mp_main__`."""
+    script = recorder.settings.script
+    module = ModuleType(module_name)
+    vars(module).update(__file__=str(script), __builtins__=builtins)
+    if script.suffix == ".ipynb":
+        shell = NotebookShell(vars(module))
+        vars(module).update(get_ipython=lambda: shell, display=print)
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+
+    sys.settrace(_trace_call)
+    for cell in read_cells(script):
+        exec(compile_with_short_loops(cell.code, cell.filename), vars(module))
+
+
+def _trace_call(frame: FrameType, event: str, arg: Any) -> Any:
+    return _trace_line if frame.f_code.co_filename.startswith(recorder.script_name) else None
+
+
+def _trace_line(frame: FrameType, event: str, arg: Any) -> Any:
+    recorder.record.lines_run.add((frame.f_code.co_filename, frame.f_lineno))
+    return _trace_line
+
+
+class NotebookShell:
+    """Runs what IPython makes of a notebook's magics and `!` lines. Most of them do not matter to training."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+
+    def run_line_magic(self, name: str, line: str) -> Any:
+        if name in ("time", "timeit") and not line.startswith("-"):
+            is_expression = isinstance(ast.parse(line).body[0], ast.Expr)
+            return (eval if is_expression else exec)(line, self.namespace, sys._getframe(1).f_locals)
+        if name == "env" and "=" in line:
+            variable, _, value = line.partition("=")
+            os.environ[variable.strip()] = value.strip()
+        elif name == "cd":
+            os.chdir(os.path.expanduser(line.strip("'\" ")))
+        elif name not in ("matplotlib", "load_ext", "reload_ext", "autoreload", "config"):
+            skip_command(f"%{name} {line}")
+        return None
+
+    def run_cell_magic(self, name: str, line: str, cell: str) -> None:
+        if name == "writefile":
+            with open(line.split()[-1], "a" if "-a" in line.split() else "w") as file:
+                file.write(cell)
+        else:
+            skip_command(f"%%{name} {line}".strip())
+
+    def system(self, command: str) -> None:
+        skip_command(command)
+
+    def getoutput(self, command: str) -> list[str]:
+        skip_command(command)
+        return []
+
+
+@contextmanager
+def recording_the_end() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as error:
+        if error.code in (0, None):
+            _finish()
+        else:
+            # mp.spawn catches a rank's exception, and exits while it handles it.
+            _fail(error.__context__ if error.__context__ and not recorder.record.is_top_level else error)
+        raise
+    except BaseException as error:
+        _fail(error)
+        raise
+    else:
+        _finish()
+
+
+def _finish() -> None:
+    validation_scores.judge()
+    recorder.end(Ending.FINISHED)
+
+
+def _fail(error: BaseException) -> None:
+    report = traceback.TracebackException.from_exception(error)
+    own_folder = str(Path(__file__).parents[2])
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith((own_folder, "<string>"))]
+    location = error_location(error)
+    if isinstance(error, SyntaxError) and error.filename:
+        location = SourceLocation(error.filename, error.lineno or 1)
+    failure = Failure(type(error).__name__, str(error), location, "".join(report.format()), time.time())
+    recorder.end(Ending.FAILED, failure)
