@@ -16,6 +16,7 @@ from .source import CELL_SEPARATOR, read_cells
 SECONDS_UNTIL_STUCK = 20
 SURPLUS_LINES = 3
 MOST_LISTED = 6
+ONE_GPU = "one GPU"
 NEVER_TRAINED = (
     "No optimizer took a step, and no weight was changed in place. Give the script the arguments with which it trains, "
     "after --. If the file holds a recipe, name that as FILE.py:FUNCTION."
@@ -57,6 +58,8 @@ def summarize(attempt: Attempt, findings: list[Finding], timeout: float, *, is_f
     result.failure = None if is_failure_in_doubt else _find_failure(attempt, timeout)
     result.output = attempt.output
     result.peak_bytes, result.surplus = _count_memory(attempt.records)
+    if result.shape == ONE_GPU:
+        result.surplus = []
     result.exercised = _list_exercised(attempt)
     result.not_exercised = _list_not_exercised(attempt, timeout)
     if is_failure_in_doubt and attempt.failure:
@@ -82,7 +85,7 @@ def _describe_shape(attempt: Attempt) -> str:
     if "DataParallel" in tools:
         return "DataParallel"
     used = {gpu for record in attempt.records for gpu in record.peak_bytes}
-    return {0: "the CPU alone", 1: "one GPU"}.get(len(used), "several GPUs in one process")
+    return {0: "the CPU alone", 1: ONE_GPU}.get(len(used), "several GPUs in one process")
 
 
 def _find_failure(attempt: Attempt, timeout: float) -> Failure | None:

@@ -5,7 +5,8 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,10 +21,12 @@ from .recorder import recorder
 from .second_gpu import second_gpu
 
 
-class Worker(NamedTuple):
+@dataclass
+class Worker:
     """The DataLoader worker that would run the present code."""
 
     is_forked_after_cuda: bool
+    has_used_cuda: bool = False
 
 
 class ScriptGPUs(PretendGPUs):
@@ -89,6 +92,10 @@ class ScriptGPUs(PretendGPUs):
             self.started_at = user_location()
 
     def _report_use_in_worker(self, placement: Placement, worker: Worker) -> None:
+        """Only the first use is reported, since the others mostly follow from it."""
+        if worker.has_used_cuda:
+            return
+        worker.has_used_cuda = True
         if not worker.is_forked_after_cuda:
             recorder.cuda_in_spawned_worker(placement.origin, self.machine_index(placement.gpu or 0))
         elif self.default_location and placement.origin == self.default_location:

@@ -15,11 +15,13 @@ from itertools import islice
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data._utils import collate as collate_module
 from torch.utils.data._utils import worker as worker_module
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
-from anyrank.checking.devices import Placement, placement_of, set_placement, tensors_in
+from anyrank.checking.devices import Placement, asking_frame, module_of, placement_of, set_placement, tensors_in
 from anyrank.checking.scripts.records import Draw, Loop, Shorten
 from anyrank.trainers.findings import is_user_frame, recipe_frames, user_location
 
@@ -59,12 +61,18 @@ validation_scores = ValidationScores()
 def install() -> None:
     wrap(DataLoader, "__init__", _note_location)
     DataLoader.__iter__ = _iterate  # type: ignore[method-assign]
+    wrap(torch.utils.data, "get_worker_info", _get_worker_info)
     gpus.operation_hooks.append(lambda name, tensors: validation_scores.judge() if name == "backward" else None)
 
 
 def _note_location(real: Any, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
     real(loader, *args, **kwargs)
     vars(loader)["pretend_location"] = user_location()
+
+
+def _get_worker_info(real: Any) -> Any:
+    """In a real worker, torch's collate function would move the batch to shared memory."""
+    return None if module_of(asking_frame()) == collate_module.__name__ else real()
 
 
 def _iterate(loader: DataLoader[Any]) -> Any:
