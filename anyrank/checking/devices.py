@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
-from torch.utils._pytree import tree_leaves
 
 from anyrank.trainers.findings import SourceLocation, recipe_frames, user_location
 
@@ -26,6 +25,9 @@ CPU = torch.device("cpu")
 
 MOVES = (Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.type, Tensor.type_as)
 BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+CONTAINERS = (Tensor, tuple, list, dict)
+PLAIN_QUESTIONS = {"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "layout", "is_floating_point"}
+PLAIN_QUESTIONS |= {"requires_grad", "grad_fn", "is_leaf", "is_sparse", "is_nested", "is_meta", "is_complex"}
 DEVICE_QUESTIONS = {"device", "is_cuda", "is_cpu", "get_device"}
 # CUDA lets these take their other tensors from any device, and the result follows the first.
 MIXED_DEVICES_ALLOWED = {
@@ -77,7 +79,14 @@ def storage_of(tensor: Tensor) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    """Look into tuples, lists and dicts. This runs for every operation, and `tree_leaves` would take far longer."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, (tuple, list)):
+        return []
+    return [tensor for item in value if isinstance(item, CONTAINERS) for tensor in tensors_in(item)]
 
 
 class PretendGPUs(TorchFunctionMode, ABC):
@@ -117,6 +126,10 @@ class PretendGPUs(TorchFunctionMode, ABC):
         """Return the placement of a result whose operands on GPUs have these."""
         return placements[0]
 
+    def may_skip(self, function: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
+        """Whether an operation needs no attention, so that its results can go without a mark."""
+        return False
+
     def before_operation(self, name: str, tensors: list[Tensor]) -> None:
         """Report the calls that fail on a GPU even if all their tensors are there."""
         if not tensors or not is_on_gpu(tensors[0]):
@@ -133,10 +146,14 @@ class PretendGPUs(TorchFunctionMode, ABC):
         name = getattr(function, "__name__", "")
         if name == "__get__":
             name = function.__self__.__name__
+        if name in PLAIN_QUESTIONS:
+            return function(*args, **kwargs)
         if function is torch.device or name == "_parse_to":  # These only read the name of a device.
             return function(*map(_name_gpu, args[:1]), *args[1:], **kwargs)
 
         tensors = [args[0]] if name == "__deepcopy__" else tensors_in((args, kwargs))
+        if self.may_skip(function, tensors, kwargs):
+            return function(*args, **kwargs)
         if self.in_backward:
             for tensor in tensors:
                 if placement_of(tensor) is None:
@@ -164,8 +181,8 @@ class PretendGPUs(TorchFunctionMode, ABC):
         with patch.object(self, "in_backward", True), patch("torch.autograd._engine_run_backward", run_engine):
             gradients = function(*args, **kwargs)
         if function is torch.autograd.grad:
-            for gradient, tensor in zip(gradients, tree_leaves(args[1]), strict=False):
-                if isinstance(gradient, Tensor) and isinstance(tensor, Tensor):
+            for gradient, tensor in zip(gradients, tensors_in(args[1]), strict=False):
+                if isinstance(gradient, Tensor):
                     self.mark(gradient, placement_of(tensor) or Placement())
         return gradients
 

@@ -11,7 +11,7 @@ from anyrank.trainers.findings import Finding, SourceLocation
 
 from .processes import Attempt
 from .records import GPU_COUNT, Ending, Failure, Launcher, Record
-from .source import CELL_SEPARATOR, read_cells
+from .source import CELL_SEPARATOR, does_something, read_cells
 
 SECONDS_UNTIL_STUCK = 20
 SURPLUS_LINES = 3
@@ -175,32 +175,20 @@ def _lines_not_run(attempt: Attempt) -> list[str]:
     for cell in read_cells(attempt.settings.script):
         _, is_cell, number = cell.filename.rpartition(CELL_SEPARATOR)
         prefix = f"cell_{number}:" if is_cell else ""
-        statements = _statement_lines(cell.code)
-
-        def has_run(lines: range, filename: str = cell.filename) -> bool:
-            return any((filename, line) in lines_run for line in lines)
-
-        for was_run, group in groupby(statements, key=has_run):
+        has_run = {line: (cell.filename, line) in lines_run for line in _statement_lines(cell.code)}
+        for was_run, group in groupby(has_run, key=has_run.get):
+            lines = list(group)
             if not was_run:
-                spans = list(group)
-                first = spans[0][0]
-                last = max(span[-1] for span in spans)
-                ranges.append(f"{prefix}{first}-{last}" if last > first else f"{prefix}{first}")
+                ranges.append(f"{prefix}{lines[0]}-{lines[-1]}" if len(lines) > 1 else f"{prefix}{lines[0]}")
     return ranges
 
 
-def _statement_lines(code: str) -> list[range]:
-    """Return the lines of each statement that does something. Docstrings and `global` are never run."""
+def _statement_lines(code: str) -> list[int]:
     try:
         nodes = ast.walk(ast.parse(code))
     except SyntaxError:
         return []
-    statements = []
-    for node in nodes:
-        is_constant = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-        if isinstance(node, ast.stmt) and not is_constant and not isinstance(node, ast.Global | ast.Nonlocal):
-            statements.append(range(node.lineno, (node.end_lineno or node.lineno) + 1))
-    return sorted(statements, key=lambda lines: lines.start)
+    return sorted(node.lineno for node in nodes if isinstance(node, ast.stmt) and does_something(node))
 
 
 def _join(items: list[str], most: int = MOST_LISTED) -> str:

@@ -62,6 +62,13 @@ def _translate_magics(text: str) -> str:
     return "\n" * skipped + TransformerManager().transform_cell("".join(lines[skipped:]))
 
 
+def does_something(statement: ast.stmt) -> bool:
+    """Docstrings and declarations are never run. A report lists the other statements if they have not run."""
+    is_constant = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    is_future_import = isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
+    return not (is_constant or is_future_import or isinstance(statement, ast.Global | ast.Nonlocal | ast.Pass))
+
+
 def is_script(name: str, *, has_arguments: bool) -> bool:
     """A bare FILE.py stands for FILE.py:recipe if it has such a function, unless arguments follow `--`."""
     if name.endswith(".py"):

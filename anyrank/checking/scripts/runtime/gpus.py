@@ -12,7 +12,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from anyrank.checking.devices import OWN_GPU, Placement, PretendGPUs, parse_device, placement_of, tensors_in
+from anyrank.checking.devices import (
+    CPU,
+    MOVES,
+    OWN_GPU,
+    Placement,
+    PretendGPUs,
+    is_on_gpu,
+    parse_device,
+    placement_of,
+    tensors_in,
+)
 from anyrank.checking.scripts.records import GPU_COUNT
 from anyrank.trainers.findings import SourceLocation, user_location
 
@@ -39,6 +49,7 @@ class ScriptGPUs(PretendGPUs):
         self.is_started = False
         self.started_at: SourceLocation | None = None
         self.is_forked_after_start = False
+        self.is_loading_data = False
         self.worker: Worker | None = None
         self.report_in_replica: Callable[[Placement], None] | None = None  # DataParallel sets this during forward.
         self.mend_arguments: Callable[[str, Any, dict[str, Any]], Any] = lambda name, args, kwargs: args
@@ -169,6 +180,13 @@ class ScriptGPUs(PretendGPUs):
             recorder.not_replicated(placement, expected_gpu, user_location())
         else:
             recorder.wrong_gpu(placement, expected_gpu, user_location())
+
+    def may_skip(self, function: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
+        """A dataset runs many small operations, and nearly all of them stay on the CPU."""
+        if not self.is_loading_data or self.default_device or function in MOVES or "pin_memory" in kwargs:
+            return False
+        recorder.last_operation_time = time.monotonic()
+        return kwargs.get("device") in (None, CPU) and not any(map(is_on_gpu, tensors))
 
     def before_operation(self, name: str, tensors: list[Tensor]) -> None:
         super().before_operation(name, tensors)

@@ -13,6 +13,7 @@ from .patching import wrap
 from .recorder import recorder
 
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+OTHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "LOCAL_WORLD_SIZE", "GROUP_RANK")
 RANK_FLAGS = ("--local_rank", "--local-rank")
 
 
@@ -37,12 +38,13 @@ def _get_variable(real: Any, environment: Any, name: str) -> str:
     try:
         return real(environment, name)
     except KeyError:
-        if name in RANK_VARIABLES:
+        if name in RANK_VARIABLES + OTHER_VARIABLES:
             # `get`, `getenv` and `in` call this method, and cope with a missing variable.
             callers = [frame for frame in recipe_frames() if not module_of(frame).startswith("anyrank.")]
             asker = next(frame for frame in callers if module_of(frame) not in ("os", "collections.abc"))
-            if is_user_frame(asker):
-                ask_for_torchrun(is_required=asker is callers[0])
+            is_required = asker is callers[0]
+            if is_user_frame(asker) and (is_required or name in RANK_VARIABLES):
+                ask_for_torchrun(is_required=is_required)
         raise
 
 

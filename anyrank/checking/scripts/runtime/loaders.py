@@ -139,7 +139,7 @@ class ShortIterator(_SingleProcessDataLoaderIter):
     @contextmanager
     def _as_worker(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(patch.object(training, "is_loading_data", True))
+            stack.enter_context(patch.object(gpus, "is_loading_data", True))
             if self.worker:
                 info = worker_module.WorkerInfo(id=0, num_workers=1, seed=self._base_seed, dataset=self.loader.dataset)
                 stack.enter_context(patch.object(worker_module, "_worker_info", info))
@@ -175,7 +175,7 @@ class ShortIterator(_SingleProcessDataLoaderIter):
 
     def _choose_indices(self) -> Any:
         if not self._has_enough():
-            with patch.object(training, "is_loading_data", True):
+            with patch.object(gpus, "is_loading_data", True):
                 return next(self._sampler_iter)
 
         if self.is_stream:

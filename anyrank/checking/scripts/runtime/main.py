@@ -20,7 +20,7 @@ import torch._dynamo  # It inspects torch while it loads, and must see the real 
 
 from anyrank.checking.scripts.records import Launcher, Settings
 
-from . import checkpoints, cuda_api, data_parallel, ddp, launching, libraries, loaders, loops, programs, randomness
+from . import checkpoints, cuda_api, data_parallel, ddp, launching, libraries, loaders, programs, randomness, rewriting
 from .collectives import collectives
 from .files import file_redirection
 from .gpus import gpus
@@ -78,7 +78,7 @@ def set_up(settings: Settings, seed: int, is_top_level: bool = False) -> None:
     training.install()
     randomness.install()
     loaders.install()
-    loops.install()
+    rewriting.install()
     # Keeping the script from doing harm.
     file_redirection.install()
     programs.install()

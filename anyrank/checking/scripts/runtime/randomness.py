@@ -19,7 +19,6 @@ from anyrank.trainers.findings import SourceLocation, is_user_frame, user_locati
 from .gpus import gpus
 from .patching import wrap
 from .recorder import recorder
-from .training import training
 
 NOISE = {"rand", "randn", "rand_like", "randn_like", "randint_like", "normal", "bernoulli", "poisson"}
 
@@ -81,7 +80,7 @@ def state_checksums() -> dict[str, int]:
 def _before_operation(name: str, tensors: list[Tensor]) -> None:
     """Note the noise that the training loop or the model adds. The loaders note that of their datasets."""
     record = recorder.record
-    if name not in NOISE or record.rank is None or not record.steps or training.is_loading_data:
+    if name not in NOISE or record.rank is None or not record.steps or gpus.is_loading_data:
         return
     key = ("torch", user_location())
     if key not in record.draws and torch.is_grad_enabled() and is_user_frame(asking_frame()):

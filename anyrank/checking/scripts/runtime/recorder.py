@@ -29,7 +29,6 @@ class Recorder(ScriptFaults):
         """Begin a new record. A forked child calls this too, since it inherits its parent's record but no thread."""
         super().__init__()
         self.settings = settings
-        self.script_name = str(settings.script)
         self.record = Record(is_top_level=is_top_level)
         self.last_operation_time = time.monotonic()
         self.on_end: Callable[[Ending], None] = lambda ending: None

@@ -1,4 +1,4 @@
-"""Running a script or a notebook as `__main__`, and noting which of its lines ran and how it ended."""
+"""Running a script or a notebook as `__main__`, and noting how it ended."""
 
 import ast
 import builtins
@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from anyrank.checking.scripts.records import Ending, Failure
@@ -17,9 +17,9 @@ from anyrank.checking.scripts.source import read_cells
 from anyrank.trainers.findings import SourceLocation, error_location
 
 from .loaders import validation_scores
-from .loops import compile_with_short_loops
 from .programs import skip_command
 from .recorder import recorder
+from .rewriting import compile_script
 
 
 def run_script(module_name: str) -> None:
@@ -32,18 +32,8 @@ def run_script(module_name: str) -> None:
         vars(module).update(get_ipython=lambda: shell, display=print)
     sys.modules["__main__"] = sys.modules["__mp_main__"] = module
 
-    sys.settrace(_trace_call)
     for cell in read_cells(script):
-        exec(compile_with_short_loops(cell.code, cell.filename), vars(module))
-
-
-def _trace_call(frame: FrameType, event: str, arg: Any) -> Any:
-    return _trace_line if frame.f_code.co_filename.startswith(recorder.script_name) else None
-
-
-def _trace_line(frame: FrameType, event: str, arg: Any) -> Any:
-    recorder.record.lines_run.add((frame.f_code.co_filename, frame.f_lineno))
-    return _trace_line
+        exec(compile_script(cell), vars(module))
 
 
 class NotebookShell:

@@ -57,7 +57,6 @@ class Training:
         self.optimizer_steps = 0
         self.collectives = 0  # All of them, with DDP's own.
         self.exchanges = 0  # The script's own collectives that combine values of all ranks.
-        self.is_loading_data = False
         self._in_optimizer = False
         self._weight_count = 0
 
@@ -115,7 +114,7 @@ class Training:
             recorder.stop(Ending.NEEDS_PYTHON)  # It trains without having joined the other process.
 
     def _before_operation(self, name: str, tensors: list[Tensor]) -> None:
-        if self.is_loading_data or not tensors:
+        if gpus.is_loading_data or not tensors:
             return
         if name in LAYERS or name in PRODUCTS:
             self._before_layer(tensors[1:] if name in LAYERS else tensors, inputs=tensors[:1] if name in LAYERS else [])
