@@ -22,6 +22,7 @@ import torch
 from safetensors.torch import load_file
 
 from anyrank import cli
+from anyrank.checking.scripts.processes import PRELOADED_MODULES
 from anyrank.trainers.distributed.launch import is_alive
 from anyrank.trainers.guards import guards
 
@@ -34,20 +35,13 @@ CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
 # The guards' first seconds would add up over hundreds of tiny jobs. They still check each job's first and last step.
 guards.BUDGET_SECONDS_PER_DOUBLING = 0
 
+# `anyrank check` starts a script's processes from the same server.
+PRELOADED_MODULES += [
+    *("torch._dynamo", "torch.distributed.tensor", "torchvision", "wandb", "numba", "pytest"),
+    *("anyrank.trainers.job", "anyrank.data", "anyrank.models"),
+]
 FORKSERVER = multiprocessing.get_context("forkserver")
-FORKSERVER.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "torch.distributed.tensor",
-        "torchvision",
-        "wandb",
-        "anyrank.trainers.job",
-        "anyrank.data",
-        "anyrank.models",
-        "numba",
-        "pytest",
-    ]
-)
+FORKSERVER.set_forkserver_preload(PRELOADED_MODULES)
 
 
 class Job:

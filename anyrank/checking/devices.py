@@ -166,7 +166,7 @@ class PretendGPUs(TorchFunctionMode, ABC):
         if function in MOVES and not _involves_meta(args, kwargs):
             self.before_operation(name, tensors)
             return self._move(name, args[0], [*args[1:], *kwargs.values()], kwargs)
-        if name in ("pin_memory", "is_pinned", "record_stream"):
+        if name in ("pin_memory", "is_pinned"):
             return self._pretend_pinning(name, args[0])
         self.before_operation(name, tensors)
         return self._run(function, name, args, kwargs, tensors)
@@ -290,8 +290,6 @@ class PretendGPUs(TorchFunctionMode, ABC):
     def _pretend_pinning(self, name: str, tensor: Tensor) -> Any:
         if name == "is_pinned":
             return getattr(storage_of(tensor), "pretend_pinned", False)
-        if name == "record_stream":
-            return None
         if is_on_gpu(tensor):
             self.faults.needs_cpu(user_location(), "only dense CPU tensors can be pinned")
         storage_of(tensor).pretend_pinned = True

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import anyrank
-from anyrank.commands import verify
 from anyrank.checking.recipes import find_faults
+from anyrank.commands import verify
 from anyrank.configuration import options_from_keywords
 from anyrank.recipes import build_recipe
 from anyrank.trainers.metrics.memory import RankStats, _slow_data_warning

@@ -25,7 +25,7 @@ def compare_ranks(ranks: list[Record], faults: ScriptFaults) -> None:
     has_same_batches = _check_batches(ranks, loops, faults)
     if not has_same_batches:
         _check_noise(ranks, faults)
-    if not uses_join:
+    if not uses_join and not any("LocalSGD" in record.tools for record in ranks):
         _check_weights(ranks, faults)
     _check_files(ranks, faults)
     _check_gpus(ranks, faults)

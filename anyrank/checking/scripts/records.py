@@ -116,6 +116,7 @@ class Record:
     was_shortened: bool = False
     lines_run: set[tuple[str, int]] = field(default_factory=set)
     skipped_commands: list[str] = field(default_factory=list)
+    skipped_compilers: set[str] = field(default_factory=set)
     written_files: dict[str, SourceLocation | None] = field(default_factory=dict)
 
     peak_bytes: dict[int, int] = field(default_factory=dict)  # By GPU.

@@ -163,8 +163,9 @@ def _list_not_exercised(attempt: Attempt, timeout: float) -> list[str]:
     commands = [f"`{command}`" for record in attempt.records for command in record.skipped_commands]
     if commands:
         left_out.append(f"These commands, which could have changed your files: {_join(commands)}.")
-    if "torch.compile" in _tools(attempt):
-        left_out.append("torch.compile. The model ran as it is.")
+    compilers = [name for record in attempt.records for name in sorted(record.skipped_compilers)]
+    if compilers:
+        left_out.append(f"Compiling and exporting, with {_join(compilers)}. The model ran as it is.")
     return [*left_out, ALWAYS_LEFT_OUT]
 
 

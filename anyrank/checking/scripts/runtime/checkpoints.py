@@ -1,10 +1,16 @@
-"""`torch.save` writes down each tensor's pretend GPU, and `torch.load` puts the tensor back there."""
+"""`torch.save` writes down each tensor's pretend GPU, and `torch.load` puts the tensor back there.
 
+A tensor that is sent to another process keeps its GPU too.
+"""
+
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import reduce_tensor
 
-from anyrank.checking.devices import Placement, parse_device
+from anyrank.checking.devices import Placement, parse_device, placement_of, real_devices, set_placement
 from anyrank.trainers.findings import user_location
 
 from .gpus import gpus
@@ -20,6 +26,20 @@ def install() -> None:
     wrap(torch.serialization, "default_restore_location", _restore_location)
     wrap(torch, "load", _load)
     torch.serialization.load = torch.load
+    for tensor_class in (Tensor, nn.Parameter):
+        ForkingPickler.register(tensor_class, _send_tensor)
+
+
+def _send_tensor(tensor: Tensor) -> tuple[Any, ...]:
+    with real_devices():
+        return _receive_tensor, (*reduce_tensor(tensor), placement_of(tensor))
+
+
+def _receive_tensor(rebuild: Any, args: tuple[Any, ...], placement: Placement | None) -> Tensor:
+    with real_devices():
+        tensor = rebuild(*args)
+    set_placement(tensor, placement or Placement())
+    return tensor
 
 
 def _location_tag(real: Any, storage: Any) -> str:

@@ -49,9 +49,8 @@ def install() -> None:
     replace(torch.cuda.nvtx, range_push=returning(0), range_pop=returning(0), mark=returning(None))
     replace(torch.cuda.amp.common, amp_definitely_not_available=returning(False))
     replace(torch.backends.mps, is_available=returning(False))
-    replace(torch, Generator=Generator, compile=_skip_compiling)
-    replace(torch.nn.Module, compile=returning(None))
-    torch.jit._state.disable()  # TorchScript would run out of the pretend GPUs' sight.
+    replace(torch, Generator=Generator)
+    replace(Tensor, record_stream=returning(None))
 
     wrap(torch, "from_numpy", _make_on_cpu)
     wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
@@ -247,14 +246,6 @@ def _set_default_tensor_type(real: Any, t: Any) -> None:
     name = t if isinstance(t, str) else f"{t.__module__}.{t.__name__}"
     real(name.replace(".cuda", ""))
     _set_default_device("cuda" if "cuda" in name else None)
-
-
-def _skip_compiling(model: Any = None, **options: Any) -> Any:
-    """Stands in for `torch.compile`. A module still gets the wrapper, whose `_orig_mod` scripts rely on."""
-    recorder.record.tools.add("torch.compile")
-    if isinstance(model, torch.nn.Module):
-        return torch._dynamo.disable(model)
-    return model or _skip_compiling
 
 
 def _noting(tool: str) -> Callable[..., Any]:

@@ -120,6 +120,7 @@ def install() -> None:
         __setstate__=nn.Module.__setstate__,
         _set_static_graph=lambda wrapper: replace(wrapper, static_graph=True),
         register_comm_hook=returning(None),
+        _get_ddp_logging_data=returning({}),
     )
     replace(nn.SyncBatchNorm, forward=_sync_batch_norm)
     replace(Join, __init__=_construct_join, __enter__=returning(None), __exit__=_exit_join)
@@ -208,9 +209,11 @@ def _forward(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> 
     is_synced = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
     training.wrapper_calls += torch.is_grad_enabled()
     buffers = dict(wrapper.module.named_buffers())
+    is_alone = False
     if wrapper.broadcast_buffers and wrapper.require_forward_param_sync and buffers:
         call = collectives.describe("DDP's broadcast of the buffers", is_routine=torch.is_grad_enabled())
-        if collectives.meet(call, wrapper.process_group):
+        is_alone = not collectives.meet(call, wrapper.process_group)
+        if not is_alone:
             _broadcast(wrapper, buffers)
 
     if wrapper.device_ids:
@@ -219,7 +222,7 @@ def _forward(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> 
     with bypasses.inside_wrapper():
         output = wrapper.module(*args, **kwargs)
 
-    wrapper.require_forward_param_sync = is_synced
+    wrapper.require_forward_param_sync = is_synced or is_alone  # A call that the others went past leaves no trace.
     if is_synced and wrapper in _reducers:
         _reducers[wrapper].is_expecting = True
     return output

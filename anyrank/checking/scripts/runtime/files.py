@@ -12,6 +12,7 @@ import os
 import shutil
 import sys
 import tarfile
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -35,7 +36,6 @@ NATIVE_FUNCTIONS = {
     "cv2": [("imread", 0, False), ("imwrite", 0, True), ("VideoWriter", 0, True)],
     "SimpleITK": [("ReadImage", 0, False), ("WriteImage", 1, True)],
     "sqlite3": [("connect", 0, True)],
-    "sqlite3.dbapi2": [("connect", 0, True)],
     "pyarrow.parquet": [("write_table", 1, True)],
 }
 
@@ -60,6 +60,7 @@ class FileRedirection:
         ]:
             self._wrap(os, name, replacement)
         self._wrap(shutil, "rmtree", self._rmtree)
+        _refresh_unlink_in_tempfile()
 
         self._wrap(torch._C, "PyTorchFileWriter", partial(self._native, 0, True))
         self._wrap(torch.UntypedStorage, "from_file", partial(self._native, 0, False))
@@ -93,42 +94,34 @@ class FileRedirection:
             name = os.path.join(self._folders_by_descriptor[dir_fd], name)
         return self.overlay.resolve(name, follows_links=follows_links)
 
-    def _for_reading(self, path: Any, dir_fd: int | None = None) -> Any:
+    def _for_reading(self, path: Any, dir_fd: int | None = None, *, follows_links: bool = True) -> Any:
         """A file of the user's keeps the name that the script gave, which shows in `file.name` and in errors."""
         if isinstance(path, int) or not os.fspath(path):
             return path
-        absolute = self._absolute(path, dir_fd)
+        absolute = self._absolute(path, dir_fd, follows_links=follows_links)
         real_path = self.overlay.for_reading(absolute)
-        is_unchanged = dir_fd is None and real_path == os.path.abspath(os.fsdecode(path)) and os.path.lexists(path)
-        return path if is_unchanged or (real_path == absolute and not os.path.lexists(absolute)) else real_path
+        is_as_given = real_path == absolute and dir_fd is None and os.path.exists(path) == os.path.exists(absolute)
+        return path if is_as_given else real_path
 
-    def _for_writing(
-        self,
-        path: Any,
-        dir_fd: int | None = None,
-        *,
-        keeps_content: bool,
-        is_output: bool = True,
-        follows_links: bool = True,
-    ) -> Any:
+    def _for_writing(self, path: Any, dir_fd: int | None = None, *, keeps_content: bool = False) -> Any:
         if isinstance(path, int):
             return path
-        absolute = self._absolute(path, dir_fd, follows_links=follows_links)
-        if is_output and not self.overlay.is_shared(absolute):
-            recorder.record.written_files.setdefault(absolute, user_location())
-        if recorder.record.skipped_commands:  # One of them may have been meant to make the folder.
-            self.make_folders(os.path.dirname(absolute))
+        absolute = self._absolute(path, dir_fd, follows_links=True)
+        if recorder.record.skipped_commands and not self.overlay.is_shared(absolute):
+            os.makedirs(os.path.dirname(self.overlay.copies + absolute), exist_ok=True)  # `mkdir` may be among them.
         return self.overlay.for_writing(absolute, keeps_content=keeps_content)
 
-    def make_folders(self, path: str) -> None:
-        if not self.overlay.is_shared(path):
-            os.makedirs(self.overlay.copies + path, exist_ok=True)
+    def _note_output(self, path: Any) -> None:
+        if not isinstance(path, int) and not self.overlay.is_shared(self._absolute(path, follows_links=True)):
+            recorder.record.written_files.setdefault(self._absolute(path), user_location())
 
     def _open(self, real: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("opener"):  # It chooses the file itself, as those of `tempfile` do.
             kwargs["opener"] = self._outside_bypass(kwargs["opener"])
         elif set(mode) & set("wax+"):
-            file = self._for_writing(file, keeps_content="w" not in mode, is_output="a" not in mode)
+            if "a" not in mode:  # Several ranks can append to one log without harm.
+                self._note_output(file)
+            file = self._for_writing(file, keeps_content="w" not in mode)
         else:
             file = self._for_reading(file)
         return real(file, mode, *args, **kwargs)
@@ -142,29 +135,28 @@ class FileRedirection:
 
     def _os_open(self, real: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         if flags & WRITING_FLAGS:
-            return real(
-                self._for_writing(path, dir_fd, keeps_content=not flags & os.O_TRUNC, is_output=False), flags, mode
-            )
+            return real(self._for_writing(path, dir_fd, keeps_content=not flags & os.O_TRUNC), flags, mode)
         descriptor = real(self._for_reading(path, dir_fd), flags, mode)
         self._folders_by_descriptor[descriptor] = self._absolute(path, dir_fd)
         return descriptor
 
     def _read(self, real: Any, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
-        return real(self._for_reading(path, dir_fd), *args, **kwargs)
+        follows_links = real.__name__ not in ("lstat", "readlink") and kwargs.get("follow_symlinks", True)
+        return real(self._for_reading(path, dir_fd, follows_links=follows_links), *args, **kwargs)
 
     def _change(self, real: Any, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
-        return real(self._for_writing(path, dir_fd, keeps_content=True, is_output=False), *args, **kwargs)
+        return real(self._for_writing(path, dir_fd, keeps_content=True), *args, **kwargs)
 
     def _listdir(self, real: Any, path: Any = ".") -> list[Any]:
-        names = [entry.name for entry in self.overlay.entries(self._absolute(path or "."))]
+        names = [entry.name for entry in self.overlay.entries(self._absolute(path or ".", follows_links=True))]
         return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
 
     def _scandir(self, real: Any, path: Any = ".") -> Any:
         prefix = "" if isinstance(path, int) else os.fsdecode(path or ".")
-        return _Listing(self.overlay.entries(self._absolute(path or ".")), prefix)
+        return _Listing(self.overlay.entries(self._absolute(path or ".", follows_links=True)), prefix)
 
     def _mkdir(self, real: Any, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
-        real(self._for_writing(path, dir_fd, keeps_content=False, is_output=False), mode)
+        real(self._for_writing(path, dir_fd), mode)
 
     def _rmdir(self, real: Any, path: Any, *, dir_fd: int | None = None) -> None:
         absolute = self._absolute(path, dir_fd)
@@ -186,28 +178,39 @@ class FileRedirection:
                 raise
 
     def _move(self, real: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
-        self.overlay.move(self._absolute(src, src_dir_fd), self._absolute(dst, dst_dir_fd))
+        source = self._absolute(src, src_dir_fd)
+        target = self._absolute(dst, dst_dir_fd)
+        self.overlay.move(source, target)
+        if source in recorder.record.written_files:
+            recorder.record.written_files[target] = recorder.record.written_files.pop(source)
 
     def _symlink(self, real: Any, src: Any, dst: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
         link = self._absolute(dst, dir_fd)
         target = self._absolute(os.path.join(os.path.dirname(link), os.fsdecode(src)))
         if not (self.overlay.is_shared(link) and self.overlay.is_shared(target)):
             src = self.overlay.for_reading(target) if os.path.lexists(target) else self.overlay.copies + target
-        real(src, self._for_writing(link, keeps_content=False, is_output=False, follows_links=False))
+        real(src, self.overlay.for_writing(link, keeps_content=False))
 
     def _link(self, real: Any, src: Any, dst: Any, **kwargs: Any) -> None:
-        source = self._for_writing(src, keeps_content=True, is_output=False)
-        real(source, self._for_writing(dst, keeps_content=False, is_output=False))
+        real(self._for_writing(src, keeps_content=True), self._for_writing(dst))
 
     def _wrap_native_functions(self, library: ModuleType) -> None:
         for name, position, writes in NATIVE_FUNCTIONS[library.__name__]:
-            self._wrap(library, name, partial(self._native, position, writes))
+            real = getattr(library, name, None)
+            # A part of the library, such as safetensors.torch, may have imported the function already.
+            parts = [module for key, module in sys.modules.copy().items() if key.startswith(library.__name__)]
+            for module in parts:
+                if real is not None and getattr(module, "__dict__", {}).get(name) is real:
+                    self._wrap(module, name, partial(self._native, position, writes))
 
     def _native(self, position: int, writes: bool, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         def redirect(path: Any) -> Any:
             if not isinstance(path, str | Path) or str(path).startswith((":memory:", "file:")):
                 return path
-            return str(self._for_writing(path, keeps_content=True) if writes else self._for_reading(path))
+            if not writes:
+                return str(self._for_reading(path))
+            self._note_output(path)
+            return self._for_writing(path, keeps_content=True)
 
         if len(args) > position:
             args = (*args[:position], redirect(args[position]), *args[position + 1 :])
@@ -267,11 +270,18 @@ class _Listing:
     __exit__ = close
 
 
+def _refresh_unlink_in_tempfile() -> None:
+    """`tempfile` keeps the real `os.unlink` as a default argument."""
+    for method in vars(tempfile._TemporaryFileCloser).values():
+        if inspect.isfunction(method) and method.__defaults__:
+            method.__defaults__ = tuple(os.unlink if callable(each) else each for each in method.__defaults__)
+
+
 def _cache_folders() -> list[Path]:
     """Downloads of pretrained weights are kept, unless the script's own files are in such a folder."""
     folders = [Path.home() / ".cache", *(Path(os.environ[name]) for name in CACHE_VARIABLES if os.environ.get(name))]
     own_paths = (Path.cwd(), recorder.settings.script)
-    folders = [folder.expanduser().absolute() for folder in folders]
+    folders = [folder.expanduser().resolve() for folder in folders]
     return [folder for folder in folders if not any(path.is_relative_to(folder) for path in own_paths)]
 
 

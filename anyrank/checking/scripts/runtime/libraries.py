@@ -28,9 +28,11 @@ def install() -> None:
         os.environ[name] = str(scratch / "tmp")
 
     when_imported("wandb", _keep_wandb_offline)
+    when_imported("wandb.apis.public.api", lambda api: replace(api.Api, __init__=_refusal("wandb's online API")))
     when_imported("matplotlib", lambda matplotlib: replace(matplotlib, use=returning(None)))
     when_imported("accelerate.state", lambda state: wrap(state.PartialState, "__init__", _start_accelerate))
     when_imported("accelerate.launchers", lambda launchers: replace(launchers, notebook_launcher=_notebook_launcher))
+    when_imported("accelerate.local_sgd", lambda module: wrap(module.LocalSGD, "__enter__", _enter_local_sgd))
     when_imported("torch.distributed.fsdp", _refuse_fsdp)
     when_imported("deepspeed", lambda deepspeed: replace(deepspeed, initialize=_refusal("DeepSpeed")))
 
@@ -44,7 +46,6 @@ def _keep_wandb_offline(wandb: ModuleType) -> None:
     wrap(wandb, "init", init)
     replace(wandb, login=returning(True))
     replace(wandb, sweep=_refusal("a wandb sweep"), agent=_refusal("a wandb sweep"))
-    replace(wandb.Api, __init__=_refusal("wandb's online API"))
 
 
 def _start_accelerate(real: Any, state: Any, *args: Any, **kwargs: Any) -> None:
@@ -52,6 +53,12 @@ def _start_accelerate(real: Any, state: Any, *args: Any, **kwargs: Any) -> None:
     ask_for_torchrun(is_required=True)
     recorder.record.tools.add("Accelerate")
     real(state, *args, **kwargs)
+
+
+def _enter_local_sgd(real: Any, context: Any) -> Any:
+    """Here the ranks' weights are meant to differ."""
+    recorder.record.tools.add("LocalSGD")
+    return real(context)
 
 
 def _notebook_launcher(

@@ -4,6 +4,7 @@ No worker is started. Its code runs in this process, with the seeds and the `get
 """
 
 import dis
+import linecache
 import multiprocessing
 import sys
 import time
@@ -288,4 +289,4 @@ def _is_asked_by_bare_next() -> bool:
     if frame is None or "StopIteration" in frame.f_code.co_names:
         return False
     is_in_for_statement = frame.f_code.co_code[frame.f_lasti] == dis.opmap["FOR_ITER"]
-    return not is_in_for_statement and bool({"next", "__next__"} & set(frame.f_code.co_names))
+    return not is_in_for_statement and "next" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)

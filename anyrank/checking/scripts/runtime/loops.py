@@ -57,7 +57,7 @@ def _shortened(iterable: Iterable[Any]) -> Iterator[Any]:
                 recorder.record.was_shortened = True
                 yield from _last_item(iterable, iterator, item)
                 break
-        elif steps == 0 and training.backwards == backwards_before and training.steps > 0:
+        elif steps == 0 and training.backwards == backwards_before:
             evaluations += 1
             is_slow = time.monotonic() - started > SECONDS_OF_VALIDATION
             # The ranks would not agree on the time, so they may leave only a loop in which they do not wait.

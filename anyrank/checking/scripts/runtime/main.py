@@ -20,7 +20,19 @@ import torch._dynamo  # It inspects torch while it loads, and must see the real 
 
 from anyrank.checking.scripts.records import Launcher, Settings
 
-from . import checkpoints, cuda_api, data_parallel, ddp, launching, libraries, loaders, programs, randomness, rewriting
+from . import (
+    checkpoints,
+    compilers,
+    cuda_api,
+    data_parallel,
+    ddp,
+    launching,
+    libraries,
+    loaders,
+    programs,
+    randomness,
+    rewriting,
+)
 from .collectives import collectives
 from .files import file_redirection
 from .gpus import gpus
@@ -66,6 +78,7 @@ def set_up(settings: Settings, seed: int, is_top_level: bool = False) -> None:
     # The pretend GPUs.
     cuda_api.install()
     checkpoints.install()
+    compilers.install()
     second_gpu.install()
     # The ways to use several of them.
     launching.install()

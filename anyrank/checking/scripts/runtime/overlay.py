@@ -14,7 +14,7 @@ from pathlib import Path
 
 MOST_LINKS = 40
 MARKER = ".anyrank-deleted"
-SYSTEM_FOLDERS = ("/dev", "/proc", "/sys")
+SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 
 
 class Overlay:
@@ -23,7 +23,7 @@ class Overlay:
     def __init__(self, scratch: Path, shared_folders: list[Path]) -> None:
         self.copies = str(scratch / "files")
         self.markers = str(scratch / "deleted")
-        self._shared = tuple(f"{folder}/" for folder in (scratch, *shared_folders, *SYSTEM_FOLDERS))
+        self._shared = tuple(f"{folder}/" for folder in (scratch, *shared_folders))
         self._state = threading.local()
 
     @property
@@ -65,7 +65,8 @@ class Overlay:
 
     def is_shared(self, path: str) -> bool:
         """Whether writes to `path` really go there."""
-        return f"{path}/".startswith(self._shared)
+        is_system_file = path.startswith(SYSTEM_FOLDERS) and not path.startswith("/dev/shm")  # People keep data there.
+        return is_system_file or f"{path}/".startswith(self._shared)
 
     def for_reading(self, path: str) -> str:
         if self.is_shared(path):

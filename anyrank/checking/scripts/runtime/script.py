@@ -8,13 +8,13 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
+from anyrank.checking.devices import module_of
 from anyrank.checking.scripts.records import Ending, Failure
 from anyrank.checking.scripts.source import read_cells
-from anyrank.trainers.findings import SourceLocation, error_location
+from anyrank.trainers.findings import SourceLocation, error_location, is_user_frame
 
 from .loaders import validation_scores
 from .programs import skip_command
@@ -78,8 +78,8 @@ def recording_the_end() -> Iterator[None]:
         if error.code in (0, None):
             _finish()
         else:
-            # mp.spawn catches a rank's exception, and exits while it handles it.
-            _fail(error.__context__ if error.__context__ and not recorder.record.is_top_level else error)
+            # mp.spawn and Hydra catch the exception, and exit while they handle it.
+            _fail(error.__context__ or error)
         raise
     except BaseException as error:
         _fail(error)
@@ -93,12 +93,17 @@ def _finish() -> None:
     recorder.end(Ending.FINISHED)
 
 
+def _is_plumbing(frame: FrameType) -> bool:
+    return module_of(frame).startswith(("anyrank.checking", "contextlib"))
+
+
 def _fail(error: BaseException) -> None:
-    report = traceback.TracebackException.from_exception(error)
-    own_folder = str(Path(__file__).parents[2])
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith((own_folder, "<string>"))]
+    # The user's frames tell the story, and the last frame tells where a library gave up.
+    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if not _is_plumbing(frame)]
+    shown = [entry for entry in frames if is_user_frame(entry[0]) or entry is frames[-1]]
+    details = [*traceback.StackSummary.extract(shown).format(), *traceback.format_exception_only(error)]
     location = error_location(error)
     if isinstance(error, SyntaxError) and error.filename:
         location = SourceLocation(error.filename, error.lineno or 1)
-    failure = Failure(type(error).__name__, str(error), location, "".join(report.format()), time.time())
+    failure = Failure(type(error).__name__, str(error), location, "".join(details), time.time())
     recorder.end(Ending.FAILED, failure)

@@ -57,7 +57,7 @@ class Training:
         self.optimizer_steps = 0
         self.collectives = 0  # All of them, with DDP's own.
         self.exchanges = 0  # The script's own collectives that combine values of all ranks.
-        self._in_optimizer = False
+        self._running_optimizers = 0  # One may call another, as ZeroRedundancyOptimizer does.
         self._weight_count = 0
 
     def install(self) -> None:
@@ -83,10 +83,12 @@ class Training:
         self.backwards += 1
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._in_optimizer = True
+        self._running_optimizers += 1
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._in_optimizer = False
+        self._running_optimizers -= 1
+        if self._running_optimizers:
+            return
         location = user_location()
         for group in optimizer.param_groups:
             for parameter in group["params"]:
@@ -118,7 +120,7 @@ class Training:
             return
         if name in LAYERS or name in PRODUCTS:
             self._before_layer(tensors[1:] if name in LAYERS else tensors, inputs=tensors[:1] if name in LAYERS else [])
-        elif name in IN_PLACE_UPDATES and len(tensors) > 1 and not self._in_optimizer:
+        elif name in IN_PLACE_UPDATES and len(tensors) > 1 and not self._running_optimizers:
             self._before_update_by_hand(name, tensors[0], tensors[1])
 
     def _before_layer(self, weights: list[Tensor], inputs: list[Tensor]) -> None:
