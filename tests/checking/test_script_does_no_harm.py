@@ -1,7 +1,9 @@
 """A checked script changes none of the user's files, stays offline, and leaves no process behind."""
 
 import os
+import select
 import signal
+import socket
 
 import psutil
 import pytest
@@ -174,7 +176,11 @@ def test_wandb_stays_offline_even_if_the_script_asks_otherwise(project, monkeypa
     """
     script = write_script(project, text)
     before = contents(project)
-    assert_ran_to_its_end(check(script))
+    with socket.create_server(("127.0.0.1", 0)) as server:  # If wandb did go online, it would come here.
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
+        assert_ran_to_its_end(check(script))
+        connections, _, _ = select.select([server], [], [], 0)
+    assert not connections
     assert contents(project) == before
 
 

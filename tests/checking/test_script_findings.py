@@ -40,7 +40,8 @@ ONE_GPU = {
         optimizer.step()
     """,
     "devices that follow the input": net(
-        "x = x + torch.ones(4, device=x.device) + torch.ones(4).cuda(x.get_device()) + self.shift.to(x) + self.shift.cuda()",
+        "x = x + torch.ones(4, device=x.device) + torch.ones(4).cuda(x.get_device())"
+        " + self.shift.to(x) + self.shift.cuda()",
         "self.shift = torch.ones(4)",
     ),
     "a state that the loop passes in": """

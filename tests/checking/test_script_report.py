@@ -117,7 +117,8 @@ def test_a_loop_that_cannot_be_shortened_is_stopped(tmp_path):
     [
         "losses = []\nfor epoch in range(10): losses.append(train())\nlosses[9]",
         "train()\nassert sum(len(x) for x, _ in make_loader()) == 100",
-        "model = nn.Linear(4, 3).cuda()\noptimizer = sgd(model)\nassert len([step(model, optimizer, batch) for batch in make_loader()]) == 10",
+        "model = nn.Linear(4, 3).cuda()\noptimizer = sgd(model)\n"
+        "assert len([step(model, optimizer, batch) for batch in make_loader()]) == 10",
     ],
     ids=["epochs", "validation", "training"],
 )
@@ -145,10 +146,8 @@ def test_the_report_gives_each_gpus_bytes_and_the_line_of_the_surplus(tmp_path):
 
     report = json.loads(format_json(result))
     assert report["surplus_on_gpu_0"][0] == {"file": "script.py", "line": line, "bytes": 2**21}
-    assert report["findings"][0] | {"problem": "", "fix": ""} == {
-        **{"file": "script.py", "line": line, "severity": "warning", "kind": "another rank's GPU"},
-        **{"problem": "", "fix": ""},
-    }
+    expected = {"file": "script.py", "line": line, "severity": "warning", "kind": "another rank's GPU"}
+    assert report["findings"][0].items() >= expected.items()
 
 
 def test_the_script_gets_its_arguments_and_the_chosen_launcher(tmp_path):
@@ -170,15 +169,15 @@ def test_a_notebook_is_checked_by_cell_and_line(tmp_path):
     notebook = write_notebook(
         tmp_path / "train.ipynb",
         "%matplotlib inline\n!rm train.ipynb\n%env SIZE=4\n" + write_script(tmp_path, "").read_text(),
-        "%%time\n\nclass Net(nn.Linear):\n    def forward(self, x):\n        return super().forward(x + torch.ones(4).cuda(0))",
+        "%%time\n\nclass Net(nn.Linear):\n    def forward(self, x):\n"
+        "        return super().forward(x + torch.ones(4).cuda(0))",
         "%time model = train(Net(int(os.environ['SIZE']), 3).cuda())\ndisplay(model)",
     )
     result = check(notebook)
     assert_ran_to_its_end(result, [(f"{notebook}:cell_3", 5, "tied to one GPU", True)])
     assert "train.ipynb:cell_3:5: error: tied to one GPU\n    > return super()" in format_result(result)
-    assert (
-        json.loads(format_json(result))["findings"][0].items() >= {"file": "train.ipynb", "cell": 3, "line": 5}.items()
-    )
+    (finding,) = json.loads(format_json(result))["findings"]
+    assert finding.items() >= {"file": "train.ipynb", "cell": 3, "line": 5}.items()
 
 
 @pytest.mark.slow

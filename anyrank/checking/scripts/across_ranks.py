@@ -99,11 +99,10 @@ def _check_noise(ranks: list[Record], faults: ScriptFaults) -> None:
 
 def _check_weights(ranks: list[Record], faults: ScriptFaults) -> None:
     """Report the first difference of each weight, unless its cause has been reported."""
-    is_explained = any(record.unmatched for record in ranks) or any(
-        each.kind == MODEL_MODULE for each in faults.errors()
-    )
+    has_skipped_collective = any(record.unmatched for record in ranks)
+    has_bypassed_ddp = any(finding.kind == MODEL_MODULE for finding in faults.errors())
+    is_explained = has_skipped_collective or has_bypassed_ddp
     differing = set()
-    reported_lines = set()
     for key in ranks[0].weights:
         number, _ = key
         states = [record.weights[key] for record in ranks if key in record.weights]
@@ -111,9 +110,9 @@ def _check_weights(ranks: list[Record], faults: ScriptFaults) -> None:
             continue
         differing.add(number)
         state = min(states, key=lambda each: each.by_optimizer)
-        if not state.by_optimizer or not (is_explained or reported_lines):
+        if not (state.by_optimizer and is_explained):
             faults.weights_differ(state.changed_at, state.name, by_optimizer=state.by_optimizer)
-            reported_lines.add(state.changed_at)
+            is_explained = True  # Once one weight differs, so do the gradients of the others.
 
 
 def _check_files(ranks: list[Record], faults: ScriptFaults) -> None:

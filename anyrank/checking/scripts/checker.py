@@ -18,8 +18,18 @@ from .source import read_cells
 
 # A shortened run can cause these, as in `plt.plot(range(epochs), losses)`.
 CAUSED_BY_SHORTENING = {
-    *("AssertionError", "IndexError", "KeyError", "ValueError", "TypeError", "RuntimeError", "ZeroDivisionError"),
-    *("NameError", "UnboundLocalError", "AttributeError", "StopIteration", "FileNotFoundError"),
+    "AssertionError",
+    "AttributeError",
+    "FileNotFoundError",
+    "IndexError",
+    "KeyError",
+    "NameError",
+    "RuntimeError",
+    "StopIteration",
+    "TypeError",
+    "UnboundLocalError",
+    "ValueError",
+    "ZeroDivisionError",
 }
 
 

@@ -236,10 +236,10 @@ class ScriptFaults(Faults):
 
     def unequal_batches(self, location: Line, lengths: list[int], loader: Line, *, is_certain: bool) -> None:
         condition = "" if is_certain else "Unless every rank leaves the loop after the same batch, that goes wrong. "
+        source = f" from the DataLoader{_at(loader, location)}" if loader else ""
         problem = (
-            f"The ranks have {' and '.join(map(str, lengths))} batches{' from the DataLoader' * bool(loader)}"
-            f"{_at(loader, location)}. {condition}A rank with an extra batch waits in a collective that the others "
-            "never join, and the job hangs."
+            f"The ranks have {' and '.join(map(str, lengths))} batches{source}. {condition}A rank with an extra batch "
+            "waits in a collective that the others never join, and the job hangs."
         )
         fix = "Split the data with DistributedSampler, which evens out the shares, or loop inside `with model.join():`."
         self.add(Finding("unequal batches", location, problem, fix, is_error=is_certain))

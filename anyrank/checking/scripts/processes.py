@@ -60,7 +60,7 @@ def run_once(settings: Settings, deadline: float) -> Attempt:
     for folder in ("records", "tmp", "files"):
         (settings.scratch / folder).mkdir(parents=True)
     count = GPU_COUNT if settings.launcher is Launcher.TORCHRUN else 1
-    threads = max(1, (os.cpu_count() or 1) // GPU_COUNT) if count > 1 else os.cpu_count() or 1
+    threads = max(1, (os.cpu_count() or 1) // count)
 
     processes = []
     try:
@@ -105,14 +105,15 @@ def _wait(settings: Settings, processes: list[BaseProcess], deadline: float) -> 
         time.sleep(0.03)
         records = _read_records(settings)
         running = [each for each in processes if each.is_alive() and not records.get(each.pid, Record()).ending]
-        endings = {record.ending for record in records.values() if record.is_top_level or record.rank is not None}
-        if not running or any(
-            record.ending in (Ending.NEEDS_PYTHON, Ending.NEEDS_TORCHRUN) for record in records.values()
-        ):
+        endings = {record.ending for record in records.values()}
+        if not running or endings & {Ending.NEEDS_PYTHON, Ending.NEEDS_TORCHRUN}:
             return True
 
+        # The script may well go on after a helper process of its own has failed.
+        vital = [record for record in records.values() if record.is_top_level or record.rank is not None]
+        has_failed = any(record.ending is Ending.FAILED for record in vital)
         has_died = any(process.exitcode for process in processes)
-        if has_died or endings & {Ending.FAILED} or any(each.ending is Ending.STOPPED for each in records.values()):
+        if has_failed or has_died or Ending.STOPPED in endings:
             stopped_at = stopped_at or time.monotonic()
             are_ranks_running = any(each.rank is not None and each.ending is None for each in records.values())
             if not are_ranks_running or time.monotonic() > stopped_at + SECONDS_FOR_OTHER_RANKS:

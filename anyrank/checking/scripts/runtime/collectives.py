@@ -167,9 +167,9 @@ class Collectives:
         # An extra all_reduce pairs with the others' next one, and only a later one is left over. Blame the first.
         for _ in self._paired_with:
             call = self._paired_with.get(call.location, call)
-        is_routine = call.is_routine or call.location in self._matched_lines - {
-            each.location for each in self._paired_with.values()
-        }
+        # A line that the ranks have run together before is left over only because one rank has more batches.
+        mispaired_lines = {each.location for each in self._paired_with.values()}
+        is_routine = call.is_routine or call.location in self._matched_lines - mispaired_lines
         recorder.record.unmatched.append(Unmatched(call.name, call.location, other_rank, activity, is_routine))
 
 

@@ -76,8 +76,7 @@ def _construct(real: Any, wrapper: nn.DataParallel[Any], *args: Any, **kwargs: A
 def _forward(real: Any, wrapper: nn.DataParallel[Any], /, *args: Any, **kwargs: Any) -> Any:
     if wrapper.device_ids:
         first_gpu = wrapper.device_ids[0]
-        tensors = [*wrapper.module.parameters(), *wrapper.module.buffers()]
-        stray = next((tensor for tensor in tensors if gpu_of(tensor) != first_gpu), None)
+        stray = next((tensor for tensor in _weights_of(wrapper.module) if gpu_of(tensor) != first_gpu), None)
         if stray is not None:
             recorder.model_elsewhere("DataParallel", user_location(), str(stray.device), first_gpu)
             wrapper.module.to(wrapper.src_device_obj)
@@ -154,19 +153,27 @@ def _held_by_reference(model: nn.Module) -> Iterator[tuple[Attribute, list[Tenso
     running = {frame.f_code for frame in recipe_frames()}
     found = []
     for attribute, value in attributes_of(model).items():
-        function = getattr(value, "func", value)  # Looks inside a `functools.partial`.
-        reached = [value, getattr(value, "args", None) if function is not value else None]
-        if inspect.ismethod(function):
-            reached.append(function.__self__)
-        elif inspect.isfunction(function):
-            reached.append(inspect.getclosurevars(function).nonlocals)
-        modules = [item for item in tensors_and_modules_in(reached, depth=5) if isinstance(item, nn.Module)]
-        tensors = [tensor for module in modules for tensor in [*module.parameters(), *module.buffers()]]
+        function = value.func if isinstance(value, partial) else value
+        tensors = [tensor for module in _modules_reached_by(value) for tensor in _weights_of(module)]
         if attribute.is_plain and tensors:
             is_idle_function = inspect.isroutine(function) and getattr(function, "__code__", None) not in running
             found.append((is_idle_function, attribute, tensors))
     for _, attribute, tensors in sorted(found, key=lambda each: each[0]):
         yield attribute, tensors
+
+
+def _modules_reached_by(value: Any) -> list[nn.Module]:
+    if isinstance(value, partial):
+        return _modules_reached_by(value.func) + _modules_reached_by(value.args)
+    if inspect.ismethod(value):
+        value = value.__self__
+    elif inspect.isfunction(value):
+        value = inspect.getclosurevars(value).nonlocals
+    return [item for item in tensors_and_modules_in(value, depth=5) if isinstance(item, nn.Module)]
+
+
+def _weights_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
 
 
 def _gather(real: Any, outputs: Any, target_device: Any, dim: int = 0) -> Any:

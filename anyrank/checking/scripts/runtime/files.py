@@ -53,12 +53,16 @@ class FileRedirection:
             self._wrap(os, name, self._read)
         for name in ("chmod", "chown", "utime", "truncate", "setxattr"):
             self._wrap(os, name, self._change)
-        for name, replacement in [
-            *[("listdir", self._listdir), ("scandir", self._scandir), ("mkdir", self._mkdir), ("rmdir", self._rmdir)],
-            *[("remove", self._remove), ("unlink", self._remove), ("rename", self._move), ("replace", self._move)],
-            *[("symlink", self._symlink), ("link", self._link)],
-        ]:
-            self._wrap(os, name, replacement)
+        for name in ("remove", "unlink"):
+            self._wrap(os, name, self._remove)
+        for name in ("rename", "replace"):
+            self._wrap(os, name, self._move)
+        self._wrap(os, "listdir", self._listdir)
+        self._wrap(os, "scandir", self._scandir)
+        self._wrap(os, "mkdir", self._mkdir)
+        self._wrap(os, "rmdir", self._rmdir)
+        self._wrap(os, "symlink", self._symlink)
+        self._wrap(os, "link", self._link)
         self._wrap(shutil, "rmtree", self._rmtree)
         _refresh_unlink_in_tempfile()
 
@@ -272,7 +276,7 @@ class _Listing:
 
 def _refresh_unlink_in_tempfile() -> None:
     """`tempfile` keeps the real `os.unlink` as a default argument."""
-    for method in vars(tempfile._TemporaryFileCloser).values():
+    for method in vars(tempfile._TemporaryFileCloser).values():  # type: ignore[attr-defined]
         if inspect.isfunction(method) and method.__defaults__:
             method.__defaults__ = tuple(os.unlink if callable(each) else each for each in method.__defaults__)
 

@@ -58,6 +58,7 @@ class ScriptGPUs(PretendGPUs):
         self.backward_hooks: list[Callable[[], None]] = []
 
         self._visible_at_start: list[int] | None = None
+        self._next_node = 0  # The number that autograd gives to the first node of the running operation.
         self._first_nodes = [0]  # From each of these autograd nodes on, results were on the GPU in `_node_gpus`.
         self._node_gpus: list[int | None] = [None]
 

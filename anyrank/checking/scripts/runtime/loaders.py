@@ -48,6 +48,10 @@ class ValidationScores:
     def expect_exchange(self, loop: Loop, exchanges_before: int) -> None:
         self._waiting.append((loop, exchanges_before))
 
+    def before_operation(self, name: str, tensors: list[torch.Tensor]) -> None:
+        if name == "backward":
+            self.judge()
+
     def judge(self) -> None:
         """Call this when training goes on, and when the script ends."""
         for loop, exchanges_before in self._waiting:
@@ -63,7 +67,7 @@ def install() -> None:
     wrap(DataLoader, "__init__", _note_location)
     DataLoader.__iter__ = _iterate  # type: ignore[method-assign]
     wrap(torch.utils.data, "get_worker_info", _get_worker_info)
-    gpus.operation_hooks.append(lambda name, tensors: validation_scores.judge() if name == "backward" else None)
+    gpus.operation_hooks.append(validation_scores.before_operation)
 
 
 def _note_location(real: Any, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
@@ -108,6 +112,7 @@ class ShortIterator(_SingleProcessDataLoaderIter):
         with patch.dict(vars(loader), num_workers=0, timeout=0, pin_memory=False), patch.object(gpus, "default_device"):
             gpus.default_device = None
             super().__init__(loader)
+        self.worker_seed = int(self._base_seed)
         if self.worker:
             self._start_worker()
         recorder.record.loops.append(self.loop)
@@ -128,7 +133,7 @@ class ShortIterator(_SingleProcessDataLoaderIter):
     def _start_worker(self) -> None:
         """Seed the worker as torch does, from a number that the main process has drawn."""
         with randomness.preserving_states():
-            randomness.seed_all(self._base_seed)
+            randomness.seed_all(self.worker_seed)
             self.worker_states = randomness.get_states()
         self.seed_locations = dict.fromkeys(self.worker_states, randomness.seed_locations.get("torch"))
         with self._as_worker(), patch.object(randomness, "seed_locations", self.seed_locations):
@@ -142,7 +147,7 @@ class ShortIterator(_SingleProcessDataLoaderIter):
         with ExitStack() as stack:
             stack.enter_context(patch.object(gpus, "is_loading_data", True))
             if self.worker:
-                info = worker_module.WorkerInfo(id=0, num_workers=1, seed=self._base_seed, dataset=self.loader.dataset)
+                info = worker_module.WorkerInfo(id=0, num_workers=1, seed=self.worker_seed, dataset=self.loader.dataset)
                 stack.enter_context(patch.object(worker_module, "_worker_info", info))
                 stack.enter_context(patch.object(gpus, "worker", self.worker))
                 stack.enter_context(gpus.selecting(0))
@@ -225,10 +230,8 @@ class ShortIterator(_SingleProcessDataLoaderIter):
     def _note_order(self, indices: Any) -> None:
         self.loop.first_indices = zlib.crc32(repr(indices).encode())
         is_plain_batching = self.loader.batch_sampler is None or type(self.loader.batch_sampler) is BatchSampler
-        self.loop.reads_whole_dataset = is_plain_batching and type(self._sampler()) in (
-            RandomSampler,
-            SequentialSampler,
-        )
+        is_plain_sampler = type(self._sampler()) in (RandomSampler, SequentialSampler)
+        self.loop.reads_whole_dataset = is_plain_batching and is_plain_sampler
 
         # The ranks have the same dataset if they get the same sample from the same index and the same seed.
         with self._as_worker(), randomness.preserving_states(), suppress(Exception):
@@ -269,9 +272,8 @@ class ShortIterator(_SingleProcessDataLoaderIter):
 
     def _reads_a_share(self) -> bool:
         """DistributedSampler has `num_replicas`, and the batch sampler of Accelerate has `num_processes`."""
-        shares = getattr(self._sampler(), "num_replicas", None) or getattr(
-            self.loader.batch_sampler, "num_processes", 1
-        )
+        replicas = getattr(self._sampler(), "num_replicas", None)
+        shares = replicas or getattr(self.loader.batch_sampler, "num_processes", 1)
         return recorder.record.rank is not None and shares > 1
 
 

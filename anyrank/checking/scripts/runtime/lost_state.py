@@ -20,15 +20,14 @@ def watch_lost_state(original: nn.Module, replica: nn.Module) -> None:
         copied_parameters = getattr(copy, "_former_parameters", {})
         for name, value in vars(copy).items():
             is_computed = isinstance(value, Tensor) and value.grad_fn is not None and name not in copied_parameters
-            if is_computed and value is not vars(module).get(name) and _add_watcher(type(module), name):
+            if is_computed and value is not vars(module).get(name) and _add_watcher(module, name):
                 vars(module)[LOST] = vars(module).get(LOST, frozenset()) | {name}
 
 
-def _add_watcher(module_class: type, name: str) -> bool:
+def _add_watcher(module: nn.Module, name: str) -> bool:
     """Return whether the attribute is now watched. One that the class itself defines is left alone."""
-    if name not in dir(module_class) and attribute_location(
-        module_class.__new__(module_class), name, in_constructor=False
-    ):
+    module_class = type(module)
+    if name not in dir(module_class) and attribute_location(module, name, in_constructor=False):
         setattr(module_class, name, _Watcher(name))
     return isinstance(getattr(module_class, name, None), _Watcher)
 

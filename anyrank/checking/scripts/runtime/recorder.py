@@ -89,7 +89,7 @@ def checksum(value: Any) -> int | None:
         for tensor in tensors_in(value):
             if tensor.layout == torch.strided and tensor.numel():
                 flat = tensor.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
-                result = zlib.crc32(flat.view(torch.uint8).numpy(), result or 0)
+                result = zlib.crc32(flat.view(torch.uint8).numpy().data, result or 0)
     return result
 
 

@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -50,14 +51,15 @@ class NotebookShell:
             variable, _, value = line.partition("=")
             os.environ[variable.strip()] = value.strip()
         elif name == "cd":
-            os.chdir(os.path.expanduser(line.strip("'\" ")))
+            os.chdir(Path(line.strip("'\" ")).expanduser())
         elif name not in ("matplotlib", "load_ext", "reload_ext", "autoreload", "config"):
             skip_command(f"%{name} {line}")
         return None
 
     def run_cell_magic(self, name: str, line: str, cell: str) -> None:
         if name == "writefile":
-            with open(line.split()[-1], "a" if "-a" in line.split() else "w") as file:
+            *flags, path = line.split()
+            with Path(path).open("a" if "-a" in flags else "w") as file:
                 file.write(cell)
         else:
             skip_command(f"%%{name} {line}".strip())
