@@ -105,6 +105,9 @@ CHANGES = {
     os.system("rm -r data; mkdir out")
     subprocess.run(["rm", "best.pt"], check=True)
     os.popen("echo new > log.txt").close()
+    rows, columns = os.popen("stty size").read().split()
+    assert int(subprocess.check_output(["nproc"])) >= 1
+    subprocess.run("nproc > log.txt", shell=True)
     torch.save(train(), "out/model.pt")
     """,
     "a forked child": """

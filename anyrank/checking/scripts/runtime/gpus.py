@@ -125,7 +125,8 @@ class ScriptGPUs(PretendGPUs):
             return Placement(second_gpu.gpu_of_model, location)
 
         gpu = self.current if device.index is None else device.index
-        recorder.record.gpu_requests.add((self.machine_index(gpu), location))
+        if not self.worker:  # A worker's use of CUDA has a finding of its own.
+            recorder.record.gpu_requests.add((self.machine_index(gpu), location))
         is_hard_coded = device.index is not None and second_gpu.is_named_inside_model()
         return Placement(gpu, location, stays_behind=is_hard_coded)
 
