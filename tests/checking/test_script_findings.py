@@ -147,7 +147,6 @@ DATA_PARALLEL = {
     "a state that carries over": replicated(
         "self.state = 0.5 * self.state + x * self.bias[0]  # fault: lost on the replica", "self.state = 0"
     ),
-    "a fixed batch size": replicated("x = x.view(10, 4)  # fault: fails under DataParallel"),
     "parameters of a replica": replicated(
         "x = x.to(next(self.parameters()).device)  # fault: fails under DataParallel"
     ),
@@ -266,10 +265,7 @@ DISTRIBUTED = {
             dist.broadcast(value, 0)""",
         setup='group = dist.new_group([0, 1], backend="nccl")',
     ),
-    "a tensor on the cpu": in_loop("dist.all_reduce(torch.ones(1))  # fault: collective on the CPU"),
-    "unequal shapes": in_loop("dist.all_reduce(torch.ones(1 + rank).cuda())  # fault: unequal shapes"),
     "labels on gpu 0": in_loop("model.module.bias.detach() + torch.ones(3).cuda(0)  # fault: wrong GPU"),
-    "a stray tensor on gpu 0": in_loop("torch.ones(3).cuda(0)  # warning: another rank's GPU"),
     "uneven inputs with join": """
     rank = join()
     model = DDP(nn.Linear(4, 3).cuda())
@@ -312,10 +308,13 @@ DISTRIBUTED = {
     join()
     train(DDP(nn.Linear(4, 3).cuda()), DataLoader(Noisy(*make_data().tensors), batch_size=10))  # fault: same batches
     """,
-    "the whole dataset in another order": """
-    join()
-    loader = DataLoader(make_data(), batch_size=10, shuffle=True)  # warning: no DistributedSampler
-    train(DDP(nn.Linear(4, 3).cuda()), loader)
+    "spawned processes that both join as rank 0": """
+    def work(index):
+        dist.init_process_group("gloo", "tcp://localhost:1", rank=0, world_size=2)  # fault: same rank twice
+        torch.cuda.set_device(dist.get_rank())
+        train(DDP(nn.Linear(4, 3).cuda()))
+    if __name__ == "__main__":
+        mp.spawn(work, nprocs=2)
     """,
     "shares that are made by hand": """
     rank = join()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from anyrank.checking.devices import asking_frame, module_of, real_devices
-from anyrank.checking.scripts.records import Ending
+from anyrank.checking.scripts.records import GPU_COUNT, Ending, Launcher
 from anyrank.trainers.findings import user_location
 
 from .launching import ask_for_torchrun
@@ -62,6 +62,7 @@ class ProcessGroup:
             raise RuntimeError(f"The script waits for {self.world_size} ranks, but starts no processes for them")
 
         self.store = self._open_store()
+        self.rank = self._claim_rank(self.store)
         real("gloo", store=dist.PrefixStore("gloo", self.store), rank=self.rank, world_size=self.world_size)
         if self.world_size > 1:
             record.rank = self.rank
@@ -73,11 +74,19 @@ class ProcessGroup:
         store = dist.FileStore(str(recorder.settings.scratch / "records" / "store"), -1)
         group_number = (store.add(f"joined/{self.world_size}", 1) - 1) // self.world_size
         recorder.record.group = f"{self.world_size}/{group_number}"
-        group_store = dist.PrefixStore(recorder.record.group, store)
-        if group_store.add(f"rank/{self.rank}", 1) > 1:
+        return dist.PrefixStore(recorder.record.group, store)
+
+    def _claim_rank(self, store: dist.Store) -> int:
+        """If two processes ask for one rank, the script goes on with the ranks that they should have had."""
+        if store.add(f"asked for/{self.rank}", 1) > 1:
             recorder.same_rank_twice(user_location(), self.rank)
-            recorder.stop()
-        return group_store
+
+        is_from_torchrun = recorder.settings.launcher is Launcher.TORCHRUN and self.world_size == GPU_COUNT
+        rank = int(os.environ.get("LOCAL_RANK", self.rank)) if is_from_torchrun else self.rank
+        for free_rank in [rank, *range(self.world_size)]:
+            if store.add(f"rank/{free_rank}", 1) == 1:
+                return free_rank
+        return rank
 
     def _destroy(self, real: Any, group: Any = None) -> None:
         if group is None or group is dist.group.WORLD:
