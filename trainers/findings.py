@@ -55,9 +55,14 @@ class Finding(NamedTuple):
 def recipe_frames() -> Iterator[FrameType]:
     """Yield the running frames, from the innermost out to where the loop called one of the recipe's functions."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not RecipeFunction.__call__.__code__:
+    while frame and not is_recipe_call(frame.f_code.co_filename, frame.f_code.co_name):
         yield frame
         frame = frame.f_back
+
+
+def is_recipe_call(file: str, function_name: str) -> bool:
+    """This goes by names, since `torch.compile` replaces a function's code object."""
+    return function_name == "__call__" and file == RecipeFunction.__call__.__code__.co_filename
 
 
 def is_user_frame(frame: FrameType) -> bool:

@@ -23,7 +23,7 @@ from .checkpoint.run_folder import RunFolder
 from .checkpoint.weights import Weights, copy_weights, load_weights, read_weights, savable_state_dict
 from .distributed.context import DistributedContext
 from .distributed.failures import join_deadline
-from .distributed.process_state import keep_freed_memory, preserve_process_state
+from .distributed.process_state import calm_gloo_threads, keep_freed_memory, preserve_process_state
 from .distributed.watchdog import Watchdog
 from .dry_run.checks import dry_run, run_checks
 from .dry_run.mixing import note_mixing, require_usable_mixing
@@ -52,7 +52,6 @@ from .trainer import Trainer
 
 BuildRecipe = Callable[[Any], Recipe]  # Takes the options.
 
-NOT_COMPILED = "Keying the random draws keeps --compile from taking effect. --no-rehearse leaves them unkeyed."
 NO_BLOCKS = (
     "--recompute found no blocks in the model, so it saves memory only if the loss calls the model several times. "
     "Group layers in modules or nn.Sequential, or use --accumulate."
@@ -246,6 +245,7 @@ def _prepare_recipe(
                 findings = dry_run(runner, run_checks(runner))
             has_means = has_means or runner.has_seen_means
 
+    rng_mode.end_dry_run(compiles=distributed.compiles)
     context: MicroBatchContext
     if shard_buffers:
         context = ShardContext(recipe, shard_buffers, options.seed, distributed)
@@ -255,6 +255,8 @@ def _prepare_recipe(
     else:
         # This CrossRankBatchNorm is not installed, so one process keeps torch's own BatchNorm.
         context = MicroBatchContext(recipe, CrossRankBatchNorm(), rng_mode, distributed)
+    if distributed.device.type == "cpu":
+        calm_gloo_threads()  # By now, all process groups exist.
     context.counters = counters[-1]
     context.has_means = has_means
 
@@ -265,8 +267,6 @@ def _prepare_recipe(
     if recipe.skipped:
         file, cause = next(iter(recipe.skipped.items()))
         remarks.append(f"Skipped {len(recipe.skipped)} file(s), such as {file}: {cause}.")
-    if options.compile and rng_mode.plans:
-        remarks.append(NOT_COMPILED)
     return PreparedRecipe(recipe, options, context, remarks, findings)
 
 

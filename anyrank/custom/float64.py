@@ -11,11 +11,13 @@ from torch.utils._pytree import tree_map
 class Float64Mode(TorchFunctionMode):
     """Wherever the code asks for float32, by name or by default, it gets float64."""
 
+    @torch.compiler.disable  # It would put the default dtype back.
     def __enter__(self) -> Self:
         self._default_dtype = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         return super().__enter__()
 
+    @torch.compiler.disable
     def __exit__(self, *exception: Any) -> None:
         torch.set_default_dtype(self._default_dtype)
         super().__exit__(*exception)

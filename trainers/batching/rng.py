@@ -12,6 +12,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,11 +24,19 @@ GOLDEN_GAMMA = 0x9E3779B97F4A7C15 - 2**64
 FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
 SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
 
+MANTISSA_BITS = {torch.float32: 23, torch.float64: 52}
+
 
 def make_key(*parts: int | str) -> int:
     """Hash numbers and names into one int64 key."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)
+
+
+@lru_cache(maxsize=4096)
+def salt_of(counter: int) -> int:
+    """Return what `fold_in` mixes into a key for a counter that is a plain number."""
+    return make_key(counter)
 
 
 @torch.compiler.disable  # The hash relies on int64 overflow, which is undefined in the C++ that Inductor generates.
@@ -64,7 +73,7 @@ def rand_by_position(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> 
     """Return uniform noise in (0, 1). The value at an index does not depend on `shape`, so padding changes nothing."""
     for size in shape:
         keys = fold_in(keys[..., None], torch.arange(size, device=keys.device))
-    bits = round(-math.log2(torch.finfo(dtype).eps))
+    bits = MANTISSA_BITS[dtype]
     return _top_bits(keys, bits).to(dtype).add_(0.5).div_(2**bits)
 
 

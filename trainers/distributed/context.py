@@ -13,6 +13,7 @@ from accelerate import Accelerator
 from accelerate.utils import (
     DataLoaderConfiguration,
     DistributedDataParallelKwargs,
+    DynamoBackend,
     GradientAccumulationPlugin,
     InitProcessGroupKwargs,
     broadcast_object_list,
@@ -72,6 +73,7 @@ class DistributedContext:
         self.world_size: int = self.accelerator.num_processes
         self.rank: int = self.accelerator.process_index
         self.is_main: bool = self.accelerator.is_main_process
+        self.compiles = self.accelerator.state.dynamo_plugin.backend == DynamoBackend.INDUCTOR
         self.is_single_machine = local_world_size() == self.world_size
         # With several CPU processes Accelerate's device is "cpu:0", which torch.load and safetensors reject.
         self.device: torch.device = torch.device("cpu") if on_cpu else self.accelerator.device

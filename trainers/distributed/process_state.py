@@ -8,12 +8,15 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
+import accelerate.optimizer
 import psutil
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState, PartialState
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import is_lomo_available, parse_flag_from_env
 
 from ..batching.rng import fork_global_rngs
 from .launch import local_world_size, under_launcher
@@ -23,6 +26,8 @@ from .signals import preserve_signal_handlers
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 OMP_PAUSE_SOFT = 1  # From omp.h.
+
+_is_lomo_available = cache(is_lomo_available)
 
 
 def threads_per_process(requested: int | None = None) -> int:
@@ -50,6 +55,8 @@ def configure_process(threads: int) -> None:
     torch.set_num_threads(threads)
     # In channels_last, a one-channel convolution's gradient has other strides than DDP expects, but the same layout.
     warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+    # Accelerate would search the import path for an optional package twice in every optimizer step.
+    accelerate.optimizer.is_lomo_available = _is_lomo_available
 
 
 def _set_flush_denormal(enabled: bool) -> None:
@@ -58,6 +65,18 @@ def _set_flush_denormal(enabled: bool) -> None:
     if not parse_flag_from_env("FORK_LAUNCHED"):  # A forked process would wait for threads that it does not have.
         with suppress(AttributeError, OSError, TypeError):
             ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_SOFT)
+
+
+def calm_gloo_threads() -> None:
+    """Keep gloo's threads from interrupting one another, which makes an all-reduce on busy cores twice as fast.
+
+    Linux lets a thread that wakes up take the core at once, even from the thread that holds the lock it needs. gloo
+    then spins until its time slice ends. A SCHED_BATCH thread has the same priority, but waits its turn.
+    """
+    for task in Path("/proc/self/task").glob("*"):
+        with suppress(OSError, AttributeError):
+            if b"gloo" in (task / "comm").read_bytes():
+                os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def keep_freed_memory() -> None:

@@ -16,44 +16,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.special import ndtri
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..batching.rng import fold_in, rand_by_position
 from ..findings import Finding, SourceLocation, recipe_frames, user_location
+from ..randomness.call_sites import CallSite, call_site
+from ..randomness.interception import around_random_ops, is_random
+from ..randomness.noise import FROM_UNIFORM, NoiseSpec, distribution_of, draw_dropout_mask, is_dropout_mask, overwrite
+from ..randomness.traced_sites import Lines, lines_of_site, running_lines
 
 USE_KEYS = "Take a parameter `keys`, and draw with anyrank.rand(keys, shape) or anyrank.randn(keys, shape)."
 
-# How to make each distribution from uniform noise `u`, given the arguments of torch's operator by name.
-FROM_UNIFORM: dict[str, Callable[[Tensor, Mapping[str, Any]], Tensor]] = {
-    "rand": lambda u, args: u,
-    "uniform": lambda u, args: args["from"] + u * (args["to"] - args["from"]),
-    "randn": lambda u, args: ndtri(u),
-    "normal": lambda u, args: args["mean"] + args["std"] * ndtri(u),
-    "bernoulli": lambda u, args: u < args.get("p", args["self"]),
-    "native_dropout": lambda u, args: u < 1 - args["p"],
-    "exponential": lambda u, args: -u.log() / args["lambd"],
-    "randint": lambda u, args: (args.get("low", 0) + u * (args["high"] - args.get("low", 0))).floor(),
-}
 DROPOUT_FUNCTIONS = re.compile("drop|stochastic_depth|attention_forward")
-
-# Frames in these modules come and go with hooks, modes and --recompute, so they are no part of a call site.
-IGNORED_MODULES = {
-    __name__,
-    f"{__package__}.activation_checkpoint",
-    "torch._compile",
-    "torch._dynamo.eval_frame",
-    "torch._tensor",
-    "torch.nn.functional",
-    "torch.nn.modules.container",
-    "torch.nn.modules.module",
-    "torch.overrides",
-    "torch.utils.checkpoint",
-}
 IRREGULAR = -1  # In place of a batch axis: the shape changes with the batch size, but not along one axis.
 
-CallSite = tuple[Any, ...]  # An operator, followed by the chain of calls that led to it.
 GeneratorStates = list[tuple[torch.Generator, Tensor]]
 
 
@@ -79,14 +55,6 @@ class SitePlan:
     repeats: int = 1  # How often that axis holds the whole batch, as it does for two views that are concatenated.
 
 
-class NoiseSpec(NamedTuple):
-    """The keys and the layout of the noise for one call."""
-
-    keys: Tensor
-    batch_axis: int
-    repeats: int
-
-
 Tape = list[NoiseSpec | None]
 
 
@@ -100,11 +68,19 @@ class PerSampleRNGMode(TorchDispatchMode):
         self.on_unknown_op: Callable[[Finding], None] | None = None
         self.keys: Tensor | None = None
         self._has_unknown_ops = False
+        self._is_training_run = False
+        self._compiles = False
+        self._sites_by_lines: dict[tuple[Any, Lines], CallSite] = {}
         self._sees_whole_batch = False
         self._calls: Counter[CallSite] = Counter()
         self._recorded_ops: list[RandomOp] | None = None
         self._tape: Tape | None = None
         self._replay: Iterator[NoiseSpec | None] | None = None
+
+    def end_dry_run(self, *, compiles: bool) -> None:
+        """From now on, let other operators pass at full speed. `compiles` says that Inductor is going to be used."""
+        self._is_training_run = True
+        self._compiles = compiles
 
     @contextmanager
     def using_keys(self, keys: Tensor) -> Iterator[None]:
@@ -112,15 +88,29 @@ class PerSampleRNGMode(TorchDispatchMode):
         self.keys = keys
         self._calls = Counter()
         if self.plans or self._has_unknown_ops or self._recorded_ops is not None:
-            with self:
+            with self._intercepting():
                 yield
         elif self.on_unknown_op:
-            # Intercepting every operator is slow, so a recipe without random ops only has its generators watched.
+            # A recipe without random ops only has its generators watched.
             states = _generator_states()
             yield
             self._has_unknown_ops = _any_advanced(states)
         else:
             yield
+
+    @contextmanager
+    def _intercepting(self) -> Iterator[None]:
+        if not self._is_training_run or self.is_recording:
+            with self:  # This keeps `torch.compile` from taking effect.
+                yield
+        elif self._compiles:
+            from ..randomness.compiling import keyed_inductor
+
+            with around_random_ops(self), torch.compiler.set_stance(force_backend=keyed_inductor):
+                yield
+        else:
+            with around_random_ops(self), torch.compiler.set_stance("force_eager"):
+                yield
 
     def recording(self, ops: list[RandomOp]) -> AbstractContextManager[None]:
         """Append each random op to `ops`, and leave its output alone."""
@@ -173,17 +163,26 @@ class PerSampleRNGMode(TorchDispatchMode):
 
     @contextmanager
     def replaying(self, tape: Tape) -> Iterator[None]:
-        with self._temporarily("_replay", iter(tape)), self if tape else nullcontext():
+        with self._temporarily("_replay", iter(tape)), self._intercepting() if tape else nullcontext():
             yield
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.keys is None or torch.Tag.nondeterministic_seeded not in operator.tags:
+        if not is_random(operator):
+            return operator(*args, **(kwargs or {}))
+        return self.draw(operator, args, kwargs or {})
+
+    def draw(self, operator: Any, args: Any, kwargs: Mapping[str, Any], noted_site: str | None = None) -> Any:
+        """Return the result of a random op. `noted_site` says where it stands in a compiled graph, if it does."""
+        if self.keys is None:
             return operator(*args, **kwargs)
+
+        has_generator = bool(kwargs.get("generator"))
+        if is_dropout_mask(operator, args) and not has_generator and not self.is_recording:
+            spec = self._next_spec(operator, args[0], self.keys, noted_site)
+            return draw_dropout_mask(spec, operator, args) if spec else operator(*args, **kwargs)
 
         states = _generator_states()
         result = operator(*args, **kwargs)
-        has_generator = bool(kwargs.get("generator"))
         if not has_generator and not _any_advanced(states):
             return result  # The op drew nothing, like attention without dropout.
         output = result[0] if isinstance(result, tuple) else result
@@ -196,23 +195,26 @@ class PerSampleRNGMode(TorchDispatchMode):
                 generator.manual_seed((generator.initial_seed() + 1) % 2**63)
             return result
 
-        if self._replay:
-            spec = next(self._replay)
-        else:
-            spec = self._noise_spec(operator, output, self.keys)
-        if self._tape is not None:
-            self._tape.append(spec)
+        spec = self._next_spec(operator, output, self.keys, noted_site)
         if spec:
             for generator, state in states:
                 generator.set_state(state)
-            noise = _uniform_noise(spec, like=output)
-            _overwrite(result, _distribution(operator), noise, _args_by_name(operator, args, kwargs))
+            overwrite(result, spec, operator, args, kwargs)
         return result
 
-    def _noise_spec(self, operator: Any, output: Tensor, keys: Tensor) -> NoiseSpec | None:
-        site = _call_site(operator)
+    def _next_spec(self, operator: Any, output: Tensor, keys: Tensor, noted_site: str | None) -> NoiseSpec | None:
+        if self._replay:
+            spec = next(self._replay)
+        else:
+            site = self._compiled_site(operator, noted_site) if self._compiles else call_site(operator)
+            spec = self._spec_for(site, output, keys)
+        if self._tape is not None:
+            self._tape.append(spec)
+        return spec
+
+    def _spec_for(self, site: CallSite, output: Tensor, keys: Tensor) -> NoiseSpec | None:
         if site not in self.plans:
-            op = _describe(operator, output, has_generator=False)
+            op = _describe(site[0], output, has_generator=False)
             self.plans[site] = SitePlan(op, len(self.plans), batch_axis=None)
             if self.on_unknown_op and not self._sees_whole_batch:
                 problem = "This random draw did not come up in the dry run, so the run may depend on the ranks."
@@ -222,8 +224,19 @@ class PerSampleRNGMode(TorchDispatchMode):
         if plan.batch_axis is None or output.shape[plan.batch_axis] % (len(keys) * plan.repeats):
             return None
         self._calls[site] += 1
-        site_keys = fold_in(keys, ~plan.number)
-        return NoiseSpec(fold_in(site_keys, self._calls[site]), plan.batch_axis, plan.repeats)
+        return NoiseSpec(keys, (~plan.number, self._calls[site]), plan.batch_axis, plan.repeats)
+
+    def _compiled_site(self, operator: Any, noted_site: str | None) -> CallSite:
+        """Return the site that the dry run, which was not compiled, has seen on the same lines."""
+        if noted_site is None and call_site(operator) in self.plans:
+            return call_site(operator)
+
+        lines = running_lines(noted_site)
+        if (operator, lines) not in self._sites_by_lines:
+            candidates = [known for known in self.plans if lines_of_site(known) == lines]
+            alike = [known for known in candidates if distribution_of(known[0]) == distribution_of(operator)]
+            self._sites_by_lines[operator, lines] = [*alike, *candidates, call_site(operator)][0]
+        return self._sites_by_lines[operator, lines]
 
     @contextmanager
     def _temporarily(self, attribute: str, value: Any) -> Iterator[None]:
@@ -235,28 +248,15 @@ class PerSampleRNGMode(TorchDispatchMode):
             setattr(self, attribute, previous)
 
 
-def _call_site(operator: Any) -> CallSite:
-    calls = []
-    for frame in recipe_frames():
-        if frame.f_globals.get("__name__") not in IGNORED_MODULES and frame.f_code.co_name != "__torch_function__":
-            calls.append((frame.f_code, frame.f_lineno))
-    return (operator, *calls)
-
-
-def _distribution(operator: Any) -> str:
-    """Return "randn" for `randn_like`, "normal" for `normal_`, and so on."""
-    return operator.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
-
-
 def _describe(operator: Any, output: Tensor, *, has_generator: bool) -> RandomOp:
     frames = list(recipe_frames())
     # The user's own `torch.utils.checkpoint` runs the op again during backward, outside of this mode.
     is_checkpointed = any(frame.f_globals is vars(checkpoint) for frame in frames)
     return RandomOp(
-        site=_call_site(operator),
+        site=call_site(operator),
         shape=output.shape,
         location=user_location(),
-        can_be_keyed=_distribution(operator) in FROM_UNIFORM and not is_checkpointed and not has_generator,
+        can_be_keyed=distribution_of(operator) in FROM_UNIFORM and not is_checkpointed and not has_generator,
         is_dropout=any(DROPOUT_FUNCTIONS.search(frame.f_code.co_name) for frame in frames),
         has_own_generator=has_generator,
     )
@@ -280,33 +280,6 @@ def _batch_axis(two: torch.Size, three: torch.Size) -> int | None:
     if len(changed) == 1 and 3 * two[changed[0]] == 2 * three[changed[0]]:
         return changed[0]
     return IRREGULAR
-
-
-def _uniform_noise(spec: NoiseSpec, like: Tensor) -> Tensor:
-    """Return uniform noise of the shape of `like`. In each repeat, every sample has equally many rows."""
-    shape = like.movedim(spec.batch_axis, 0).shape
-    rows_per_sample = shape[0] // len(spec.keys) // spec.repeats
-    dtype = torch.float64 if like.element_size() == 8 else torch.float32
-    noise = rand_by_position(spec.keys.to(like.device), (spec.repeats, rows_per_sample, *shape[1:]), dtype)
-    return noise.transpose(0, 1).reshape(shape).movedim(0, spec.batch_axis)
-
-
-def _args_by_name(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
-    positional = dict(zip(defaults, args, strict=False))
-    return {**defaults, **positional, **kwargs}
-
-
-def _overwrite(result: Any, distribution: str, uniform: Tensor, args: Mapping[str, Any]) -> None:
-    values = FROM_UNIFORM[distribution](uniform, args)
-    if distribution == "native_dropout":  # This is what dropout becomes on a GPU.
-        output, mask = result
-        mask.copy_(values)
-        output.copy_(args["input"] * mask / (1 - args["p"]))
-        return
-    result.copy_(values)
-    if distribution == "rand":
-        result.clamp_(max=1 - torch.finfo(result.dtype).eps / 2)  # bf16 would round up to 1.
 
 
 def _generator_states() -> GeneratorStates:

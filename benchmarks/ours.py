@@ -1,0 +1,26 @@
+"""`anyrank train` as a contender that takes turns."""
+
+from typing import Any
+from unittest.mock import patch
+
+from turns import AfterStep, Contender
+
+from anyrank import cli
+
+
+def anyrank_with(*flags: object, processes: int = 1, independent_runs: int = 1) -> Contender:
+    return Contender("ours.train", tuple(map(str, flags)), processes, independent_runs)
+
+
+def train(after_step: AfterStep, *flags: str) -> None:
+    """All that the loop does between two steps counts in the time: loading, logging and the guards."""
+    from anyrank.trainers.trainer import Trainer
+
+    train_batch = Trainer._train_batch
+
+    def train_batch_and_count(*args: Any) -> None:
+        train_batch(*args)
+        after_step()
+
+    with patch.object(Trainer, "_train_batch", train_batch_and_count):
+        cli.main(["train", "--epochs", "10000", *flags])

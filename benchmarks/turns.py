@@ -1,0 +1,122 @@
+"""Timing whole training programs side by side.
+
+Each contender trains in processes of its own, with whatever settings it makes for itself. It runs a few steps, and
+then waits while the others run theirs. So a busy moment of the machine hits all contenders alike.
+"""
+
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+AfterStep = Callable[[], None]
+
+DEADLINE_SECONDS = 600
+
+
+class Contender(NamedTuple):
+    """`function(after_step, *args)` trains without end. It is named as text, so that it loads torch by itself."""
+
+    function: str  # Such as "peers.plain_loop".
+    args: tuple[Any, ...]
+    processes: int = 1
+    independent_runs: int = 1  # So many copies train at the same time.
+
+
+def take_turns(contenders: Mapping[str, Contender], steps: int, rounds: int) -> dict[str, list[float]]:
+    """Return each contender's seconds for a step, in each of its turns of `steps` steps. A first turn warms up."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    with ExitStack() as stack:
+        turns = {name: stack.enter_context(_started(contender, steps)) for name, contender in contenders.items()}
+        for _ in range(rounds):
+            for name, take_turn in turns.items():
+                seconds[name].append(take_turn() / steps)
+    return seconds
+
+
+@contextmanager
+def _started(contender: Contender, steps: int) -> Iterator[Callable[[], float]]:
+    """Start a contender and let it warm up. Yields a function that gives it a turn, and returns the seconds."""
+    spawn = multiprocessing.get_context("spawn")
+    connections = []
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        log = folder / "output.txt"
+        for run in range(contender.independent_runs):
+            for environment in _environments(contender.processes):
+                connection, other_end = spawn.Pipe()
+                args = (contender, steps, other_end, environment, folder / f"run-{run}", log)
+                process = spawn.Process(target=_train, args=args)
+                process.start()
+                stack.callback(process.join)
+                stack.callback(process.kill)
+                other_end.close()
+                connections.append(connection)
+
+        def wait_for_turn_to_end() -> float:
+            try:
+                seconds = [_receive(connection) for connection in connections]
+            except (EOFError, OSError):
+                raise RuntimeError(f"{contender.function} has failed:\n{log.read_text()}") from None
+            return len(seconds) / sum(1 / each for each in seconds)  # Independent runs add their speeds.
+
+        def take_turn() -> float:
+            for connection in connections:
+                connection.send(None)
+            return wait_for_turn_to_end()
+
+        wait_for_turn_to_end()
+        yield take_turn
+
+
+def _receive(connection: Connection) -> float:
+    if not connection.poll(DEADLINE_SECONDS):
+        raise TimeoutError
+    return connection.recv()
+
+
+def _environments(processes: int) -> list[dict[str, str]]:
+    """Return what torchrun would tell each rank."""
+    if processes == 1:
+        return [{}]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
+    shared |= {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes), "GROUP_RANK": "0"}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)]
+
+
+def _train(
+    contender: Contender, steps: int, connection: Connection, environment: dict[str, str], folder: Path, log: Path
+) -> None:
+    os.environ.update(environment, WANDB_MODE="offline")
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+    with log.open("ab") as stream:
+        os.dup2(stream.fileno(), sys.stdout.fileno())
+        os.dup2(stream.fileno(), sys.stderr.fileno())
+    steps_done = 0
+    began = time.perf_counter()
+
+    def after_step() -> None:
+        nonlocal steps_done, began
+        steps_done += 1
+        if steps_done % steps == 0:
+            cuda = sys.modules["torch"].cuda
+            if cuda.is_initialized():
+                cuda.synchronize()
+            connection.send(time.perf_counter() - began)
+            connection.recv()
+            began = time.perf_counter()
+
+    module, name = contender.function.split(".")
+    getattr(import_module(module), name)(after_step, *contender.args)
