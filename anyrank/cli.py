@@ -229,6 +229,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A path that the locale cannot encode must not end a run.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Otherwise every rank would echo another's failure.
+    if "OMP_WAIT_POLICY" not in os.environ:  # By default, idle threads spin for so long that they starve busy ones.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     try:
         command = COMMANDS[parser.parse_args(args[:1]).command]
         with bad_input_as_usage_error():

@@ -124,7 +124,7 @@ class Options(BaseModel):
     processes: Annotated[PositiveInt | None, Tag.NOT_STORED] = None
     """Start this many processes on this machine, one for each GPU if it has any."""
     threads: Annotated[PositiveInt | None, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = None
-    """CPU threads in each process (default: an equal share of the cores)."""
+    """CPU threads in each process (default: an equal share of the cores, and fewer while those are busy)."""
     workers: Annotated[NonNegativeInt | None, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = None
     """DataLoader workers for each process (default: none on a CPU, up to 4 on a GPU)."""
     start_method: Annotated[Literal["fork", "spawn"] | None, Tag.MAY_CHANGE] = None

@@ -1,8 +1,7 @@
 """The training step. `BackpropStep.train_step` is the heart of anyrank, and docs/the-loop.md explains each line."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -23,9 +22,9 @@ from .optim import make_optimizer
 from .options import Options
 from .recipe import CoupledLoss, Loss, Phase, Recipe, RecipeFunction
 
-# Takes this rank's outputs and the gradient's norm, and returns the sum of each term over all ranks.
+# Takes this rank's outputs and the gradients, and returns the sum of each term over all ranks.
 # If the loss or the gradient is not finite, it raises on every rank.
-StepCheck = Callable[[StepOutputs, Tensor], Scores]
+StepCheck = Callable[[StepOutputs, Sequence[Tensor]], Scores]
 # Is shown the per-sample terms of each micro-batch during evaluation.
 TermsHook = Callable[[MicroBatch, Sums], object]
 
@@ -83,7 +82,7 @@ class BackpropStep(TrainStep):
         context: MicroBatchContext,
     ) -> None:
         super().__init__(distributed, context)
-        self.max_grad_norm = options.clip or math.inf
+        self.max_grad_norm = options.clip
         self.parameters = [parameter for parameter in recipe.model.parameters() if parameter.requires_grad]
         if not self.parameters:
             raise UsageError(f"{phase.name!r} has a loss, but no parameter needs a gradient.")
@@ -131,13 +130,15 @@ class BackpropStep(TrainStep):
             outputs.add(terms, micro_batch)
 
         # DDP has averaged the gradients over the ranks, but the loss above needs their sum.
-        scale_gradients(self.parameters, accelerator.num_processes)
+        gradients = gradients_of(self.parameters)
+        scale_gradients(gradients, accelerator.num_processes)
 
         # Gradient clipping comes after the all-reduce, so that it sees the gradient of the whole batch.
-        grad_norm = accelerator.clip_grad_norm_(self.parameters, self.max_grad_norm)
+        if self.max_grad_norm:
+            accelerator.clip_grad_norm_(self.parameters, self.max_grad_norm)
 
         # Sum the logged terms over the ranks. If any rank has met a NaN, all stop before it reaches the weights.
-        totals = reduce_and_check(outputs, grad_norm)
+        totals = reduce_and_check(outputs, gradients)
 
         # Every rank has the same gradient, so the same update keeps their weights equal.
         self.optimizer.step()
@@ -198,12 +199,15 @@ class ModelWithLoss(nn.Module):
         return terms
 
 
-def scale_gradients(parameters: Iterable[nn.Parameter], factor: int) -> None:
+def gradients_of(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def scale_gradients(gradients: list[Tensor], factor: int) -> None:
     """Multiply the gradients in place.
 
     Multiplying the loss would be the same in exact arithmetic. But layers that compute in a lower precision than
     their weights would then round differently on each number of processes.
     """
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     if gradients and factor != 1:
         torch._foreach_mul_(gradients, factor)

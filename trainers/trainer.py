@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
@@ -20,7 +20,7 @@ from .checkpoint.kept_weights import KeptWeights
 from .checkpoint.optimizer_state import load_optimizer_state, optimizer_state
 from .checkpoint.progress import Progress, Scores
 from .checkpoint.python_state import PythonState
-from .distributed.context import GRAD_NORM, DistributedContext
+from .distributed.context import GRADIENT, DistributedContext
 from .distributed.watchdog import Watchdog
 from .errors import Pause, RunError, StopWithError, UsageError
 from .evaluation import Evaluator
@@ -31,7 +31,7 @@ from .invariance.micro_batch import MicroBatchContext
 from .invariance.terms import NO_GRADIENT, StepOutputs, Sums, add_up_shards, divide_means
 from .metrics.chance import chance_warning
 from .metrics.logger import MetricsLogger, StepTotals
-from .metrics.non_finite import non_finite_error, non_finite_parameters
+from .metrics.non_finite import non_finite_error, non_finite_parameters, reduce_to_scalar
 from .optim import PhaseLength, PhaseSchedules, preserve_learning_rates
 from .options import Options
 from .recipe import Phase, Pictures, Recipe, all_phases, single_updates, term_name
@@ -187,19 +187,19 @@ class Trainer:
         )
         self.logger.count_step(self._epoch_title(), step_totals)
 
-    def _reduce_and_check(self, outputs: StepOutputs, grad_norm: Tensor) -> Scores:
+    def _reduce_and_check(self, outputs: StepOutputs, gradients: Sequence[Tensor]) -> Scores:
         """Sum the step's terms over the ranks, and raise on all of them if the loss or the gradient is not finite.
 
         This is the only place where a step waits for the device.
         """
         scalars = {name: value for name, value in outputs.sums.items() if value.dim() == 0}
-        totals = self._all_reduce_with_votes(scalars | {GRAD_NORM: grad_norm.reshape(())})
-        total_norm = totals.pop(GRAD_NORM)
+        totals = self._all_reduce_with_votes(scalars | {GRADIENT: reduce_to_scalar(gradients)})
+        gradient = totals.pop(GRADIENT)
         totals = divide_means(add_up_shards(totals), outputs.batch[0].global_batch_size)
 
         if not math.isfinite(totals.get("loss", 0)):
             culprit = "loss"
-        elif not math.isfinite(total_norm) and not self.step.skips_overflow():
+        elif not math.isfinite(gradient) and not self.step.skips_overflow():
             culprit = "gradient"
         elif totals.get("loss") and self.step.lacks_gradients():  # A loss of 0 may mean that no sample counts.
             raise UsageError(NO_GRADIENT)
@@ -415,6 +415,7 @@ class Trainer:
     def _all_reduce_with_votes(self, scalars: Sums) -> Scores:
         """Sum `scalars` over the ranks. The same all-reduce carries the votes on whether to save, stop or check."""
         self.watchdog.heartbeat()
+        self.distributed.thread_limit.update()
         votes = self.checkpointer.votes() | self.guards.votes()
         totals = self.distributed.all_reduce_scalars(scalars, votes)
         counted = {name: totals.pop(name) for name in votes}

@@ -51,7 +51,7 @@ def count_calls(folder, hook):
 
 
 def calls_on_two_ranks(folder, *flags, hook=None):
-    train(folder / "run", *flags, "--max-steps", 2, processes=2, hook=partial(count_calls, folder, hook))
+    train(folder / "run", *flags, "--clip", 1, "--max-steps", 2, processes=2, hook=partial(count_calls, folder, hook))
     first, second = (json.loads((folder / f"calls-{index}.json").read_text()) for index in (0, 1))
     assert first == second
     return first

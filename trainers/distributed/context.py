@@ -25,14 +25,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import RunError, UsageError
 from ..options import Options
+from .busy_cores import ThreadLimit
 from .collective_log import CollectiveLog, describe_mismatch
 from .launch import launched_world_size, local_world_size
 from .named_tensors import Layout, specs_of
-from .process_state import configure_process, threads_per_process
+from .process_state import configure_process, threads_chosen_by_user, threads_per_process
 
 T = TypeVar("T")
 
-GRAD_NORM = "/grad_norm"  # The slash keeps it apart from the names of a recipe's terms.
+GRADIENT = "/gradient"  # The slash keeps it apart from the names of a recipe's terms.
 
 UNSUPPORTED = {
     "ACCELERATE_USE_FSDP": "FSDP",
@@ -54,6 +55,8 @@ class DistributedContext:
         _require_enough_shards(options.shards)
         self.cores = threads_per_process(options.threads)  # This process's share of them.
         self.threads = 1 if options.shards else self.cores
+        is_fixed = threads_chosen_by_user(options.threads) is not None or not on_cpu
+        self.thread_limit = ThreadLimit(self.threads, is_fixed=is_fixed)
         configure_process(self.threads)
 
         # The watchdog explains a stall more clearly than the process group does, so it gets the shorter timeout.
@@ -85,7 +88,7 @@ class DistributedContext:
 
         self.collectives = CollectiveLog()
         self._layouts: defaultdict[str, Layout] = defaultdict(Layout)
-        self._scalar_layout = Layout(dict.fromkeys(("loss", GRAD_NORM), (torch.Size(), torch.float64)))
+        self._scalar_layout = Layout(dict.fromkeys(("loss", GRADIENT), (torch.Size(), torch.float64)))
 
     def all_reduce_sum(self, tensors: Mapping[str, Tensor], purpose: str) -> dict[str, Tensor]:
         """Return each tensor's sum over the ranks. A name that a rank lacks counts as zero there.
@@ -111,7 +114,7 @@ class DistributedContext:
         """
         if self.world_size == 1:
             self.collectives.start_next_step()
-            values = torch.stack(list(tensors.values())).tolist() if tensors else []
+            values = torch.stack([value.to(self.device) for value in tensors.values()]).tolist() if tensors else []
             return dict(zip(tensors, values, strict=True)) | dict(numbers)
 
         self.collectives.record("the end of the step")

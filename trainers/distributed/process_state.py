@@ -34,19 +34,21 @@ def threads_per_process(requested: int | None = None) -> int:
     """Return the number of CPU threads for this process. By default, it is an equal share of the physical cores."""
     if parse_flag_from_env("FORK_LAUNCHED"):
         return 1  # `notebook_launcher` forks, and OpenMP hangs in a fork of a process that has used it.
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return threads_chosen_by_user(requested) or max(1, cores // local_world_size())
+
+
+def threads_chosen_by_user(requested: int | None) -> int | None:
     if requested:
         return requested
-
     # Launchers set OMP_NUM_THREADS to 1 unasked. Any other value is the user's, and is respected.
     setting = os.environ.get("OMP_NUM_THREADS", "")
     smallest_meant = 2 if under_launcher() else 1
     if setting.isdecimal() and int(setting) >= smallest_meant:
         return int(setting)
-
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    return max(1, cores // local_world_size())
+    return None
 
 
 def configure_process(threads: int) -> None:

@@ -1,9 +1,11 @@
 """Naming the samples behind a loss or a gradient that is NaN or infinite."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..batching.loader import MicroBatch
 from ..batching.nested import tensors_in
@@ -27,6 +29,13 @@ HEADINGS = {
     Evidence.BAD_LOSS: "Samples with such a loss",
     Evidence.BAD_INPUT: "Samples whose input is not finite",
 }
+
+
+def reduce_to_scalar(tensors: Sequence[Tensor]) -> Tensor:
+    """Return a number that is not finite if any value in `tensors` is not. This does not wait for the device."""
+    if tensors and tensors[0].is_cpu:  # Here a sum takes half the time of a norm.
+        return torch.stack([tensor.sum() for tensor in tensors]).sum().abs()
+    return nn.utils.get_total_norm(tensors)
 
 
 def non_finite_error(

@@ -47,7 +47,7 @@ class LocalRuleStep(TrainStep):
         if unknown:
             raise UsageError(f"The rule changes {min(unknown)!r}, but the model has {', '.join(self.parameters)}.")
 
-        totals = reduce_and_check(outputs, nn.utils.get_total_norm(changes.values()))
+        totals = reduce_and_check(outputs, list(changes.values()))
 
         if self.has_custom_optimizer:
             for name, change in changes.items():

@@ -16,7 +16,7 @@ from ..options import Options
 from ..recipe import Phase, Recipe
 from ..shards.context import ShardContext
 from ..shards.tree_sum import TreeSum
-from ..steps import BackpropStep, StepCheck, TermsHook
+from ..steps import BackpropStep, StepCheck, TermsHook, gradients_of
 from .local_rule import LocalRuleStep
 
 
@@ -53,7 +53,7 @@ class ShardedStep(BackpropStep):
 
             # Gradients must not accumulate in `.grad`, since the order of that sum would depend on the ranks.
             if not shard.is_padding:
-                self.tree_sum.add(gradients_of(self.parameters) | buffers.summands(self.context.changed_buffers, shard))
+                self.tree_sum.add(named_gradients(self.parameters) | buffers.summands(self.context.changed_buffers, shard))
             model.zero_grad()
 
         # Every rank gets the same sums, bit for bit, however many ranks there are.
@@ -62,14 +62,15 @@ class ShardedStep(BackpropStep):
         set_gradients(self.parameters, sums)
 
         # From here on, this is the usual step.
-        grad_norm = accelerator.clip_grad_norm_(self.parameters, self.max_grad_norm)
-        totals = reduce_and_check(outputs, grad_norm)
+        if self.max_grad_norm:
+            accelerator.clip_grad_norm_(self.parameters, self.max_grad_norm)
+        totals = reduce_and_check(outputs, gradients_of(self.parameters))
         self.optimizer.step()
         model.zero_grad()
         return totals
 
 
-def gradients_of(parameters: list[nn.Parameter]) -> Sums:
+def named_gradients(parameters: list[nn.Parameter]) -> Sums:
     """A sparse gradient is summed as a dense one, with a marker beside it."""
     gradients = {}
     for number, parameter in enumerate(parameters):
