@@ -23,7 +23,7 @@ from .checkpoint.run_folder import RunFolder
 from .checkpoint.weights import Weights, copy_weights, load_weights, read_weights, savable_state_dict
 from .distributed.context import DistributedContext
 from .distributed.failures import join_deadline
-from .distributed.process_state import calm_gloo_threads, keep_freed_memory, preserve_process_state
+from .distributed.process_state import keep_freed_memory, preserve_process_state
 from .distributed.watchdog import Watchdog
 from .dry_run.checks import dry_run, run_checks
 from .dry_run.mixing import note_mixing, require_usable_mixing
@@ -255,8 +255,6 @@ def _prepare_recipe(
     else:
         # This CrossRankBatchNorm is not installed, so one process keeps torch's own BatchNorm.
         context = MicroBatchContext(recipe, CrossRankBatchNorm(), rng_mode, distributed)
-    if distributed.device.type == "cpu":
-        calm_gloo_threads()  # By now, all process groups exist.
     context.counters = counters[-1]
     context.has_means = has_means
 

@@ -96,6 +96,7 @@ class BackpropStep(TrainStep):
         self.global_counts = GlobalCounts(self.model_with_loss, context, distributed)
 
     def prepare(self, optimizer: Optimizer) -> None:
+        self.distributed.configure_ddp(may_reuse_gradients=self.may_reuse_gradients(optimizer))
         # `prepare` wraps the model in DDP and in autocast, and gives the optimizer fp16's gradient scaler.
         # The DataLoader goes through `prepare` too, in batching/loader.py.
         self.prepared_model, self.optimizer = self.accelerator.prepare(self.model_with_loss, optimizer)
@@ -103,6 +104,10 @@ class BackpropStep(TrainStep):
             self.prepared_model.register_forward_hook(
                 lambda _model, _inputs, terms: self.distributed.collectives.watch_backward(terms["loss"])
             )
+
+    def may_reuse_gradients(self, optimizer: Optimizer) -> bool:
+        """A hand-written optimizer may keep a gradient for the next step, without copying it."""
+        return type(optimizer).__module__.startswith("torch.optim.")
 
     def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
         accelerator = self.accelerator

@@ -415,7 +415,7 @@ class Trainer:
     def _all_reduce_with_votes(self, scalars: Sums) -> Scores:
         """Sum `scalars` over the ranks. The same all-reduce carries the votes on whether to save, stop or check."""
         self.watchdog.heartbeat()
-        self.distributed.thread_limit.update()
+        self.distributed.core_sharing.update()
         votes = self.checkpointer.votes() | self.guards.votes()
         totals = self.distributed.all_reduce_scalars(scalars, votes)
         counted = {name: totals.pop(name) for name in votes}

@@ -25,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import RunError, UsageError
 from ..options import Options
-from .busy_cores import ThreadLimit
+from .busy_cores import CoreSharing
 from .collective_log import CollectiveLog, describe_mismatch
 from .launch import launched_world_size, local_world_size
 from .named_tensors import Layout, specs_of
@@ -55,8 +55,8 @@ class DistributedContext:
         _require_enough_shards(options.shards)
         self.cores = threads_per_process(options.threads)  # This process's share of them.
         self.threads = 1 if options.shards else self.cores
-        is_fixed = threads_chosen_by_user(options.threads) is not None or not on_cpu
-        self.thread_limit = ThreadLimit(self.threads, is_fixed=is_fixed)
+        has_fixed_threads = threads_chosen_by_user(options.threads) is not None
+        self.core_sharing = CoreSharing(self.threads, has_fixed_threads=has_fixed_threads, on_cpu=on_cpu)
         configure_process(self.threads)
 
         # The watchdog explains a stall more clearly than the process group does, so it gets the shorter timeout.
@@ -71,7 +71,6 @@ class DistributedContext:
             dataloader_config=DataLoaderConfiguration(even_batches=False, non_blocking=not on_cpu),
             kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=timeout)],
         )
-        self.accelerator.ddp_handler = _DDPKwargs()  # `kwargs_handlers` does not accept a subclass.
 
         self.world_size: int = self.accelerator.num_processes
         self.rank: int = self.accelerator.process_index
@@ -89,6 +88,23 @@ class DistributedContext:
         self.collectives = CollectiveLog()
         self._layouts: defaultdict[str, Layout] = defaultdict(Layout)
         self._scalar_layout = Layout(dict.fromkeys(("loss", GRADIENT), (torch.Size(), torch.float64)))
+
+    def configure_ddp(self, *, may_reuse_gradients: bool) -> None:
+        """Call this before `accelerator.prepare`. `may_reuse_gradients` says that nobody keeps a `.grad` for later."""
+        is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # In torch 2.14.
+        kwargs: dict[str, Any] = {
+            # Broadcasting buffers would overwrite each rank's own state, such as a neuron's membrane, with rank 0's.
+            "forward_sync_buffers" if is_renamed else "broadcast_buffers": False,
+            # This allows unused parameters. It also fixes the order of DDP's buckets, which makes resuming exact.
+            "find_unused_parameters": True,
+            # The gradients then lie in DDP's own buffers, which saves a copy of them in time and in memory.
+            "gradient_as_bucket_view": may_reuse_gradients,
+        }
+        if self.device.type == "cpu" and self.world_size == 2:
+            # Naming the default size leaves out DDP's small first bucket, which gains nothing on busy cores. With more
+            # ranks, other buckets would change the order of the sums, and so the result of a paused run.
+            kwargs["bucket_cap_mb"] = 25
+        self.accelerator.ddp_handler = _DDPKwargs(kwargs)
 
     def all_reduce_sum(self, tensors: Mapping[str, Tensor], purpose: str) -> dict[str, Tensor]:
         """Return each tensor's sum over the ranks. A name that a rank lacks counts as zero there.
@@ -153,15 +169,14 @@ class DistributedContext:
 
 
 class _DDPKwargs(DistributedDataParallelKwargs):
+    """Accelerate's own class passes on only the arguments that it knows, and only if they differ from its defaults."""
+
+    def __init__(self, kwargs: dict[str, Any]) -> None:
+        super().__init__()
+        self.kwargs = kwargs
+
     def to_kwargs(self) -> dict[str, Any]:
-        is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # In torch 2.14.
-        broadcast_buffers = "forward_sync_buffers" if is_renamed else "broadcast_buffers"
-        return {
-            # Broadcasting buffers would overwrite each rank's own state, such as a neuron's membrane, with rank 0's.
-            broadcast_buffers: False,
-            # This allows unused parameters. It also fixes the order of DDP's buckets, which makes resuming exact.
-            "find_unused_parameters": True,
-        }
+        return self.kwargs
 
 
 def uses_gpu() -> bool:

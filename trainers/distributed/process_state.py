@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
 
 import accelerate.optimizer
 import psutil
@@ -67,18 +66,6 @@ def _set_flush_denormal(enabled: bool) -> None:
     if not parse_flag_from_env("FORK_LAUNCHED"):  # A forked process would wait for threads that it does not have.
         with suppress(AttributeError, OSError, TypeError):
             ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_SOFT)
-
-
-def calm_gloo_threads() -> None:
-    """Keep gloo's threads from interrupting one another, which makes an all-reduce on busy cores twice as fast.
-
-    Linux lets a thread that wakes up take the core at once, even from the thread that holds the lock it needs. gloo
-    then spins until its time slice ends. A SCHED_BATCH thread has the same priority, but waits its turn.
-    """
-    for task in Path("/proc/self/task").glob("*"):
-        with suppress(OSError, AttributeError):
-            if b"gloo" in (task / "comm").read_bytes():
-                os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def keep_freed_memory() -> None:

@@ -272,8 +272,8 @@ class MetricsLogger:
             ),
             "skipped": dict(self.recipe.skipped),
         }
-        if self.distributed.thread_limit.fewest < self.distributed.threads:
-            summary["fewest_threads"] = self.distributed.thread_limit.fewest
+        if self.distributed.core_sharing.fewest_threads < self.distributed.threads:
+            summary["fewest_threads"] = self.distributed.core_sharing.fewest_threads
         if self.options.shards:
             summary["shards"] = self.options.shards
             summary["environment"] = dict(self.environment)

@@ -142,6 +142,9 @@ class UpdateStep(BackpropStep):
         self.wrapper_owner = wrapper_owner
         super().__init__(recipe, update, options, distributed, context)
 
+    def may_reuse_gradients(self, optimizer: Optimizer) -> bool:
+        return False  # The wrapper may serve other optimizers too.
+
     def prepare(self, optimizer: Optimizer) -> None:
         self.own_loss = self.model_with_loss.loss
         if self.wrapper_owner is None:
