@@ -1,7 +1,8 @@
 """A whole spiking CNN on the CPU, driven by its events.
 
-Each recording runs through all layers by itself, so that its membranes stay in the CPU's cache. As in activation
-checkpointing, the backward pass runs it again instead of storing activations, so those do not grow with the batch.
+Each recording runs through all layers by itself, so that its membranes stay in the CPU's cache. Short recordings
+keep them for the backward pass. Long ones are run again, as in activation checkpointing, so that the memory does not
+grow with the batch.
 The recordings' gradients are added in a fixed order, so the result does not depend on the number of threads.
 """
 
@@ -21,6 +22,7 @@ from .event_loops import ALL_LANES, LANES, WIDE_LANES, backpropagate, backpropag
 Shape = tuple[int, int, int]
 
 CACHE_LINE_BYTES = 64
+MAX_KEPT_BYTES = 48 * 2**20  # If a batch's membranes take more than this, the backward pass computes them again.
 
 
 class Layer(NamedTuple):
@@ -47,13 +49,19 @@ def run_layers(events: Tensor, shape: Shape, padded: Sequence[int], layers: Sequ
     parameters = []
     for layer in layers:
         parameters += [layer.weight, layer.bias, layer.beta]
-    return _Network.apply(events, shape, padded, layers, *parameters)
+    return _Network.apply(events, shape, padded, layers, torch.is_grad_enabled(), *parameters)
 
 
 class _Network(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, events: Tensor, shape: Shape, sides: Sequence[int], layers: Sequence[Layer], *_parameters: Tensor
+        ctx: Any,
+        events: Tensor,
+        shape: Shape,
+        sides: Sequence[int],
+        layers: Sequence[Layer],
+        may_backward: bool,
+        *_parameters: Tensor,
     ) -> Tensor:
         packed_layers = []
         for layer in layers:
@@ -68,10 +76,15 @@ class _Network(torch.autograd.Function):
         last = packed_layers[-1]
         spikes = np.empty((steps, len(recordings), *last.output_sides, last.channels), last.weight.dtype)
 
+        membrane_bytes = len(recordings) * steps * sum(layer.bytes_per_step for layer in packed_layers)
+        is_kept = may_backward and membrane_bytes <= MAX_KEPT_BYTES
+        ctx.kept = _Activations(packed_layers, shape, recordings, slots=len(recordings)) if is_kept else None
+
         def run_samples(samples: range) -> None:
-            workspace = _Workspace(packed_layers, shape, max_events=recordings.shape[2])
+            activations = ctx.kept or _Activations(packed_layers, shape, recordings, slots=1)
+            workspace = _Workspace(packed_layers, steps)
             for sample in samples:
-                membranes = workspace.forward(recordings[sample])
+                membranes = workspace.forward(recordings[sample], activations, slot=sample if is_kept else 0)
                 spikes[:, sample] = membranes[..., : last.channels] > last.threshold
 
         _run_in_threads(run_samples, len(recordings))
@@ -86,16 +99,20 @@ class _Network(torch.autograd.Function):
         all_grads = [_PerSampleGrads(layer, len(recordings)) for layer in ctx.packed_layers]
 
         def run_samples(samples: range) -> None:
-            workspace = _Workspace(ctx.packed_layers, ctx.shape, max_events=recordings.shape[2])
+            activations = ctx.kept or _Activations(ctx.packed_layers, ctx.shape, recordings, slots=1)
+            workspace = _Workspace(ctx.packed_layers, steps=ctx.shape[0])
             for sample in samples:
-                workspace.forward(recordings[sample])
-                workspace.backward(grad_spikes[sample], all_grads, sample)
+                slot = sample if ctx.kept else 0
+                if not ctx.kept:
+                    workspace.forward(recordings[sample], activations, slot)
+                workspace.backward(grad_spikes[sample], activations, slot, all_grads, sample)
 
         _run_in_threads(run_samples, len(recordings))
+        ctx.kept = None  # A second backward pass computes them again.
         grad_parameters: list[Tensor] = []
         for grads in all_grads:
             grad_parameters.extend(grads.totals())
-        return None, None, None, None, *grad_parameters
+        return None, None, None, None, None, *grad_parameters
 
 
 class _PackedLayer:
@@ -115,6 +132,8 @@ class _PackedLayer:
         # For the gradient of the input, the axes are (y, output channel, x and input channel).
         kernel_rows = weight.permute(2, 0, 3, 1).flatten(2)
         self.kernel_rows = _pad_and_align(kernel_rows, WIDE_LANES, extra_rows=len(self.bias) - self.channels)
+
+        self.bytes_per_step = math.prod(self.output_sides) * self.bias.nbytes  # Of one recording's membranes.
 
         scalar_type = self.weight.dtype.type
         self.beta = scalar_type(float(layer.beta.detach()))
@@ -139,30 +158,50 @@ class _PerSampleGrads:
         return weight.permute(3, 0, 1, 2).flip(2, 3), bias, beta.sum()
 
 
-class _EventList(NamedTuple):
-    """Rows (channel, y, x, count). Those of frame t run from `starts[t]` to `starts[t + 1]`."""
+class _EventLists(NamedTuple):
+    """For each slot, rows (channel, y, x, count). Those of frame t run from `starts[t]` to `starts[t + 1]`."""
 
     rows: np.ndarray
     starts: np.ndarray
 
 
-class _LayerBuffers:
-    """The arrays that one layer needs for one recording."""
+class _LayerActivations:
+    """What one layer's backward pass needs of its forward pass. Each array has a slot for each recording."""
 
+    def __init__(self, layer: _PackedLayer, steps: int, slots: int) -> None:
+        height, width = layer.output_sides
+        padded_channels = len(layer.bias)
+        # There is an extra step of zeros, since the membranes start at rest.
+        self.membranes = _aligned_array((slots, steps + 1, height, width, padded_channels), layer.bias.dtype)
+        self.membranes[:, 0] = 0
+        # Each channel has one bit, which is set where it won the pooling.
+        unpooled_sides = (layer.pool * height, layer.pool * width)
+        self.winners = np.empty((slots, steps, *unpooled_sides, padded_channels // LANES), np.uint16)
+        if layer.pool == 1:
+            self.winners[...] = ALL_LANES
+        most_spikes = self.membranes[0].size
+        self.spikes = _EventLists(np.empty((slots, most_spikes, 4), np.int16), np.zeros((slots, steps + 1), np.int64))
+
+
+class _Activations:
+    def __init__(self, layers: Sequence[_PackedLayer], shape: Shape, recordings: np.ndarray, slots: int) -> None:
+        steps, self.height, self.width = shape
+        self.layers = [_LayerActivations(layer, steps, slots) for layer in layers]
+        most_events = recordings.shape[2]
+        events = _EventLists(np.empty((slots, most_events, 4), np.int16), np.empty((slots, steps + 2), np.int64))
+        # The first layer's input is the recording. Every other layer's is the spikes of the layer before it.
+        self.inputs = [events] + [layer.spikes for layer in self.layers[:-1]]
+
+
+class _LayerScratch:
     def __init__(self, layer: _PackedLayer, steps: int) -> None:
         height, width = layer.output_sides
         padded_channels = len(layer.bias)
         dtype = layer.bias.dtype
-        unpooled_sides = (layer.pool * height, layer.pool * width)
-        self.sums = _aligned_array((*unpooled_sides, padded_channels), dtype)
-        # These two have an extra step of zeros: the membranes start at rest, and no gradient comes from after the end.
-        self.membranes = _aligned_array((steps + 1, height, width, padded_channels), dtype)
-        self.membranes[0] = 0
+        self.sums = _aligned_array((layer.pool * height, layer.pool * width, padded_channels), dtype)
+        # There is an extra step of zeros, since no gradient comes from after the end.
         self.grad_currents = _aligned_array((steps + 1, height, width, padded_channels), dtype)
         self.grad_currents[-1] = 0
-        # Each channel has one bit, which is set where it won the pooling.
-        self.winners = np.full((steps, *unpooled_sides, padded_channels // LANES), ALL_LANES, np.uint16)
-        self.spikes = _EventList(np.empty((self.membranes.size, 4), np.int16), np.zeros(steps + 1, np.int64))
         # These channels are not padded, so that a row of the next layer's kernel covers consecutive values.
         # The last vector then reaches past the end, into the spare values.
         self.grad_spikes = _aligned_array((steps, height, width, layer.channels), dtype, spare=WIDE_LANES)
@@ -171,59 +210,68 @@ class _LayerBuffers:
 class _Workspace:
     """One thread's arrays, which are reused for each of its recordings."""
 
-    def __init__(self, layers: Sequence[_PackedLayer], shape: Shape, max_events: int) -> None:
-        steps, self.height, self.width = shape
+    def __init__(self, layers: Sequence[_PackedLayer], steps: int) -> None:
         self.layers = layers
-        self.buffers = [_LayerBuffers(layer, steps) for layer in layers]
-        self.events = _EventList(np.empty((max_events, 4), np.int16), np.empty(steps + 2, np.int64))
-        # The first layer's input is the recording. Every other layer's is the spikes of the layer before it.
-        self.inputs = [self.events] + [buffers.spikes for buffers in self.buffers[:-1]]
+        self.scratch = [_LayerScratch(layer, steps) for layer in layers]
 
-    def forward(self, recording: np.ndarray) -> np.ndarray:
-        """Return the last layer's membranes."""
+    def forward(self, recording: np.ndarray, activations: _Activations, slot: int) -> np.ndarray:
+        """Fill one slot of `activations`, and return the last layer's membranes."""
+        events = activations.inputs[0]
         polarities = len(self.layers[0].weight)
-        sort_by_frame(recording, self.height, self.width, polarities, self.events.rows, self.events.starts)
-        for layer, buffers, inputs in zip(self.layers, self.buffers, self.inputs, strict=True):
+        sort_by_frame(
+            recording, activations.height, activations.width, polarities, events.rows[slot], events.starts[slot]
+        )
+        for depth, layer in enumerate(self.layers):
+            inputs = activations.inputs[depth]
+            outputs = activations.layers[depth]
             fire(
-                inputs.rows,
-                inputs.starts,
+                inputs.rows[slot],
+                inputs.starts[slot],
                 layer.weight,
                 layer.bias,
                 layer.beta,
                 layer.threshold,
-                buffers.sums,
-                buffers.membranes,
-                buffers.winners,
-                buffers.spikes.rows,
-                buffers.spikes.starts,
+                self.scratch[depth].sums,
+                outputs.membranes[slot],
+                outputs.winners[slot],
+                outputs.spikes.rows[slot],
+                outputs.spikes.starts[slot],
             )
-        return self.buffers[-1].membranes[1:]
+        return activations.layers[-1].membranes[slot, 1:]
 
-    def backward(self, grad_spikes: np.ndarray, all_grads: Sequence[_PerSampleGrads], sample: int) -> None:
-        """Backpropagate through the recording that `forward` ran last, and add to this `sample`'s gradients."""
+    def backward(
+        self,
+        grad_spikes: np.ndarray,
+        activations: _Activations,
+        slot: int,
+        all_grads: Sequence[_PerSampleGrads],
+        sample: int,
+    ) -> None:
+        """Backpropagate through the recording in one slot of `activations`, and add to this `sample`'s gradients."""
         for depth in reversed(range(len(self.layers))):
             layer = self.layers[depth]
-            buffers = self.buffers[depth]
-            inputs = self.inputs[depth]
+            scratch = self.scratch[depth]
+            inputs = activations.inputs[depth]
+            outputs = activations.layers[depth]
             grads = all_grads[depth]
             backpropagate(
-                inputs.rows,
-                inputs.starts,
-                buffers.membranes,
-                buffers.winners,
+                inputs.rows[slot],
+                inputs.starts[slot],
+                outputs.membranes[slot],
+                outputs.winners[slot],
                 layer.beta,
                 layer.threshold,
                 layer.surrogate,
                 grad_spikes,
-                buffers.sums,  # The sums are no longer needed, so their array now holds their gradient.
-                buffers.grad_currents,
+                scratch.sums,  # The sums are no longer needed, so their array now holds their gradient.
+                scratch.grad_currents,
                 grads.weight[sample],
                 grads.bias[sample],
                 grads.beta[sample],
             )
             if depth > 0:
-                grad_spikes = self.buffers[depth - 1].grad_spikes
-                backpropagate_to_inputs(buffers.grad_currents, buffers.winners, layer.kernel_rows, grad_spikes)
+                grad_spikes = self.scratch[depth - 1].grad_spikes
+                backpropagate_to_inputs(scratch.grad_currents, outputs.winners[slot], layer.kernel_rows, grad_spikes)
 
 
 def _run_in_threads(run_samples: Callable[[range], None], num_samples: int) -> None:
