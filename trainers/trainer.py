@@ -110,7 +110,7 @@ class Trainer:
             status = "stopped" if self.checkpointer.stop_signal else "paused"
 
         # Save before anything else, since a launcher may allow only five seconds after SIGTERM.
-        self._save()
+        self._save(is_last=True)
         stop_signal = self.checkpointer.stop_signal
         error = error or self._strict_error()
         self._write_results("failed" if error else status)
@@ -369,14 +369,14 @@ class Trainer:
         if self.checkpointer.stop_signal or self.progress.step >= max_steps:
             raise Pause
         if self.checkpointer.is_due(self.progress.step):
-            self._save()
+            self._save(is_last=False)
 
-    def _save(self) -> None:
+    def _save(self, *, is_last: bool) -> None:
         self.guards.compare_replicas()
         with self.watchdog.saving():
             if self.distributed.is_main:
                 self._require_finite_parameters()
-            self.checkpointer.save(self.state_dict, self.progress.step)
+            self.checkpointer.save(self.state_dict, self.progress.step, is_last=is_last)
 
     def _require_finite_parameters(self) -> None:
         """A finite gradient can still make a weight overflow, and that must not replace a good checkpoint."""

@@ -1,6 +1,7 @@
 """Turning whatever a recipe gives as its data into map-style datasets or streams. The loop makes the batches itself."""
 
 import warnings
+from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -113,10 +114,10 @@ class _Rows(data.Dataset[Tensor]):
 
 
 def _dataset_of_arrays(name: str, arrays: tuple[Any, ...], dtype: torch.dtype) -> data.TensorDataset:
-    lengths = [len(array) for array in arrays]
+    lengths = [len(each) for each in arrays]
     if len(set(lengths)) > 1:
         raise UsageError(f"The arrays of `{name}` differ in length: {', '.join(map(str, lengths))}.")
-    tensors = [torch.as_tensor(array) for array in arrays]
+    tensors = [torch.as_tensor(each) for each in arrays]
     # NumPy's default is float64, which a float32 model would refuse.
     return data.TensorDataset(*(tensor.to(dtype) if tensor.dtype == torch.float64 else tensor for tensor in tensors))
 
@@ -133,5 +134,14 @@ def _split_off_validation(dataset: Any, recipe: Recipe, options: Options) -> lis
     val_size = max(1, round(len(dataset) * options.val_fraction))
     if val_size >= len(dataset):
         raise UsageError(f"--val-fraction {options.val_fraction} leaves none of {len(dataset)} sample(s) to train on.")
-    generator = torch.Generator().manual_seed(options.seed)
-    return data.random_split(dataset, [len(dataset) - val_size, val_size], generator)
+    # This is `random_split`, whose lists of indices would take ten times the memory.
+    dtype = torch.int32 if len(dataset) < 2**31 else torch.int64
+    order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(options.seed), dtype=dtype).numpy()
+    return [data.Subset(dataset, _as_compact_list(part)) for part in (order[:-val_size], order[-val_size:])]
+
+
+def _as_compact_list(numbers: np.ndarray) -> "array[int]":
+    """Unlike NumPy's, this array gives Python's own ints, which some datasets need."""
+    compact = array(numbers.dtype.char)
+    compact.frombytes(numbers.view(np.uint8).data)
+    return compact

@@ -7,7 +7,7 @@ from ..errors import UsageError
 from ..options import Options
 from ..recipe import Recipe, all_phases, counters_used_by
 from .loader import Loader, MicroBatchDataset
-from .sampler import batch_bounds
+from .order import BatchBounds
 from .stream import Stream, length_of
 from .stream_loader import StreamLoader
 
@@ -65,7 +65,7 @@ def count_steps_per_epoch(recipe: Recipe, options: Options) -> int | None:
         num_samples = len(order.indices)
     if num_samples is None:
         return None
-    steps = len(batch_bounds(num_samples, options.batch_size, training=True, drop_last=options.drop_last))
+    steps = len(BatchBounds(num_samples, options.batch_size, training=True, drop_last=options.drop_last))
     if not steps:
         raise UsageError(
             f"With drop_last, {num_samples} sample(s) give no batch of {options.batch_size}. "

@@ -51,6 +51,17 @@ def fold_in(key: Tensor | int, counter: Tensor | int) -> Tensor:
     return x ^ _top_bits(x, 33)
 
 
+def fold_in_array(key: int, counters: np.ndarray) -> np.ndarray:
+    """`fold_in` for an int64 array. With unsigned numbers and no copies, NumPy is several times as fast."""
+    x = (key + (counters + 1) * GOLDEN_GAMMA).view(np.uint64)
+    x ^= x >> 30
+    x *= FIRST_MULTIPLIER % 2**64
+    x ^= x >> 27
+    x *= SECOND_MULTIPLIER % 2**64
+    x ^= x >> 31
+    return x.view(np.int64)
+
+
 def rand(
     keys: Tensor, shape: int | Sequence[int] = (), *, stream: int = 0, dtype: torch.dtype = torch.float32
 ) -> Tensor:

@@ -10,14 +10,14 @@ What one rank runs in one accumulation step is a micro-batch. A resumed run must
 and the strings given to `make_key` are part of the stored format.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from .rng import fold_in, make_key
+from .order import BatchBounds, count_batch_sizes, in_order, shuffled
+from .rng import fold_in_array, make_key
 from .user_sampler import UserSampler
 
 
@@ -87,29 +87,43 @@ class GlobalBatchSampler:
             self.batch_bounds = order.batch_bounds or self._bounds_for(len(order.indices))
 
     def __len__(self) -> int:
-        sizes = [stop - start for start, stop in self.batch_bounds[self.first_batch :]]
-        return sum(map(self.splitter.accumulation_steps_for, sizes)) * self.splitter.world_size
+        counts = count_batch_sizes(self.batch_bounds, self.first_batch)
+        steps = sum(count * self.splitter.accumulation_steps_for(size) for size, count in counts.items())
+        return steps * self.splitter.world_size
 
     def __iter__(self) -> Iterator[MicroBatchSpec]:
-        order = self._order()
-        # A user's sampler may repeat an index, and each repeat should get other noise.
-        counters = torch.arange(len(order)) if self.user_sampler else order
-        keys = sample_keys(self.seed, self.epoch, counters, training=self.training)
-        indices = order.numpy()
-        for start, stop in self.batch_bounds[self.first_batch :]:
-            yield from self.splitter.split(indices[start:stop], keys[start:stop])
+        bounds = self.batch_bounds
+        if self.first_batch >= len(bounds):
+            return
+        first_position, _ = bounds[self.first_batch]
+        pieces = self._indices_and_keys(first_position)
+        ahead = np.empty((2, 0), np.int64)
+        for number in range(self.first_batch, len(bounds)):
+            start, stop = bounds[number]
+            size = stop - start
+            while ahead.shape[1] < size:
+                ahead = np.concatenate([ahead, next(pieces)], axis=1)
+            indices, keys = ahead[:, :size]
+            ahead = ahead[:, size:]
+            yield from self.splitter.split(indices, keys)
 
-    def _order(self) -> torch.Tensor:
-        """Return the epoch's sample indices. Training shuffles them by sorting a hash of each index."""
+    def _indices_and_keys(self, position: int) -> Iterator[np.ndarray]:
+        """Yield the epoch's sample indices from `position` on, with each one's key below it, in several pieces."""
+        epoch = self.epoch
         if self.user_sampler:
-            return self.user_sampler.order(self.epoch).indices
-        indices = torch.arange(self.num_samples)
-        if not self.training:
-            return indices
-        return fold_in(make_key(self.seed, "order", self.epoch), indices).argsort()
+            pieces: Iterable[np.ndarray] = [self.user_sampler.order(epoch).indices[position:].numpy()]
+        elif self.training:
+            pieces = shuffled(self.num_samples, make_key(self.seed, "order", epoch), position)
+        else:
+            pieces = in_order(self.num_samples, position)
 
-    def _bounds_for(self, num_samples: int) -> list[tuple[int, int]]:
-        return batch_bounds(num_samples, self.global_batch_size, training=self.training, drop_last=self.drop_last)
+        for indices in pieces:
+            # A user's sampler may repeat an index, and each repeat should get other noise.
+            counters = position + np.arange(len(indices)) if self.user_sampler else indices
+            yield np.stack([indices, sample_keys(self.seed, epoch, counters, training=self.training)])
+
+    def _bounds_for(self, num_samples: int) -> Sequence[tuple[int, int]]:
+        return BatchBounds(num_samples, self.global_batch_size, training=self.training, drop_last=self.drop_last)
 
 
 class BatchSplitter(NamedTuple):
@@ -210,21 +224,10 @@ def _number_of_parts(batch_size: int, usual_batch_size: int, usual_parts: int) -
     return max(1, min(usual_parts, batch_size // min_samples))
 
 
-def batch_bounds(num_samples: int, batch_size: int, *, training: bool, drop_last: bool) -> list[tuple[int, int]]:
-    """Return where each global batch starts and stops in an epoch's order."""
-    if drop_last:
-        num_samples -= num_samples % batch_size
-    starts = list(range(0, num_samples, batch_size))
-    ends_with_one_sample = len(starts) > 1 and num_samples % batch_size == 1
-    if training and ends_with_one_sample:
-        starts.pop()  # BatchNorm cannot train on a single sample, so it joins the batch before.
-    return list(pairwise([*starts, num_samples]))
-
-
-def sample_keys(seed: int, epoch: int, counters: torch.Tensor, *, training: bool) -> np.ndarray:
+def sample_keys(seed: int, epoch: int, counters: np.ndarray, *, training: bool) -> np.ndarray:
     """Return a random key for each of the `counters`, which tell the samples of an epoch apart."""
     epoch_key = make_key(seed, "train" if training else "evaluate", epoch)
-    return fold_in(epoch_key, counters).numpy()
+    return fold_in_array(epoch_key, counters)
 
 
 def evenly_spaced(num_samples: int, count: int) -> list[int]:

@@ -12,6 +12,7 @@ from copy import deepcopy
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -131,7 +132,7 @@ class StreamLoader:
         return batch
 
     def _cut_into_batches(self, samples: Iterator[Any]) -> Iterator[StreamBatch]:
-        """Cut as `batch_bounds` does. Reading one batch ahead tells which is the last."""
+        """Cut as `BatchBounds` does. Reading one batch ahead tells which is the last."""
         size = self.options.batch_size
         drop_last = self.training and self.options.drop_last
 
@@ -153,7 +154,7 @@ class StreamLoader:
     def _own_share(self, batch: StreamBatch) -> Batch:
         if self.training:
             self.stream.examples.samples = batch.samples
-        positions = torch.arange(batch.start, batch.start + len(batch.samples))
+        positions = np.arange(batch.start, batch.start + len(batch.samples))
         keys = sample_keys(self.options.seed, self._pass_number, positions, training=self.training)
         self._samples_by_position.clear()
         self._samples_by_position.update(enumerate(batch.samples, batch.start))

@@ -2,14 +2,15 @@
 
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from ..distributed.signals import STOP_SIGNALS, StopRequest
 from ..options import Options
 from .run_folder import BEST_WEIGHTS, EMA_WEIGHTS, LAST_WEIGHTS, RunFolder
 from .serialization import Checkpoint, save_checkpoint
-from .weights import Weights, weights_to_bytes
+from .weights import Weights, weights_file_chunks
 
 # The votes travel in the same all-reduce as a step's terms. The slash keeps their names apart.
 OVERDUE_VOTE = "/overdue"
@@ -54,19 +55,26 @@ class Checkpointer:
         every = self.options.checkpoint_every
         return self._is_overdue or (every is not None and step % every == 0)
 
-    def save(self, get_state: Callable[[], Checkpoint], step: int) -> None:
-        """Write a checkpoint of `Trainer.state_dict()`, and then the files of the last and the best weights."""
+    def save(self, get_state: Callable[[], Checkpoint], step: int, *, is_last: bool) -> None:
+        """Write a checkpoint of `Trainer.state_dict()`, and then the files of the last and the best weights.
+
+        Only a job's last save waits for the disk.
+        """
         if self.folder:
-            state = get_state()
-            save_checkpoint(self.folder, state | {"run": self.description}, step, self.options.keep_checkpoints)
-            self.folder.write(LAST_WEIGHTS, self._weights_file(state, "model"))
-            if "ema" in state:
-                self.folder.write(EMA_WEIGHTS, self._weights_file(state, "ema"))
-            best = next(name for name in ("best", "ema", "model") if state.get(name) is not None)
-            self.folder.write(BEST_WEIGHTS, self._weights_file(state, best))
+            self.folder.wait_for_disk()
+            with nullcontext() if is_last else self.folder.flushing_in_background():
+                self._write(self.folder, get_state(), step)
         self._note_saved(step)
 
-    def _weights_file(self, state: Checkpoint, which: str) -> bytes:
+    def _write(self, folder: RunFolder, state: Checkpoint, step: int) -> None:
+        save_checkpoint(folder, state | {"run": self.description}, step, self.options.keep_checkpoints)
+        folder.write(LAST_WEIGHTS, self._weights_file(state, "model"))
+        if "ema" in state:
+            folder.write(EMA_WEIGHTS, self._weights_file(state, "ema"))
+        best = next(name for name in ("best", "ema", "model") if state.get(name) is not None)
+        folder.write(BEST_WEIGHTS, self._weights_file(state, best))
+
+    def _weights_file(self, state: Checkpoint, which: str) -> Iterator[bytes | memoryview]:
         weights = Weights(
             tensors=state[which],
             facts=self.facts,
@@ -75,7 +83,7 @@ class Checkpointer:
             counters=state["counters"],
             frozen=state["frozen"],
         )
-        return weights_to_bytes(weights)
+        return weights_file_chunks(weights)
 
     def _note_saved(self, step: int) -> None:
         self._saved_step = step

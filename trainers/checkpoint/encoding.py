@@ -15,7 +15,7 @@ class CannotEncode(TypeError):
 
 
 def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
-    """Move tensors out into `tensors`, and mark what JSON would lose, such as tuples and keys that are numbers."""
+    """Put the tensors into `tensors`, uncopied, and mark what JSON would lose, such as tuples and numbers as keys."""
     if isinstance(value, Tensor):
         return _encode_tensor(value, path, tensors)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
@@ -47,7 +47,7 @@ def _encode_tensor(tensor: Tensor, path: str, tensors: dict[str, Tensor]) -> Any
         return {"complex": _encode_tensor(torch.view_as_real(tensor.resolve_conj()), path, tensors)}
     while path in tensors:  # The keys 1 and "1" give the same path.
         path += "'"
-    tensors[path] = cpu_copy(tensor)
+    tensors[path] = tensor.detach()
     return {"tensor": path}
 
 
@@ -92,7 +92,7 @@ def can_encode(value: Any) -> bool:
 
 
 def cpu_copy(tensor: Tensor) -> Tensor:
-    """Return a copy as safetensors wants it: on the CPU, contiguous, and sharing memory with no other tensor."""
+    """Return a copy that is on the CPU and contiguous."""
     if tensor.layout != torch.strided:
         return tensor.detach().to("cpu", copy=True)
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -105,5 +105,6 @@ def tensor_checksum(tensor: Tensor) -> int:
 
 def tensor_bytes(tensor: Tensor) -> bytes | memoryview:
     """Return a tensor's values in row-major order, whatever its layout and its device."""
-    values = tensor.detach().to_dense().resolve_conj().cpu().contiguous().view(-1)
-    return values.view(torch.uint8).numpy().data if len(values) else b""
+    values = tensor.detach().to_dense().resolve_conj().resolve_neg().cpu().contiguous()
+    flat = values.as_strided([values.numel()], [1])  # A single value is contiguous with any stride.
+    return flat.view(torch.uint8).numpy().data if len(flat) else b""

@@ -55,6 +55,7 @@ class KeptWeights:
             self.model.load_state_dict(last, strict=False)
 
     def keep_as_best(self) -> None:
+        self.best = None  # Its memory can then hold the new copy.
         self.best = self._copy_of_validated()
 
     def sha256(self) -> str:

@@ -117,5 +117,10 @@ def _match_memory_formats(optimizer: Optimizer) -> None:
         if not isinstance(parameter, Tensor):
             continue
         for name, value in state.items():
-            if isinstance(value, Tensor) and not value.is_sparse and value.dim() and value.shape == parameter.shape:
+            is_like_parameter = isinstance(value, Tensor) and not value.is_sparse and value.shape == parameter.shape
+            if is_like_parameter and value.dim() and not _has_layout_of(parameter, value):
                 state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _has_layout_of(parameter: Tensor, value: Tensor) -> bool:
+    return value.device == parameter.device and value.stride() == parameter.stride()

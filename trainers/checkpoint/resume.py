@@ -27,6 +27,7 @@ from .run_folder import BEST_WEIGHTS, CHECKPOINTS, LAST_WEIGHTS, RunFolder
 from .serialization import Checkpoint, load_newest_checkpoint
 
 FINGERPRINTED_SAMPLES = 8
+HASHED_VALUES_AT_ONCE = 2**20
 UNREPEATABLE = "unrepeatable"  # This stands for the fingerprint of a dataset whose samples differ each time.
 SEEDED_PREFIX = "seeded:"  # This marks a fingerprint that was taken with MONAI's transforms seeded. Not every one was.
 
@@ -194,7 +195,9 @@ def _fingerprint(dataset: Any) -> str:
     if type(dataset) is TensorDataset:
         digest = hashlib.blake2b(digest_size=12)
         for tensor in dataset.tensors:
-            digest.update(tensor.detach().cpu().double().contiguous().numpy().data)
+            rows_at_once = max(1, HASHED_VALUES_AT_ONCE * len(tensor) // max(1, tensor.numel()))
+            for rows in tensor.detach().split(rows_at_once):
+                digest.update(rows.cpu().double().contiguous().numpy().data)
         return digest.hexdigest()
 
     samples = MicroBatchDataset(dataset, torch.float32, collate=list)

@@ -4,7 +4,8 @@ import glob
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -26,12 +27,18 @@ CHECKPOINTS = "checkpoints"
 RUN_FILES = (CONFIG, METRICS, SUMMARY, REPORT, LAST_WEIGHTS, BEST_WEIGHTS, EMA_WEIGHTS, CHECKPOINTS)
 
 DEFAULT_PARENT = Path("runs")
+MIN_BACKGROUND_BYTES = 2**22  # A smaller file reaches the disk in a moment.
+
+Contents = bytes | str | Iterable[bytes | memoryview]
 
 
 class RunFolder:
     """Locks the folder against other jobs, until its context ends or the process does."""
 
     def __init__(self, options: Options) -> None:
+        self._background = ThreadPoolExecutor(max_workers=1)
+        self._pending: list[Future[None]] = []
+        self._may_flush_later = False
         try:
             self.path = options.out or _make_default_folder(options.name)
             self.path.mkdir(parents=True, exist_ok=True)
@@ -58,11 +65,47 @@ class RunFolder:
         return self
 
     def __exit__(self, *_exception: object) -> None:
+        self._background.shutdown()
         self._lock.release()
 
-    def write(self, name: str, contents: bytes | str) -> None:
-        with _explain_write_error(self.path / name):
-            _write_atomically(self.path / name, contents)
+    def write(self, name: str, contents: Contents) -> None:
+        file = self.path / name
+        with _explain_write_error(file):
+            is_flushed = _write_atomically(file, contents, may_flush_later=self._may_flush_later)
+        if not is_flushed:
+            self._pending.append(self._background.submit(_flush, file))
+
+    @contextmanager
+    def flushing_in_background(self) -> Iterator[None]:
+        """Inside this context, `write` returns as soon as the operating system has a large file's contents.
+
+        The file is then whole even if this process is killed. Only a power cut can still damage it, so what it replaces
+        must be removed with `remove_after_writes`.
+        """
+        self._may_flush_later = True
+        try:
+            yield
+        finally:
+            self._may_flush_later = False
+
+    def remove_after_writes(self, files: Iterable[Path]) -> None:
+        earlier_writes = list(self._pending)
+
+        def remove() -> None:
+            for write in earlier_writes:
+                write.result()  # If that has failed, the files stay.
+            for file in files:
+                file.unlink()
+
+        if earlier_writes:
+            self._pending.append(self._background.submit(remove))
+        else:
+            remove()
+
+    def wait_for_disk(self) -> None:
+        """Raises the error of any write that has failed in the background."""
+        while self._pending:
+            self._pending.pop(0).result()
 
     def write_config(self, options: Options) -> None:
         config = {"format_version": FORMAT_VERSION} | options.stored()
@@ -153,21 +196,31 @@ def _newest_number(name: str) -> int:
     return max([1, *(int(suffix) for suffix in suffixes if suffix.isdecimal())])
 
 
-def _write_atomically(file: Path, contents: bytes | str) -> None:
-    """Write under another name, flush to the disk, and only then rename."""
+def _write_atomically(file: Path, contents: Contents, *, may_flush_later: bool = False) -> bool:
+    """Write under another name, flush to the disk, and only then rename. Returns False if the flush was left out."""
     if isinstance(contents, str):
         contents = contents.encode(errors="backslashreplace")
     partial = file.with_name(f".{file.name}.partial")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as stream:
-            stream.write(contents)
+            size = sum(map(stream.write, [contents] if isinstance(contents, bytes) else contents))
             stream.flush()
-            os.fsync(stream.fileno())
+            flushes_now = size < MIN_BACKGROUND_BYTES or not may_flush_later
+            if flushes_now:
+                os.fsync(stream.fileno())
         partial.replace(file)
     finally:
         with suppress(OSError):
             partial.unlink()
+    if flushes_now:
+        _fsync(file.parent)
+    return flushes_now
+
+
+def _flush(file: Path) -> None:
+    with _explain_write_error(file), file.open("rb+") as stream:
+        os.fsync(stream.fileno())
     _fsync(file.parent)
 
 

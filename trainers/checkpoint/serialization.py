@@ -16,29 +16,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from ..errors import RunError, UsageError
 from ..options import FORMAT_VERSION
-from .encoding import decode, encode
+from .encoding import decode, encode, tensor_bytes
 from .run_folder import CHECKPOINTS, RunFolder
-from .weights import read_safetensors
+from .tensor_files import read_safetensors, safetensors_chunks
 
 Checkpoint = dict[str, Any]
 
 
 def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, step: int, keep: int) -> None:
-    """Write a checkpoint, and only then remove all but the newest `keep`."""
+    """Write a checkpoint. Once it is on the disk, all but the newest `keep` are removed."""
     tensors: dict[str, Tensor] = {}
     state = json.dumps(encode(checkpoint, "", tensors))
     header = {"format_version": str(FORMAT_VERSION), "state": state, "checksum": _checksum(state, tensors)}
     folder.sync_metrics()  # The checkpoint counts the rows of metrics.jsonl, so they must reach the disk first.
-    folder.write(f"{CHECKPOINTS}/step-{step:09d}.safetensors", safetensors.torch.save(tensors, header))
-    for file in _newest_first(folder)[keep:]:
-        file.unlink()
+    folder.write(f"{CHECKPOINTS}/step-{step:09d}.safetensors", safetensors_chunks(tensors, header))
+    folder.remove_after_writes(_newest_first(folder)[keep:])
 
 
 def load_newest_checkpoint(folder: RunFolder) -> tuple[Checkpoint | None, dict[Path, str]]:
@@ -72,5 +69,5 @@ def _checksum(state: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(state.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(tensor_bytes(tensor))
     return digest.hexdigest()

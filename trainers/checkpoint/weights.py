@@ -3,20 +3,20 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ..errors import UsageError
 from .encoding import can_encode, cpu_copy, decode, encode, tensor_bytes, tensor_checksum
 from .python_state import cannot_save
 from .run_folder import BEST_WEIGHTS
+from .tensor_files import read_safetensors, safetensors_chunks
 
 WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)")  # DataParallel and DDP add the first, torch.compile the second.
 STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net")
@@ -40,14 +40,14 @@ class Weights(NamedTuple):
         load_weights(model, self.tensors, source, self.frozen)
 
 
-def weights_to_bytes(weights: Weights) -> bytes:
+def weights_file_chunks(weights: Weights) -> Iterator[bytes | memoryview]:
     """What safetensors cannot hold as it is, such as a module's extra state, is encoded in the header."""
     header = {name: json.dumps(getattr(weights, name)) for name in HEADER_FIELDS}
-    tensors = {name: cpu_copy(value) for name, value in weights.tensors.items() if _is_plain_tensor(value)}
+    tensors = {name: value for name, value in weights.tensors.items() if _is_plain_tensor(value)}
     others = {name: value for name, value in weights.tensors.items() if name not in tensors}
     if others:
         header["encoded"] = json.dumps(encode(others, ENCODED_PREFIX, tensors))
-    return safetensors.torch.save(tensors, {"format": "pt"} | header)
+    return safetensors_chunks(tensors, {"format": "pt"} | header)
 
 
 def _is_plain_tensor(value: Any) -> bool:
@@ -74,13 +74,6 @@ def read_weights(path: str | Path, *, strip_prefixes: bool = True) -> Weights:
     while strip_prefixes and tensors and all(map(WRAPPER_PREFIX.match, tensors)):
         tensors = {WRAPPER_PREFIX.sub("", name): tensor for name, tensor in tensors.items()}
     return Weights(tensors, **fields)
-
-
-def read_safetensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Return the tensors and the header. The tensors are copies, so the file may be replaced afterwards."""
-    with safe_open(file, "pt") as stored:
-        names = stored.keys()
-        return {name: stored.get_tensor(name).clone() for name in names}, stored.metadata() or {}
 
 
 def _read_torch_file(file: Path) -> dict[str, Tensor]:

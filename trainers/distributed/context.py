@@ -16,7 +16,6 @@ from accelerate.utils import (
     DynamoBackend,
     GradientAccumulationPlugin,
     InitProcessGroupKwargs,
-    broadcast_object_list,
     gather_object,
     parse_flag_from_env,
 )
@@ -25,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import RunError, UsageError
 from ..options import Options
+from . import broadcast
 from .busy_cores import CoreSharing
 from .collective_log import CollectiveLog, describe_mismatch
 from .launch import launched_world_size, local_world_size
@@ -159,7 +159,11 @@ class DistributedContext:
 
     def broadcast_object(self, value: T) -> T:
         """Return the main rank's `value` on every rank."""
-        return broadcast_object_list([value])[0]
+        if not self.is_main:
+            return broadcast.receive(self.device)
+        if self.world_size > 1:
+            broadcast.send(value, self.device)
+        return value
 
     def barrier(self) -> None:
         self.accelerator.wait_for_everyone()

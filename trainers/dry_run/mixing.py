@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..batching.dataset_state import preserve_own_generators
+from ..batching.order import BatchBounds, count_batch_sizes
 from ..batching.rng import fork_global_rngs
-from ..batching.sampler import ShardSplitter, batch_bounds
+from ..batching.sampler import ShardSplitter
 from ..batching.stream import length_of
 from ..errors import UsageError
 from ..findings import error_location
@@ -81,14 +82,14 @@ def _require_odd_batches_to_work(runner: DryRunner, options: Options) -> None:
 
 def _may_have_odd_batch(recipe: Recipe, options: Options) -> bool:
     num_samples = length_of(recipe.train)
-    bounds = None
+    bounds: Sequence[tuple[int, int]] | None = None
     if recipe._batching.sampler:
         indices, bounds = recipe._batching.sampler.order(0)
         num_samples = len(indices)
     if num_samples is None:  # Nothing says where this stream ends.
         return _has_odd_part(options.batch_size, options) or not options.drop_last
-    bounds = bounds or batch_bounds(num_samples, options.batch_size, training=True, drop_last=options.drop_last)
-    return any(_has_odd_part(size, options) for size in {stop - start for start, stop in bounds})
+    bounds = bounds or BatchBounds(num_samples, options.batch_size, training=True, drop_last=options.drop_last)
+    return any(_has_odd_part(size, options) for size in count_batch_sizes(bounds))
 
 
 def _has_odd_part(batch_size: int, options: Options) -> bool:

@@ -1,7 +1,6 @@
 """A step that learns without gradients."""
 
 import torch
-from torch import nn
 
 from ..batching.loader import Batch, MicroBatch
 from ..checkpoint.progress import Scores

@@ -53,7 +53,9 @@ class ShardedStep(BackpropStep):
 
             # Gradients must not accumulate in `.grad`, since the order of that sum would depend on the ranks.
             if not shard.is_padding:
-                self.tree_sum.add(named_gradients(self.parameters) | buffers.summands(self.context.changed_buffers, shard))
+                self.tree_sum.add(
+                    named_gradients(self.parameters) | buffers.summands(self.context.changed_buffers, shard)
+                )
             model.zero_grad()
 
         # Every rank gets the same sums, bit for bit, however many ranks there are.
