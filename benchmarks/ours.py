@@ -1,11 +1,14 @@
 """`anyrank train` as a contender that takes turns."""
 
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from turns import AfterStep, Contender
 
 from anyrank import cli
+
+WORKLOADS = Path(__file__).absolute().with_name("workloads.py")
 
 
 def anyrank_with(*flags: object, processes: int = 1, independent_runs: int = 1) -> Contender:
@@ -14,6 +17,7 @@ def anyrank_with(*flags: object, processes: int = 1, independent_runs: int = 1) 
 
 def train(after_step: AfterStep, *flags: str) -> None:
     """All that the loop does between two steps counts in the time: loading, logging and the guards."""
+    cli.set_environment()  # This must come before torch loads, as it does in the command.
     from anyrank.trainers.trainer import Trainer
 
     train_batch = Trainer._train_batch

@@ -1,17 +1,16 @@
-"""Measures anyrank beside its rivals on this machine, on its GPU if it has one, and prints and saves the table.
+"""Measures the zoo and the trainer's parts beside their rivals, on this machine's GPU if it has one.
 
-Needs the extra `benchmarks`. Nothing else should be running.
+Needs the extra `benchmarks`. Nothing else should be running. targets.py has the figures that anyrank is held to.
 """
 
 import argparse
-import time
+import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-import torch
-from timing import Setup, hardware
-
-from anyrank.trainers.distributed.process_state import keep_freed_memory
+from table import default_file, write_table
+from timing import add_setup_flags, prepare_process
 
 BENCHMARKS = (
     "spiking",
@@ -20,7 +19,6 @@ BENCHMARKS = (
     "views",
     "memory",
     "overhead",
-    "scaling",
     "batchnorm",
     "guards",
     "shards",
@@ -28,36 +26,16 @@ BENCHMARKS = (
 )
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS)
-    parser.add_argument("--nmnist", default="nmnist", metavar="FOLDER", help="Default: download the set.")
-    parser.add_argument("--mnist", default="mnist", metavar="FOLDER", help="Default: download the set.")
-    parser.add_argument("--rounds", type=int, default=21, help="Of quick contests. Slow ones get a third or a seventh.")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--out", type=Path, default=Path(time.strftime("runs/benchmarks/%Y-%m-%d-%H%M%S.md")))
+    parser.add_argument("--out", type=Path, default=default_file("parts"))
+    add_setup_flags(parser)
     options = parser.parse_args()
-    if options.rounds < 14:
-        parser.error("--rounds must be at least 14, so that each contest has a spread.")
-
-    # For all contenders alike, what the trainer sets for itself.
-    keep_freed_memory()
-    torch.set_flush_denormal(True)
-    torch.set_num_threads(options.threads)
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    with options.out.open("w", encoding="utf-8") as file:
-
-        def say(line: str) -> None:
-            print(line, flush=True)
-            print(line, file=file, flush=True)
-
-        say(f"{hardware()}\n\n| work | anyrank | beside | takes | ratio |\n|---|---|---|---|---|")
-        for name in options.only:
-            torch.manual_seed(0)
-            for row in import_module(name).measure(Setup(options.rounds, options.nmnist, options.mnist)):
-                say(f"| {' | '.join(row)} |")
-    print(f"\nSaved in {options.out}")
+    setup = prepare_process(options)
+    parts = {name: partial(import_module(name).measure, setup) for name in options.only}
+    return write_table(options.out, ["work", "anyrank", "beside", "takes", "ratio"], parts)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -6,6 +6,7 @@ that pays by the spike. Each gets its batch ready-made, and the peers get channe
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from anyrank.data import load_events
 from anyrank.models import SpikingCNN
 
 BATCH, TRAINING_STEPS = 32, 100
+LONG_STEPS = 300
 Forward = Callable[[], Tensor]
 
 
@@ -92,15 +94,33 @@ def memory_of_a_step(name: str, weights: dict[str, Tensor], events: Tensor, labe
     return peak() - before
 
 
-def measure(setup: Setup) -> Iterator[Row]:
-    for steps, rounds in ((30, setup.rounds), (300, setup.rounds // 3)):
-        weights = train_quietly("snn", data=setup.nmnist, time_steps=steps, max_steps=TRAINING_STEPS).weights
-        part = load_events(setup.nmnist, time_steps=steps, sparse=True).train
-        given: tuple[Any, ...] = weights, *part.unseeded_batch(torch.randperm(len(part))[:BATCH].tolist()), steps  # type: ignore[attr-defined]
-        yield from compare(f"snn step, T={steps}", race({name: make_step(name, *given) for name in CONTENDERS}, rounds))
+@cache
+def trained_weights_and_batch(data: str | None, steps: int) -> tuple[Any, ...]:
+    shape = {"widths": [12, 32], "kernel_size": 5, "time_steps": steps}
+    weights = train_quietly("snn", data=data, epochs=TRAINING_STEPS, max_steps=TRAINING_STEPS, **shape).weights
+    part: Any = load_events(data, time_steps=steps, sparse=True).train
+    return weights, *part.unseeded_batch(torch.randperm(len(part))[:BATCH].tolist()), steps
 
+
+def race_on_recordings(setup: Setup, steps: int, rounds: int) -> Iterator[Row]:
+    given = trained_weights_and_batch(setup.nmnist, steps)
+    work = f"`snn` step, {'N-MNIST' if setup.nmnist else 'demo recordings'}, T={steps}"
+    yield from compare(work, race({name: make_step(name, *given) for name in CONTENDERS}, rounds))
+
+
+def short_recordings(setup: Setup) -> Iterator[Row]:
+    return race_on_recordings(setup, 30, 2 * setup.rounds)
+
+
+def long_recordings(setup: Setup) -> Iterator[Row]:
+    return race_on_recordings(setup, LONG_STEPS, setup.rounds // 3)
+
+
+def measure(setup: Setup) -> Iterator[Row]:
+    yield from long_recordings(setup)
+    given = trained_weights_and_batch(setup.nmnist, LONG_STEPS)
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
         peaks = {name: fresh.submit(memory_of_a_step, name, *given).result() for name in CONTENDERS}
     ours = peaks.pop("anyrank")
     for name, theirs in peaks.items():
-        yield compare_memory(f"its memory, T={steps}", ours, name, theirs)
+        yield compare_memory(f"its memory, T={LONG_STEPS}", ours, name, theirs)

@@ -1,7 +1,9 @@
 """Measuring contenders side by side."""
 
+import argparse
 import io
 import json
+import operator
 import platform
 import signal
 import statistics
@@ -18,14 +20,19 @@ import psutil
 import torch
 
 import anyrank
+from anyrank.trainers.distributed.process_state import keep_freed_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class Setup(NamedTuple):
     rounds: int
-    nmnist: str
+    nmnist: str | None  # None stands for the built-in demo recordings.
     mnist: str
+
+    @property
+    def nmnist_flags(self) -> list[object]:
+        return ["--data", self.nmnist] if self.nmnist else []
 
 
 class Row(NamedTuple):
@@ -36,6 +43,26 @@ class Row(NamedTuple):
     rival: str
     theirs: str
     ratio: str
+
+
+def add_setup_flags(parser: argparse.ArgumentParser) -> None:
+    help_text = 'Default: download the set. "demo" takes the built-in recordings, which need no network.'
+    parser.add_argument("--nmnist", default="nmnist", metavar="FOLDER", help=help_text)
+    parser.add_argument("--mnist", default="mnist", metavar="FOLDER", help="Default: download the set.")
+    parser.add_argument("--rounds", type=int, default=21, help="Of quick contests. Slow ones get a third or a seventh.")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+
+
+def prepare_process(options: argparse.Namespace) -> Setup:
+    """Set, for all contenders in this process alike, what the trainer sets for itself."""
+    if options.rounds < 14:
+        sys.exit("--rounds must be at least 14, so that each contest has a spread.")
+    keep_freed_memory()
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(options.threads)
+    torch.manual_seed(0)
+    nmnist = str(Path(options.nmnist).absolute()) if Path(options.nmnist).exists() else options.nmnist
+    return Setup(options.rounds, None if nmnist == "demo" else nmnist, options.mnist)
 
 
 def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
@@ -64,6 +91,20 @@ def compare(work: str, seconds: Mapping[str, Sequence[float]]) -> Iterator[Row]:
         )
 
 
+def compare_turns(work: str, seconds: Mapping[str, Sequence[float]]) -> Iterator[Row]:
+    """Like `compare`, but by means, so that what a program does only now and then counts too.
+
+    The brackets hold the quartiles of the ratio within one round.
+    """
+    (_, ours), *rivals = seconds.items()
+    for rival, theirs in rivals:
+        low, _, high = statistics.quantiles(map(operator.truediv, theirs, ours), method="inclusive")
+        ratio = f"{sum(theirs) / sum(ours):.2f}x ({low:.2f}-{high:.2f})"
+        yield Row(
+            work, f"{1000 * statistics.mean(ours):.1f} ms", rival, f"{1000 * statistics.mean(theirs):.1f} ms", ratio
+        )
+
+
 def compare_memory(work: str, ours: float, rival: str, theirs: float) -> Row:
     return Row(work, f"{ours:,.0f} MiB", rival, f"{theirs:,.0f} MiB", f"{theirs / ours:.1f}x")
 
@@ -89,9 +130,10 @@ def train_quietly(model: str, **options: Any) -> anyrank.Run:
 
 
 @contextmanager
-def command(*flags: object) -> Iterator[tuple[psutil.Popen, dict[str, Any]]]:
+def command(*flags: object, out: str | None = None) -> Iterator[tuple[psutil.Popen, dict[str, Any]]]:
     """Runs `anyrank train` meanwhile. The dict is its summary, once the context has ended."""
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as scratch:
+        out = out or scratch
         words = [sys.executable, "-m", "anyrank", "train", "--out", out, "--wandb", "disabled", *map(str, flags)]
         summary: dict[str, Any] = {}
         with psutil.Popen(words, stdout=subprocess.DEVNULL) as process:

@@ -7,6 +7,7 @@ then waits while the others run theirs. So a busy moment of the machine hits all
 import multiprocessing
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -29,6 +30,7 @@ class Contender(NamedTuple):
     args: tuple[Any, ...]
     processes: int = 1
     independent_runs: int = 1  # So many copies train at the same time.
+    environment: Mapping[str, str] = {}
 
 
 def take_turns(contenders: Mapping[str, Contender], steps: int, rounds: int) -> dict[str, list[float]]:
@@ -45,27 +47,35 @@ def take_turns(contenders: Mapping[str, Contender], steps: int, rounds: int) -> 
 @contextmanager
 def _started(contender: Contender, steps: int) -> Iterator[Callable[[], float]]:
     """Start a contender and let it warm up. Yields a function that gives it a turn, and returns the seconds."""
-    spawn = multiprocessing.get_context("spawn")
     connections = []
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        log = folder / "output.txt"
+        log = stack.enter_context((folder / "output.txt").open("a+", errors="replace"))
         for run in range(contender.independent_runs):
-            for environment in _environments(contender.processes):
-                connection, other_end = spawn.Pipe()
-                args = (contender, steps, other_end, environment, folder / f"run-{run}", log)
-                process = spawn.Process(target=_train, args=args)
-                process.start()
-                stack.callback(process.join)
+            run_folder = folder / f"run-{run}"
+            run_folder.mkdir()
+            for rank_environment in _environments(contender.processes):
+                connection, other_end = multiprocessing.Pipe()
+                process = subprocess.Popen(
+                    [sys.executable, __file__, str(other_end.fileno())],
+                    cwd=run_folder,
+                    env={**os.environ, **rank_environment, **contender.environment, "WANDB_MODE": "offline"},
+                    pass_fds=[other_end.fileno()],
+                    stdout=log,
+                    stderr=log,
+                )
+                stack.enter_context(process)
                 stack.callback(process.kill)
                 other_end.close()
+                connection.send((contender.function, contender.args, steps))
                 connections.append(connection)
 
         def wait_for_turn_to_end() -> float:
             try:
                 seconds = [_receive(connection) for connection in connections]
             except (EOFError, OSError):
-                raise RuntimeError(f"{contender.function} has failed:\n{log.read_text()}") from None
+                log.seek(0)
+                raise RuntimeError(f"{contender.function} has failed:\n{log.read()}") from None
             return len(seconds) / sum(1 / each for each in seconds)  # Independent runs add their speeds.
 
         def take_turn() -> float:
@@ -95,15 +105,9 @@ def _environments(processes: int) -> list[dict[str, str]]:
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)]
 
 
-def _train(
-    contender: Contender, steps: int, connection: Connection, environment: dict[str, str], folder: Path, log: Path
-) -> None:
-    os.environ.update(environment, WANDB_MODE="offline")
-    folder.mkdir(exist_ok=True)
-    os.chdir(folder)
-    with log.open("ab") as stream:
-        os.dup2(stream.fileno(), sys.stdout.fileno())
-        os.dup2(stream.fileno(), sys.stderr.fileno())
+def _train(connection: Connection) -> None:
+    """This is a contender's process."""
+    function, args, steps = connection.recv()
     steps_done = 0
     began = time.perf_counter()
 
@@ -118,5 +122,9 @@ def _train(
             connection.recv()
             began = time.perf_counter()
 
-    module, name = contender.function.split(".")
-    getattr(import_module(module), name)(after_step, *contender.args)
+    module, name = function.split(".")
+    getattr(import_module(module), name)(after_step, *args)
+
+
+if __name__ == "__main__":
+    _train(Connection(int(sys.argv[1])))

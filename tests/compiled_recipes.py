@@ -13,6 +13,12 @@ def classifier(model, shape):
     return anyrank.Recipe(model=model, train=data, loss=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
 
 
+def mlp():
+    """Its first mask is large enough for the kernels."""
+    layers = [nn.Linear(4, 400), nn.Dropout(0.3), nn.Linear(400, 8), nn.Dropout(0.1), nn.Linear(8, 3)]
+    return classifier(nn.Sequential(*layers), (4,))
+
+
 def transformer():
     """All its dropout is inside torch.nn, and some of it has the batch on the second axis."""
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 80, batch_first=True), num_layers=2)

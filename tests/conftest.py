@@ -7,7 +7,7 @@ import pytest
 
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # as the command sets it, before torch loads
 
-import torch
+import gpus  # This hides the GPUs from every test that does not ask for them.
 from files import small_sets
 from hypothesis import settings
 from jobs import ROOT, Job, train
@@ -49,7 +49,7 @@ def no_job_left_running():
 
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
-        if torch.cuda.device_count() < mark.args[0]:
+        if mark.args[0] > gpus.COUNT:
             pytest.skip(f"needs {mark.args[0]} CUDA device(s)")
 
 

@@ -4,6 +4,7 @@
 instead of ten. `command` runs a launcher as a user would.
 """
 
+import functools
 import json
 import multiprocessing
 import os
@@ -48,7 +49,9 @@ class Job:
     started: ClassVar = []
 
     def __init__(self, pids, poll, log):
-        self.processes, self._poll, self._log = [psutil.Process(pid) for pid in pids], poll, log
+        self.processes = [psutil.Process(pid) for pid in pids]
+        self.poll = poll  # It returns each process's exit status, or None while it runs.
+        self._log = log
         self._seen = set(self.processes)
         Job.started.append(self)
 
@@ -73,16 +76,16 @@ class Job:
 
     def until_step(self, out, step):
         def reached():
-            assert None in self._poll(), f"ended before step {step}:\n{self.output}"
+            assert None in self.poll(), f"ended before step {step}:\n{self.output}"
             return any(row["step"] >= step for row in rows(out))
 
         return self.until(reached)
 
     def wait(self, status=0, seconds=DEADLINE):
         """Wait for every process to end by itself, with `status`: one for all, or a list."""
-        self.until(lambda: None not in self._poll(), seconds)
+        self.until(lambda: None not in self.poll(), seconds)
         expected = status if isinstance(status, list) else [status] * len(self.processes)
-        assert self._poll() == expected, self.output
+        assert self.poll() == expected, self.output
         return self
 
     def send(self, number, processes=None):
@@ -93,7 +96,7 @@ class Job:
 
     def kill(self):
         self.send(signal.SIGKILL).until(lambda: not self.family())
-        self._poll()
+        self.poll()
 
 
 def spawn(function, *arguments, processes=1, env=CPU_ONLY, cwd=None):
@@ -105,9 +108,30 @@ def spawn(function, *arguments, processes=1, env=CPU_ONLY, cwd=None):
     for rank in map(str, range(processes)):
         own = meeting | {"RANK": rank, "LOCAL_RANK": rank} if processes > 1 else {}
         settings = {**os.environ, **own, **env}, cwd or ROOT, log.name
-        ranks.append(FORKSERVER.Process(target=_run_rank, args=(*settings, function, arguments)))
+        ranks.append(_context_for(env).Process(target=_run_rank, args=(*settings, function, arguments)))
         ranks[-1].start()
     return Job([rank.pid for rank in ranks], lambda: [rank.exitcode for rank in ranks], log)
+
+
+def _context_for(env):
+    visible_gpus = env.get("CUDA_VISIBLE_DEVICES")
+    if visible_gpus and not _forked_processes_can_use(visible_gpus):
+        return multiprocessing.get_context("spawn")
+    return FORKSERVER
+
+
+@functools.cache
+def _forked_processes_can_use(visible_gpus):
+    """They cannot if some library has asked CUDA for its devices while the server imported it."""
+    probe = FORKSERVER.Process(target=_use_gpu, args=[visible_gpus])
+    probe.start()
+    probe.join(DEADLINE)
+    return probe.exitcode == 0
+
+
+def _use_gpu(visible_gpus):
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
+    torch.zeros(1, device="cuda")
 
 
 def start_training(out, *flags, processes=1, hook=None, **settings):

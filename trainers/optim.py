@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from .batching.loaders import GIVE_A_LENGTH
 from .checkpoint.optimizer_state import LR_FIELDS, unwrap_optimizer
+from .distributed.context import has_sparse_gradients
 from .errors import UsageError
 from .options import DEFAULT_LR, Options, Schedule
 from .recipe import (
@@ -57,8 +58,7 @@ def _built_in_optimizer(model: nn.Module, parameters: list[nn.Parameter], lr: fl
     if options.optimizer == "adamw":
         return torch.optim.AdamW(parameters, lr, weight_decay=options.weight_decay, fused=fused)
 
-    # torch's fused SGD refuses sparse gradients, such as those of nn.Embedding(sparse=True).
-    if any(getattr(layer, "sparse", False) is True for layer in model.modules()):
+    if has_sparse_gradients(model):  # torch's fused SGD refuses them.
         fused = False
     optimizer = torch.optim.SGD(parameters, lr, momentum=0.9, weight_decay=options.weight_decay, fused=fused)
     if fused:
@@ -67,7 +67,10 @@ def _built_in_optimizer(model: nn.Module, parameters: list[nn.Parameter], lr: fl
 
 
 def _start_momentum_at_zero(optimizer: Optimizer, *_args: Any) -> None:
-    """Fused SGD makes momentum buffers only in its first step, and fails on a parameter that is first used later."""
+    """Fused SGD makes momentum buffers only in its first step.
+
+    It fails on a parameter that is first used later, and leaves them uninitialized if fp16 skips that step.
+    """
     for parameter in optimizer.param_groups[0]["params"]:
         if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

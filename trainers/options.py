@@ -145,6 +145,8 @@ class Options(BaseModel):
     timeout: Annotated[PositiveFloat, Tag.MAY_CHANGE] = 900.0
     """End the job after this many seconds without progress."""
 
+    profile: Annotated[bool, Tag.NOT_STORED] = False
+    """Run five steps through torch's profiler, write each rank's trace, and say where the time goes."""
     log_every: Annotated[PositiveInt, Tag.MAY_CHANGE] = 10
     """Steps between rows of metrics. Each epoch ends with a row too."""
     log_with: Annotated[list[str], Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = ["wandb"]

@@ -96,7 +96,7 @@ class BackpropStep(TrainStep):
         self.global_counts = GlobalCounts(self.model_with_loss, context, distributed)
 
     def prepare(self, optimizer: Optimizer) -> None:
-        self.distributed.configure_ddp(may_reuse_gradients=self.may_reuse_gradients(optimizer))
+        self.distributed.configure_ddp(self.context.model, may_reuse_gradients=self.may_reuse_gradients(optimizer))
         # `prepare` wraps the model in DDP and in autocast, and gives the optimizer fp16's gradient scaler.
         # The DataLoader goes through `prepare` too, in batching/loader.py.
         self.prepared_model, self.optimizer = self.accelerator.prepare(self.model_with_loss, optimizer)

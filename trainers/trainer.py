@@ -32,6 +32,7 @@ from .invariance.terms import NO_GRADIENT, StepOutputs, Sums, add_up_shards, div
 from .metrics.chance import chance_warning
 from .metrics.logger import MetricsLogger, StepTotals
 from .metrics.non_finite import non_finite_error, non_finite_parameters, reduce_to_scalar
+from .metrics.profiling import StepProfiler
 from .optim import PhaseLength, PhaseSchedules, preserve_learning_rates
 from .options import Options
 from .recipe import Phase, Pictures, Recipe, all_phases, single_updates, term_name
@@ -88,6 +89,7 @@ class Trainer:
         self.callbacks = Callbacks(callbacks, options.seed, context, distributed, progress)
         self.weights = KeptWeights(self.model, ema, frozen_base, logger.warn)
         self.guards = Guards(recipe, context, options, distributed, progress, logger)
+        self.profiler = StepProfiler(distributed, logger, is_enabled=options.profile)
 
         self._phase_cleanup = ExitStack()
         self._begin_phase()
@@ -101,6 +103,7 @@ class Trainer:
         error = None
         try:
             self.fit()
+            self.profiler.finish()
             self.test()
             status = "done"
         except StopWithError as stop:
@@ -111,6 +114,7 @@ class Trainer:
 
         # Save before anything else, since a launcher may allow only five seconds after SIGTERM.
         self._save(is_last=True)
+        self.profiler.finish()
         stop_signal = self.checkpointer.stop_signal
         error = error or self._strict_error()
         self._write_results("failed" if error else status)
@@ -145,9 +149,12 @@ class Trainer:
         self.model.train()
         for batch in self.train_loader.batches(progress.epoch, start=progress.batch):
             self._save_or_pause()
-            self.guards.before_step(batch, is_last_step=self._is_last_step())
+            is_last_step = self._is_last_step()
+            if is_last_step or not self.profiler.is_running:
+                self.guards.before_step(batch, is_last_step=is_last_step)
             self._stop_if_strict()
-            self._train_batch(batch)
+            with self.profiler.step(self.train_loader.wait_seconds, is_last_step=is_last_step):
+                self._train_batch(batch)
 
             if progress.has_finished_batches:
                 continue  # The loader ends now, and `_end_epoch` logs this step's row.
@@ -325,6 +332,7 @@ class Trainer:
         return later
 
     def close(self) -> None:
+        self.profiler.close()
         self._freeze_all_but(self._trainable)
         self._phase_cleanup.close()
         self.loaders.close()

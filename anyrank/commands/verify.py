@@ -32,6 +32,7 @@ from anyrank.trainers import Options, UsageError
 from anyrank.trainers.distributed.context import uses_gpu
 from anyrank.trainers.distributed.launch import is_launched_rank
 from anyrank.trainers.distributed.process_state import threads_per_process
+from anyrank.trainers.dry_run.diagnose import FUSED_DROPOUT
 
 TOLERANCE = 1e-9  # It is relative to a value's size. `_gaps` says what counts as the size of a small value.
 SMALLEST_GRADIENT = 1e-2  # As a share of the model's largest. A smaller gradient is measured as if it had this size.
@@ -62,6 +63,7 @@ def find_mismatch(options: Options, world_sizes: Sequence[int], source: RecipeSo
         raise UsageError(f"{max(world_sizes)} processes cannot share {options.shards} shard(s). Lower --processes.")
 
     options = options.model_copy(update=SHORT_RUN | RECORD_EVERY_STEP)
+    fused_mismatch = find_fused_dropout(options, source) if gpus and not options.shards else None
     if not options.shards:
         options = options.model_copy(update={"precision": "fp64"})
     if not options.threads:
@@ -75,7 +77,19 @@ def find_mismatch(options: Options, world_sizes: Sequence[int], source: RecipeSo
     environment = patch_environment(ACCELERATE_USE_CPU="1") if max(world_sizes) > gpus else nullcontext()
     with environment, tempfile.TemporaryDirectory(prefix="anyrank-verify-") as folder:
         compare = compare_hashes if options.shards else _compare_runs
-        return compare(options, source, world_sizes, Path(folder))
+        return compare(options, source, world_sizes, Path(folder)) or fused_mismatch
+
+
+def find_fused_dropout(options: Options, source: RecipeSource) -> str | None:
+    """A GPU's fused attention does not run in fp64, so its dropout shows only in the run's own precision."""
+    if not options.rehearse or options.precision == "fp64":
+        return None
+    with tempfile.TemporaryDirectory(prefix="anyrank-verify-") as folder:
+        warnings = train_briefly(options, source, None, Path(folder), world_size=1, max_steps=1).summary["warnings"]
+    for warning in warnings:
+        if FUSED_DROPOUT in warning:
+            return f"In fp64 this does not show, but in the run's own precision it does: {warning}"
+    return None
 
 
 def _compare_runs(options: Options, source: RecipeSource, world_sizes: Sequence[int], folder: Path) -> str | None:

@@ -179,7 +179,7 @@ class _LayerActivations:
         self.winners = np.empty((slots, steps, *unpooled_sides, padded_channels // LANES), np.uint16)
         if layer.pool == 1:
             self.winners[...] = ALL_LANES
-        most_spikes = self.membranes[0].size
+        most_spikes = math.prod(self.membranes.shape[1:])
         self.spikes = _EventLists(np.empty((slots, most_spikes, 4), np.int16), np.zeros((slots, steps + 1), np.int64))
 
 

@@ -130,16 +130,3 @@ def test_spiking_nets_fire_start_each_batch_at_rest_and_can_be_called_afterwards
     assert 0.05 < run.history[0]["train/rate"] < 0.95
     assert_same(runs("spiking_without_reset"), run)
     assert run.model(torch.ones(2, 4, dtype=torch.float64))[0].shape == (2, 3)
-
-
-@pytest.mark.gpu(1)
-@pytest.mark.parametrize("recipe", SOUND)
-def test_trains_on_a_gpu(recipe, tmp_path):
-    if recipe is own_recipes.lazy_and_written_for_float32:
-        pytest.skip("keeps a tensor on the CPU on purpose")
-    spawn(train_on_gpu, recipe, tmp_path, env={}).wait()
-    assert anyrank.load(tmp_path).summary["device"] != "cpu"
-
-
-def train_on_gpu(recipe, out):
-    anyrank.train(recipe, out=out, **EXACT)

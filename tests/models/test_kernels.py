@@ -1,59 +1,15 @@
 """The spiking kernels, with snnTorch's own neurons as the oracle."""
 
-import copy
 import logging
-import math
 import sys
 
 import pytest
-import snntorch
 import torch
-from jobs import ROOT, command, spawn, summary, train, weights
+from jobs import ROOT, command, summary, train, weights
+from references import assert_agree, counts, firing_net, oracle_of, spikes_and_gradients
 from toys import small
 
-from anyrank.models import ModelError, SpikingCNN, neurons
-
-SLOPES = {"atan": lambda x: 1 / (1 + (math.pi * x) ** 2), "fast_sigmoid": lambda x: 1 / (25 * x.abs() + 1) ** 2}
-
-
-def counts(*shape, rate=0.15):
-    return torch.poisson(torch.full(shape, rate), torch.Generator().manual_seed(0))
-
-
-def firing_net(sensor, dtype=torch.float32, **settings):
-    torch.manual_seed(0)
-    model = SpikingCNN(sensor, **settings).to(dtype)
-    for name, parameter in model.named_parameters():
-        parameter.data *= 1 if name.endswith("beta") else 4  # or the later layers stay silent
-    return model
-
-
-def in_full_precision(layer):
-    """snnTorch's surrogates round gradients to float32, even in a float64 net."""
-    slope = SLOPES[layer.spike_grad.name]
-    layer.spike_grad = lambda x: (x > 0).to(x.dtype) + slope(x.detach()) * (x - x.detach())
-
-
-def oracle_of(model):
-    oracle = copy.deepcopy(model)
-    oracle.backend = "snntorch"
-    for layer in oracle:
-        if isinstance(layer, snntorch.Leaky) and layer.threshold.dtype == torch.float64:
-            in_full_precision(layer)
-    return oracle
-
-
-def spikes_and_gradients(model, *inputs):
-    spikes = model(*inputs)
-    upstream = torch.arange(spikes.numel(), device=spikes.device).sin().view_as(spikes).to(spikes.dtype)
-    return spikes, torch.autograd.grad(spikes, list(model.parameters()), upstream)
-
-
-def assert_agree(actual, expected):
-    assert torch.equal(actual[0], expected[0])
-    for grad, reference in zip(actual[1], expected[1], strict=True):
-        tolerance = 1e-12 if grad.dtype == torch.float64 else 2e-4  # snnTorch itself rounds by up to 1e-4
-        assert 0 <= (grad - reference).abs().max() < tolerance * reference.abs().max()
+from anyrank.models import ModelError, neurons
 
 
 @pytest.fixture
@@ -145,28 +101,23 @@ def test_a_run_names_its_kernel_once_and_may_resume_on_the_other(tmp_path):
     assert not summary(tmp_path / "fast")["warnings"]
 
 
-def compare_the_scan_with_snntorch(device):
-    for dtype, surrogate in ((torch.float32, "atan"), (torch.float64, "atan"), (torch.float64, "fast_sigmoid")):
-        model = firing_net((18, 20), dtype, beta=0.9, learn_beta=True, surrogate=surrogate).to(device)
-        frames = counts(2, 5, 2, 18, 20).to(device, dtype)
-        expected = spikes_and_gradients(oracle_of(model), frames)
-        assert expected[0].any()
-        model.forward = lambda frames, model=model: model._layer_by_layer(frames, neurons.fused)[-1]
-        assert_agree(spikes_and_gradients(model, frames), expected)
-        assert neurons.fused_works(torch.device(device), dtype)
-    print("compared")
-
-
-def test_the_triton_scan_gives_snntorchs_results_in_the_interpreter():
+def test_the_triton_kernels_give_their_references_results_in_the_interpreter():
     pytest.importorskip("triton")
-    program = "import test_kernels; test_kernels.compare_the_scan_with_snntorch('cpu')"
+    program = (
+        "from references import *; compare_the_scan_with_snntorch('cpu'); compare_tritons_noise_with_torchs('cpu')"
+    )
     env = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT / "tests")}
-    assert "compared" in command(sys.executable, "-c", program, env=env, cwd=ROOT / "tests/models").wait().output
+    assert command(sys.executable, "-c", program, env=env).wait().output.count("compared") == 2
 
 
-@pytest.mark.gpu(1)
-def test_the_triton_scan_gives_snntorchs_results_on_a_gpu():
-    assert "compared" in spawn(compare_the_scan_with_snntorch, "cuda", env={}).wait().output
+def test_keeping_the_membranes_and_computing_them_again_give_the_same_bits(monkeypatch):
+    model, frames = firing_net((20, 20), learn_beta=True), counts(3, 6, 2, 20, 20)
+    spikes = model(frames)
+    kept, second_pass = (torch.autograd.grad(spikes.sum(), list(model.parameters()), retain_graph=True) for _ in "12")
+    monkeypatch.setattr("anyrank.models.kernels.events.MAX_KEPT_BYTES", 0)
+    computed_again = torch.autograd.grad(model(frames).sum(), list(model.parameters()))
+    assert all(gradient.any() for gradient in kept)
+    torch.testing.assert_close([second_pass, computed_again], [kept, kept], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("pointer", ["*fp32", "*fp64"])

@@ -162,6 +162,9 @@ def fork_global_rngs() -> Iterator[None]:
 @contextmanager
 def seeded_for_building(seed: int) -> Iterator[None]:
     """Build a recipe inside this context, so that its initial weights and its random data follow from the seed."""
-    with fork_global_rngs():
-        seed_global_rngs(make_key(seed, "build"))
+    state = RNGState.capture()
+    try:
+        seed_all_rngs(make_key(seed, "build"))  # A lazy layer makes its weights on the GPU.
         yield
+    finally:
+        state.restore()

@@ -159,7 +159,7 @@ class StreamLoader:
         self._samples_by_position.clear()
         self._samples_by_position.update(enumerate(batch.samples, batch.start))
 
-        specs = list(self.splitter.split(positions.numpy(), keys))
+        specs = list(self.splitter.split(positions, keys))
         own_specs = specs[self.distributed.rank :: self.distributed.world_size]
         return [self._dataset.fetch(spec, self.distributed.device) for spec in own_specs]
 

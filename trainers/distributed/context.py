@@ -16,10 +16,11 @@ from accelerate.utils import (
     DynamoBackend,
     GradientAccumulationPlugin,
     InitProcessGroupKwargs,
+    check_cuda_p2p_ib_support,
     gather_object,
     parse_flag_from_env,
 )
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import RunError, UsageError
@@ -61,6 +62,9 @@ class DistributedContext:
 
         # The watchdog explains a stall more clearly than the process group does, so it gets the shorter timeout.
         timeout = timedelta(seconds=options.timeout + 1800)
+        if not on_cpu:
+            _avoid_unsupported_nccl_transports()
+        uses_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.accelerator = Accelerator(
             cpu=on_cpu,  # Without this, several CPU processes would each think that they were alone.
             mixed_precision=self.precision if self.autocast_dtype else "no",
@@ -69,8 +73,10 @@ class DistributedContext:
             gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
             # `even_batches` would repeat samples to fill the last batch.
             dataloader_config=DataLoaderConfiguration(even_batches=False, non_blocking=not on_cpu),
-            kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=timeout)],
+            kwargs_handlers=[InitProcessGroupKwargs(backend=_backend(on_cpu), timeout=timeout)],
         )
+        if not uses_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            torch.backends.cuda.matmul.allow_tf32 = False  # Accelerate has turned it on for --compile.
 
         self.world_size: int = self.accelerator.num_processes
         self.rank: int = self.accelerator.process_index
@@ -85,11 +91,14 @@ class DistributedContext:
                 "would train unsynced copies. Start them with `anyrank train --processes N` or torchrun."
             )
 
+        if not on_cpu:
+            torch.cuda.reset_peak_memory_stats(self.device)  # A notebook's earlier work is not this job's.
+
         self.collectives = CollectiveLog()
         self._layouts: defaultdict[str, Layout] = defaultdict(Layout)
         self._scalar_layout = Layout(dict.fromkeys(("loss", GRADIENT), (torch.Size(), torch.float64)))
 
-    def configure_ddp(self, *, may_reuse_gradients: bool) -> None:
+    def configure_ddp(self, model: nn.Module, *, may_reuse_gradients: bool) -> None:
         """Call this before `accelerator.prepare`. `may_reuse_gradients` says that nobody keeps a `.grad` for later."""
         is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # In torch 2.14.
         kwargs: dict[str, Any] = {
@@ -104,6 +113,8 @@ class DistributedContext:
             # Naming the default size leaves out DDP's small first bucket, which gains nothing on busy cores. With more
             # ranks, other buckets would change the order of the sums, and so the result of a paused run.
             kwargs["bucket_cap_mb"] = 25
+        if self.world_size > 1 and has_sparse_gradients(model) and dist.get_backend() == "nccl":
+            kwargs["process_group"] = dist.new_group(backend="gloo")  # NCCL refuses sparse tensors.
         self.accelerator.ddp_handler = _DDPKwargs(kwargs)
 
     def all_reduce_sum(self, tensors: Mapping[str, Tensor], purpose: str) -> dict[str, Tensor]:
@@ -190,6 +201,24 @@ def uses_gpu() -> bool:
 def weight_dtype(precision: str | None) -> torch.dtype:
     """Mixed precision keeps its weights in float32."""
     return torch.float64 if precision == "fp64" else torch.float32
+
+
+def _backend(on_cpu: bool) -> str | None:
+    """Left to choose for CPU processes, Accelerate would take MPI wherever torch was built with it."""
+    has_process_group = "LOCAL_RANK" in os.environ or launched_world_size() > 1
+    return "gloo" if on_cpu and has_process_group else None
+
+
+def _avoid_unsupported_nccl_transports() -> None:
+    """With older drivers, NCCL hangs on RTX 40 cards. Of all launchers, only `accelerate launch` sees to that."""
+    if not check_cuda_p2p_ib_support():
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+
+
+def has_sparse_gradients(model: nn.Module) -> bool:
+    """Whether the model has a layer such as nn.Embedding(sparse=True)."""
+    return any(getattr(layer, "sparse", False) is True for layer in model.modules())
 
 
 def _precision_of_launcher() -> str:

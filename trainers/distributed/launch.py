@@ -1,6 +1,7 @@
 """Making sense of what a launcher has started: `accelerate launch`, torchrun, mpirun or srun. This needs no torch."""
 
 import os
+import platform
 import sys
 import threading
 import time
@@ -66,6 +67,11 @@ def exit_with_error(message: str, status: int) -> NoReturn:
     else:
         time.sleep(3)  # A launcher ends all ranks when one exits, perhaps before the first has printed.
     sys.exit(status)
+
+
+def refuse_on_windows(what: str) -> None:
+    if platform.system() == "Windows":
+        raise UsageError(f"{what} needs Linux or macOS. On Windows, run it in WSL. Training in one process works.")
 
 
 def processes_to_start(requested: int | None) -> int:

@@ -16,8 +16,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 MAX_WORLD_SIZE = 8  # With more ranks, gloo's ring beats sending everything to one rank.
+PROFILER_LABEL = "anyrank: BatchNorm's all-reduce"
 
 
 @contextmanager
@@ -67,6 +69,11 @@ def _connect(stack: ExitStack) -> list[socket.socket]:
 
 
 def _all_reduce(peers: list[socket.socket], tensor: Tensor) -> None:
+    with record_function(PROFILER_LABEL):
+        _sum_on_rank_0(peers, tensor)
+
+
+def _sum_on_rank_0(peers: list[socket.socket], tensor: Tensor) -> None:
     if dist.get_rank() == 0:
         received = torch.empty_like(tensor)
         for peer in peers:

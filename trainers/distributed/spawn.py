@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from ..metrics.console import can_show_progress_bar
+from .launch import refuse_on_windows
 from .signals import STOP_SIGNALS, handle_stop_signals, preserve_signal_handlers
 
 GRACE_SECONDS = 10  # How long the other ranks get to exit by themselves once one has failed.
@@ -24,6 +25,7 @@ Process = subprocess.Popen[bytes]
 
 def start_processes(python_args: Sequence[str], world_size: int) -> int:
     """Run `python PYTHON_ARGS` once for each rank. Returns the exit status of the first that fails, or 0."""
+    refuse_on_windows("Starting processes, as --processes and verify do,")
     shared_env = os.environ | {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(_free_port()),

@@ -20,7 +20,7 @@ class Store:
     """Every call returns within a second. torch's own calls can block for ever, so they run in a thread."""
 
     def __init__(self, world_size: int) -> None:
-        self._store = _connect() if world_size > 1 else dist.HashStore()
+        self._store = _connect() if world_size > 1 else _LocalStore()
         self._requests: queue.SimpleQueue[tuple[Future[Any], str, tuple[Any, ...]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
@@ -54,6 +54,27 @@ class Store:
                     reply.set_result(getattr(self._store, method)(*args))
                 except dist.DistError as error:
                     reply.set_exception(error)
+
+
+class _LocalStore:
+    """The store of a job with one rank. torch has a HashStore for this, but not on Windows."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, str] = {}
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def get(self, key: str) -> bytes:
+        return self._values[key].encode(errors="backslashreplace")
+
+    def set(self, key: str, value: str) -> None:
+        self._values[key] = value
+
+    def add(self, key: str, amount: int) -> int:
+        total = int(self._values.get(key, 0)) + amount
+        self._values[key] = str(total)
+        return total
 
 
 def _connect() -> dist.Store:

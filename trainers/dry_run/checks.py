@@ -84,7 +84,10 @@ def _learn_random_ops(runner: DryRunner, call: RecipeCall) -> list[int]:
 def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[str] | None = None) -> Iterator[Finding]:
     """With `confirmed_sums`, a difference in any other sum is taken for rounding."""
     for op in runner.rng_mode.unkeyed_ops:
-        yield diagnose.unkeyed_randomness(op.location, has_own_generator=op.has_own_generator)
+        if op.is_fused_dropout:
+            yield diagnose.fused_dropout(op.location)
+        else:
+            yield diagnose.unkeyed_randomness(op.location, has_own_generator=op.has_own_generator)
 
     loading_fault = check_loading(runner, call)
     if loading_fault:

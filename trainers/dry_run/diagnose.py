@@ -20,6 +20,7 @@ USE_MEAN = "To divide by a count, such as that of tokens or of masked pixels, re
 MIX_IN_AUGMENT = "Mixup and CutMix get the global batch in `augment`, as in augment=lambda batch: mixup(*batch)."
 PUT_INTO_MODEL = "Make it a part of the model, with requires_grad_(False) if it should not learn."
 RANDOM_FUNCTIONS = ("rand", "normal", "bernoulli", "uniform")
+FUSED_DROPOUT = "A fused GPU kernel for attention or an RNN draws its own dropout here."
 
 
 def unkeyed_randomness(location: SourceLocation | None, *, has_own_generator: bool = False) -> Finding:
@@ -28,6 +29,15 @@ def unkeyed_randomness(location: SourceLocation | None, *, has_own_generator: bo
     fix = f"{MIX_IN_AUGMENT} For other noise: {USE_KEYS}" if is_shuffle else USE_KEYS
     finding = Finding("randomness", location, problem, fix)
     return finding if has_own_generator else finding.offering_shards()
+
+
+def fused_dropout(location: SourceLocation | None) -> Finding:
+    problem = f"{FUSED_DROPOUT} Its masks do not follow the samples, so the run depends on the number of processes."
+    fix = (
+        "The slower kernels' masks do: run attention inside torch.nn.attention.sdpa_kernel(SDPBackend.MATH), and an "
+        "RNN inside torch.backends.cudnn.flags(enabled=False). Or set that dropout to 0."
+    )
+    return Finding("randomness", location, problem, fix).offering_shards()
 
 
 def unrepeatable_result(runner: DryRunner, call: RecipeCall, trace: TensorTrace) -> Finding:

@@ -15,10 +15,10 @@ from ..batching.nested import map_tensors, tensors_in
 from ..batching.sampler import MicroBatchSpec
 from ..batching.stream import indexable
 from ..errors import UsageError
-from ..invariance.batchnorm import CrossRankBatchNorm
+from ..invariance.batchnorm import CrossRankBatchNorm, normalize_each_sample
 from ..invariance.global_augment import Column, columns_of, with_rows_of
 from ..invariance.micro_batch import MicroBatchContext
-from ..invariance.precision import evaluation_autocast, has_half_weights
+from ..invariance.precision import evaluation_autocast, has_half_weights, without_tf32
 from ..invariance.random_ops import PerSampleRNGMode, RandomOp
 from ..invariance.terms import NO_GRADIENT, Sums, loss_with_totals, mean_parts_of, per_sample_terms, sum_terms
 from ..metrics.metric_objects import split_off_metric_calls
@@ -137,13 +137,8 @@ class DryRunner:
     @contextmanager
     def replacing_batch_norm(self) -> Iterator[None]:
         """Run the recipe inside this context."""
-        allow_tf32 = torch.backends.cudnn.allow_tf32
-        torch.backends.cudnn.allow_tf32 = False  # Its rounding would pass for a fault.
-        try:
-            with self.context.batch_norm.installed(self.model):
-                yield
-        finally:
-            torch.backends.cudnn.allow_tf32 = allow_tf32
+        with without_tf32(), self.context.batch_norm.installed(self.model):  # TF32's rounding would pass for a fault.
+            yield
 
     @contextmanager
     def preserving_model(self) -> Iterator[None]:
@@ -340,4 +335,4 @@ class _PerSampleNorm(CrossRankBatchNorm):
     """
 
     def batch_norm(self, x: Tensor, *_running: Any, weight: Any, bias: Any, **_kwargs: Any) -> Tensor:  # type: ignore[override]
-        return torch.group_norm(x, 1, weight, bias) if x.numel() else x
+        return normalize_each_sample(x, weight, bias)

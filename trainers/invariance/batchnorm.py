@@ -109,13 +109,17 @@ class CrossRankBatchNorm(TorchFunctionMode):
         location = user_location()
         self.collectives.record(self._layer_description, location)
         if x.device.type in SYNC_BATCH_NORM_DEVICES:
+            if running_mean is None:  # The kernel takes its dtype from these, and without them from a half-precision x.
+                running_mean, running_var = x.new_zeros(2, x.shape[1], dtype=full_precision)
             args = (weight, bias, running_mean, running_var, eps, momentum, dist.group.WORLD, dist.get_world_size())
-            if not self.is_padding:
+            if x.numel() and not self.is_padding:
                 return SyncBatchNorm.apply(x, *args)
             # A padding sample joins the collectives with an empty batch. Concatenating the empty result keeps it in
             # the graph, so that this rank also joins the collectives of the backward pass.
             empty = SyncBatchNorm.apply(x[:0].to(full_precision), *args)
-            return torch.cat([empty.to(x.dtype), x])
+            # Its own result counts nowhere, but must be normalized somehow. Otherwise it would grow from layer to
+            # layer until it overflows, and 0 times infinity is NaN.
+            return torch.cat([empty, normalize_each_sample(x.to(full_precision), weight, bias)]).to(x.dtype)
 
         precise_x = x.to(full_precision)
         with torch.no_grad():
@@ -155,6 +159,11 @@ class CrossRankBatchNorm(TorchFunctionMode):
         mean = (means * counts).sum(0) / count
         var = ((variances + (means - mean).square()) * counts).sum(0) / count
         return mean, var, count
+
+
+def normalize_each_sample(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """This keeps activations as large as BatchNorm would, without looking at any other sample."""
+    return torch.group_norm(x, 1, weight, bias) if x.numel() else x
 
 
 class _Normalize(torch.autograd.Function):

@@ -93,7 +93,7 @@ class GatheredLoss:
         gathered = []
         for number, tensor in enumerate(tensors):
             dtype = self.distributed.dtype if tensor.is_floating_point() else tensor.dtype
-            gathered.append(totals[f"embedding {number}"].to(dtype))
+            gathered.append(totals[f"embedding {number}"].to(tensor.device, dtype))
         return structure.unflatten(gathered)
 
 

@@ -1,7 +1,7 @@
 """The dtypes of a model's tensors, and evaluation in mixed precision."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -42,6 +42,30 @@ def has_half_weights(model: nn.Module) -> bool:
 
 def holds_half_weights(state_dict: Mapping[str, Any]) -> bool:
     return any(getattr(value, "dtype", None) in HALF_DTYPES for value in state_dict.values())
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Compute float32 on a GPU with all its bits.
+
+    torch has an old switch for this and new ones, and raises if a program mixes them. So this uses the old switch
+    unless the user has already set a new one.
+    """
+    cudnn: Any = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    with ExitStack() as undo:
+        for old_switch, new_switches in ((cudnn, [cudnn.conv, cudnn.rnn]), (matmul, [matmul])):
+            if all(switch.fp32_precision != "tf32" for switch in new_switches):
+                continue
+            changes: list[tuple[Any, str, object, object]]
+            try:
+                changes = [(old_switch, "allow_tf32", old_switch.allow_tf32, False)]
+            except RuntimeError:
+                changes = [(switch, "fp32_precision", switch.fp32_precision, "ieee") for switch in new_switches]
+            for switch, name, previous, value in changes:
+                setattr(switch, name, value)
+                undo.callback(setattr, switch, name, previous)
+        yield
 
 
 @contextmanager

@@ -22,12 +22,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..findings import Finding, SourceLocation, recipe_frames, user_location
 from ..randomness.call_sites import CallSite, call_site
 from ..randomness.interception import around_random_ops, is_random
-from ..randomness.noise import FROM_UNIFORM, NoiseSpec, distribution_of, draw_dropout_mask, is_dropout_mask, overwrite
+from ..randomness.noise import (
+    FROM_UNIFORM,
+    NoiseSpec,
+    args_by_name,
+    distribution_of,
+    draw_dropout_mask,
+    is_dropout_mask,
+    overwrite,
+)
 from ..randomness.traced_sites import Lines, lines_of_site, running_lines
 
 USE_KEYS = "Take a parameter `keys`, and draw with anyrank.rand(keys, shape) or anyrank.randn(keys, shape)."
 
 DROPOUT_FUNCTIONS = re.compile("drop|stochastic_depth|attention_forward")
+FUSED_KERNELS = re.compile("attention|_rnn")
 IRREGULAR = -1  # In place of a batch axis: the shape changes with the batch size, but not along one axis.
 
 GeneratorStates = list[tuple[torch.Generator, Tensor]]
@@ -43,6 +52,11 @@ class RandomOp(NamedTuple):
     is_dropout: bool
     has_own_generator: bool
     sees_whole_batch: bool = False  # Then every rank draws all of it alike, and it needs no keys.
+
+    @property
+    def is_fused_dropout(self) -> bool:
+        """Whether this is a GPU's attention or RNN kernel, which draws its mask inside."""
+        return bool(FUSED_KERNELS.search(distribution_of(self.site[0])))
 
 
 @dataclass
@@ -183,7 +197,7 @@ class PerSampleRNGMode(TorchDispatchMode):
 
         states = _generator_states()
         result = operator(*args, **kwargs)
-        if not has_generator and not _any_advanced(states):
+        if not has_generator and not _any_advanced(states) and not _is_rnn_with_dropout(operator, args, kwargs):
             return result  # The op drew nothing, like attention without dropout.
         output = result[0] if isinstance(result, tuple) else result
 
@@ -280,6 +294,14 @@ def _batch_axis(two: torch.Size, three: torch.Size) -> int | None:
     if len(changed) == 1 and 3 * two[changed[0]] == 2 * three[changed[0]]:
         return changed[0]
     return IRREGULAR
+
+
+def _is_rnn_with_dropout(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """cuDNN keeps a generator of its own for this, so torch's does not advance."""
+    if not distribution_of(operator).endswith("_rnn"):
+        return False
+    named = args_by_name(operator, args, kwargs)
+    return named["train"] and named["dropout"] > 0 and named["num_layers"] > 1
 
 
 def _generator_states() -> GeneratorStates:

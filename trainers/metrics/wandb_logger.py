@@ -74,7 +74,7 @@ class WandbLogger(TrackerLogger):
             id=os.environ.get("WANDB_RUN_ID") or run_id,
             config=self.options.stored(),
             reinit="create_new",  # A wandb run that the user's program has open is neither ended nor written to.
-            resume="allow" if mode == "online" else None,
+            resume="allow",  # Offline, this makes `wandb sync` add each job to the run instead of replacing it.
         )
         self.tracker.start()
         self.tracker.run.define_metric("*", step_metric="step")

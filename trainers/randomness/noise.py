@@ -70,11 +70,11 @@ def overwrite(result: Any, spec: NoiseSpec, operator: Any, args: Any, kwargs: Ma
     uniform = _fill(output.new_empty(output.shape, dtype=dtype), spec, dtype)
 
     distribution = distribution_of(operator)
-    args_by_name = _args_by_name(operator, args, kwargs)
-    values = FROM_UNIFORM[distribution](uniform, args_by_name)
+    named = args_by_name(operator, args, kwargs)
+    values = FROM_UNIFORM[distribution](uniform, named)
     if distribution == "native_dropout":
         result[1].copy_(values)
-        values = args_by_name["input"] * values / (1 - args_by_name["p"])
+        values = named["input"] * values / (1 - named["p"])
     output.copy_(values)
     if distribution == "rand":
         output.clamp_(max=1 - torch.finfo(output.dtype).eps / 2)  # bf16 would round up to 1.
@@ -145,7 +145,7 @@ def _triton_works(device: torch.device) -> bool:
     return True
 
 
-def _args_by_name(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def args_by_name(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
     positional = dict(zip(defaults, args, strict=False))
     return {**defaults, **positional, **kwargs}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from anyrank.trainers.distributed.launch import refuse_on_windows
 from anyrank.trainers.findings import Finding
 
 from .across_ranks import compare_ranks
@@ -34,6 +35,7 @@ CAUSED_BY_SHORTENING = {
 
 
 def check_script(script: Path, args: Sequence[str], timeout: float, launcher: Launcher = Launcher.UNKNOWN) -> Result:
+    refuse_on_windows("Checking a script")
     read_cells(script)  # A file that cannot be read is refused before any process starts.
     with tempfile.TemporaryDirectory(prefix="anyrank-", ignore_cleanup_errors=True) as folder:
         return _Checker(Path(folder).resolve(), timeout).check(script, tuple(args), launcher)

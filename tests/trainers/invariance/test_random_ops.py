@@ -82,3 +82,33 @@ def test_what_cannot_be_keyed_soundly_is_left_alone_and_named(function):
     draws = taught(function)
     assert [draw.location.file for draw in draws.unkeyed_ops] == [__file__]
     assert {plan.batch_axis for plan in draws.plans.values()} == {None}
+
+
+def many_kinds_of_draws(x):
+    compiled_dropout = torch.compile(F.dropout, backend="aot_eager")  # The user's own compiling must not undo the keys.
+    heads = x.view(len(x), 2, 40, 50)
+    with torch.autocast("cpu", torch.bfloat16):
+        attended = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.3)
+    noise = torch.randint(5, x.shape) + torch.rand(x.shape) + torch.normal(x, 1) + torch.rand(())
+    return compiled_dropout(x) + attended.flatten(2) + torch.native_dropout(x, 0.2, True)[0] + noise
+
+
+def test_training_sees_only_the_random_ops_and_draws_what_the_dry_run_does(monkeypatch):
+    draws = taught(many_kinds_of_draws)
+    results = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        x, y = run(draws, many_kinds_of_draws, torch.arange(4))
+        results.append([y, *torch.autograd.grad(y.sum(), x)])
+        draws.end_dry_run(compiles=False)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+    seen = []
+    monkeypatch.setattr(
+        PerSampleRNGMode,
+        "__torch_dispatch__",
+        lambda _, op, _types, args=(), kwargs=None: seen.append(op) or op(*args, **kwargs or {}),
+    )
+    run(draws, lambda x: F.dropout(x.sin() + 1), torch.arange(4))
+    F.dropout(torch.ones(3))
+    assert seen == [torch.ops.aten.bernoulli_.float]

@@ -13,6 +13,7 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -21,9 +22,10 @@ import wandb
 from jobs import CPU_ONLY, command, rows, summary, train
 from toys import TOY, Noisy, during_step, rank, small, toy
 
+from anyrank.trainers import Options
 from anyrank.trainers.metrics import memory
 from anyrank.trainers.metrics.memory import RankStats, ResourceWarnings, read_rank_stats, stats_columns
-from anyrank.trainers.metrics.wandb_logger import _has_login
+from anyrank.trainers.metrics.wandb_logger import WandbLogger, _has_login
 
 
 def wandb_rows(run, keys):
@@ -66,6 +68,12 @@ def test_without_a_login_wandb_goes_offline_and_gets_pictures_only_on_request(as
     assert "offline (no login)" in train(tmp_path, *flags).output
     (run,) = (tmp_path / "wandb").glob("offline-run-*")
     assert len(list(run.rglob("*.png"))) == asked
+
+
+def test_an_offline_job_asks_to_be_added_to_its_run_on_syncing(tmp_path):
+    with patch("anyrank.trainers.metrics.wandb_logger.WandBTracker") as tracker, patch("wandb.setup"):
+        WandbLogger(Options(model="any", wandb="offline"), warn=print).start(tmp_path, "abc")
+    assert {"mode": "offline", "id": "abc", "resume": "allow"}.items() <= tracker.call_args.kwargs.items()
 
 
 def test_a_login_is_found_where_wandb_keeps_it(tmp_path, monkeypatch):

@@ -1,0 +1,37 @@
+"""Printing a table of results as they come in, and saving it."""
+
+import time
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from timing import hardware
+
+Measure = Callable[[], Iterable[Sequence[str]]]
+
+
+def default_file(name: str) -> Path:
+    return Path("runs/benchmarks", f"{name}-{time.strftime('%Y-%m-%d-%H%M%S')}.md")
+
+
+def write_table(file: Path, columns: Sequence[str], parts: Mapping[str, Measure]) -> int:
+    """A part that fails does not keep the later ones from running. Returns the exit status."""
+    failures = []
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("w", encoding="utf-8") as stream:
+
+        def say(line: str) -> None:
+            print(line, flush=True)
+            print(line, file=stream, flush=True)
+
+        say(f"{hardware()}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+        for name, measure in parts.items():
+            try:
+                for row in measure():
+                    say(f"| {' | '.join(row)} |")
+            except Exception:
+                failures.append(f"\n{name} has failed:\n\n```\n{traceback.format_exc()}```")
+        for failure in failures:
+            say(failure)
+    print(f"\nSaved in {file}")
+    return int(bool(failures))

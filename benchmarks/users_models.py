@@ -1,0 +1,40 @@
+"""`anyrank train` with its defaults, which include the guards and offline wandb, beside the programs in peers.py."""
+
+from collections.abc import Iterator
+
+import torch
+from ours import WORKLOADS, anyrank_with
+from timing import DEVICE, Row, Setup, compare_turns
+from turns import Contender, take_turns
+
+ACCELERATE_LOOP = "a plain Accelerate loop"
+PEERS = {
+    ACCELERATE_LOOP: "peers.accelerate_loop",
+    "Lightning": "peers.lightning_trainer",
+    "the Hugging Face Trainer": "peers.hugging_face_trainer",
+}
+
+
+def transformer(setup: Setup, *, compiled: bool = False) -> Iterator[Row]:
+    rival = "a plain loop, compiled" if compiled else "a plain loop"
+    contenders = {
+        "anyrank": anyrank_with("--model", f"{WORKLOADS}:transformer", f"--compile={compiled}"),
+        rival: Contender("peers.plain_loop", ("transformer", compiled)),
+    }
+    steps = 8 if DEVICE.type == "cpu" else 100
+    work = "transformer, `--compile`" if compiled else "transformer"
+    yield from compare_turns(work, take_turns(contenders, steps, setup.rounds))
+
+
+def compiled_transformer(setup: Setup) -> Iterator[Row]:
+    return transformer(setup, compiled=True)
+
+
+def measure(setup: Setup) -> Iterator[Row]:
+    for title, workload, steps in (("MLP", "mlp", 200), ("ResNet-18", "resnet", 4)):
+        for processes in (1,) if torch.cuda.device_count() == 1 else (1, 2):
+            contenders = {"anyrank": anyrank_with("--model", f"{WORKLOADS}:{workload}", processes=processes)}
+            for name, function in PEERS.items():
+                contenders[name] = Contender(function, (workload,), processes)
+            work = f"{title}, 1 process" if processes == 1 else f"{title}, {processes} processes"
+            yield from compare_turns(work, take_turns(contenders, steps, setup.rounds))

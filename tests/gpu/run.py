@@ -1,0 +1,88 @@
+"""`make test-gpu`: runs every test that needs a GPU, and writes one file to attach to a bug report."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+import time
+from importlib.metadata import distributions
+from pathlib import Path
+
+import psutil
+import torch
+
+ROOT = Path(__file__).parent.parent.parent
+PACKAGES = {"accelerate", "numba", "numpy", "safetensors", "snntorch", "torch", "torchvision", "triton", "wandb"}
+MAX_WORKERS = 8  # Each runs up to three processes with a CUDA context of their own.
+GPU_BYTES_PER_WORKER = 2 * 2**30
+
+# No test starts after the first of these times, and none may take longer than the second. That makes under 8 minutes.
+START_SECONDS = 310
+TEST_SECONDS = 140
+
+# The likeliest to matter come first, in case the time runs out.
+FILES = ["test_kernels_on_a_gpu.py", "test_zoo_on_gpus.py", "test_recipes_on_gpus.py", "test_faults_on_gpus.py"]
+
+
+def describe_machine():
+    versions = sorted({f"{each.name} {each.version}" for each in distributions() if each.name in PACKAGES})
+    lines = [
+        f"Python {platform.python_version()} on {platform.platform()}, {os.cpu_count()} cores",
+        ", ".join(versions),
+    ]
+    lines.append(f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}")
+    for command in (["git", "describe", "--always", "--dirty"], ["nvidia-smi"]):
+        try:
+            lines.append(subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=20).stdout.strip())
+        except (OSError, subprocess.TimeoutExpired):
+            lines.append(f"{command[0]} did not answer")
+    return "\n".join(lines)
+
+
+def count_workers():
+    workers = min(MAX_WORKERS, max(2, len(psutil.Process().cpu_affinity()) // 2))
+    if torch.cuda.is_available():
+        workers = min(workers, torch.cuda.get_device_properties(0).total_memory // GPU_BYTES_PER_WORKER)
+    return max(1, workers)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Any other arguments go to pytest.")
+    parser.add_argument("--rehearse", action="store_true", help="Run the same tests on the CPU, without a time limit.")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu-report.txt"))
+    options, for_pytest = parser.parse_known_args()
+    if not options.rehearse and not torch.cuda.is_available():
+        print(f"torch sees no GPU, so nothing was tested. {parser.prog} --rehearse tries the tests on the CPU.")
+        return 2
+
+    words = [sys.executable, "-m", "pytest", *(f"tests/gpu/{file}" for file in FILES), "--verbose", "--tb=short"]
+    words += [f"--numprocesses={count_workers()}", "--maxschedchunk=1", "--durations=5", "-p", "no:cacheprovider"]
+    if options.rehearse:
+        title = "A rehearsal on the CPU. It says nothing about a GPU."
+    else:
+        title = f"The GPU tests, on {torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+        words += [f"--timeout={TEST_SECONDS}", f"--session-timeout={START_SECONDS}"]
+    environment = os.environ | {"ANYRANK_TEST_REHEARSAL": str(int(options.rehearse))}
+    environment.pop("ANYRANK_TEST_GPUS", None)
+
+    started = time.monotonic()
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    with options.out.open("w", encoding="utf-8") as report:
+
+        def say(text):
+            print(text, end="", flush=True)
+            print(text, end="", flush=True, file=report)
+
+        say(f"{title}\n{describe_machine()}\n\n")
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8", "errors": "replace"}
+        with subprocess.Popen([*words, *for_pytest], cwd=ROOT, env=environment, **output) as pytest:
+            for line in pytest.stdout:
+                say(line)
+        say(f"\npytest ended with status {pytest.returncode} after {time.monotonic() - started:.0f} s.\n")
+    print(f"The report is in {options.out}.")
+    return pytest.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

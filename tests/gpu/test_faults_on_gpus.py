@@ -1,0 +1,133 @@
+"""The broken examples, run for real. Each must go wrong as `anyrank check` predicts, and its mended twin must not."""
+
+import re
+import runpy
+import sys
+
+import pytest
+import torch
+from gpus import DEVICE, IS_REHEARSAL, SHARING_ONE_GPU, on_gpus, over_gloo
+from jobs import ROOT, command, free_port, largest_gap, spawn, start_training, summary, weights
+from scripts import marked
+
+import anyrank
+
+pytestmark = pytest.mark.gpu(1)
+
+RECIPES = ROOT / "examples/faults"
+SCRIPTS = ROOT / "examples/scripts"
+TWO_GPUS = pytest.mark.gpu(2)
+DEVICES_DIFFER = "on the same device|is on cpu|different from other tensors"
+IN_A_WORKER = "re-initialize CUDA|initialization error|device type for generator|cannot pin"
+
+# Each of these crashes, with the given flags, on so many GPUs.
+CRASHING_RECIPES = [
+    ("modules_in_a_list", 1, [], DEVICES_DIFFER),
+    ("state_made_on_the_cpu", 1, [], DEVICES_DIFFER),
+    ("tensors_in_attributes", 1, [], DEVICES_DIFFER),
+    ("sigmoid_and_bce", 1, ["--precision", "bf16"], "unsafe to autocast"),
+    ("collating_on_the_gpu", 1, ["--workers", 2], IN_A_WORKER),
+    ("augmenting_in_the_dataset", 1, ["--workers", 2], IN_A_WORKER),
+    ("default_device", 1, ["--workers", 2], f"{IN_A_WORKER}|to numpy"),
+    ("cuda_as_the_default_type", 1, ["--workers", 2], f"{IN_A_WORKER}|to numpy"),
+    ("state_between_batches", 1, ["--batch-size", 5], "must match the size"),
+    ("loss_on_gpu_0", 2, [], DEVICES_DIFFER),
+]
+CRASHING_SCRIPTS = [
+    ("hebbian_trainer", 1, None, IN_A_WORKER),
+    ("mri_augmentation", 1, 1, IN_A_WORKER),
+    ("small/pinning_a_gpu_batch", 1, None, "cannot pin"),
+    ("small/collective_on_the_cpu", 1, 1, "No backend type associated with device type cpu|must be CUDA"),
+    ("small/unused_parameters", 1, 1, "Expected to have finished reduction"),
+    ("small/attribute_of_the_wrapper", 1, 1, "has no attribute 'out_features'"),
+    ("spiking_net", 2, None, DEVICES_DIFFER),
+    ("vae_prior", 2, 2, DEVICES_DIFFER),
+    ("small/all_ranks_on_gpu_0", 2, 2, "Duplicate GPU"),
+    ("small/bound_method", 2, None, DEVICES_DIFFER),
+    ("small/cuda_before_a_fork", 2, None, IN_A_WORKER),
+    ("small/fixed_batch_size", 2, None, "is invalid for input of size"),
+    ("small/loss_from_each_gpu", 2, None, "only for scalar outputs"),
+    ("small/output_cannot_be_gathered", 2, None, "not iterable"),
+]
+# The others do not crash. They learn something else on two ranks than on one, or need a model that moves.
+CRASHING = {name for name, *_ in CRASHING_RECIPES}
+NOT_SILENT = {*CRASHING, "toy", "prior_on_a_global_device", "squeezing_the_batch"}
+SILENT = sorted(file.stem for file in RECIPES.glob("*.py") if file.stem not in NOT_SILENT)
+
+
+def cases(table):
+    return [pytest.param(*row, id=row[0], marks=[TWO_GPUS] if row[1] == 2 else []) for row in table]
+
+
+def assert_crashed(job, message):
+    """In a rehearsal there is no GPU to crash on, so the job only has to end."""
+    job.until(lambda: None not in job.poll())
+    if not IS_REHEARSAL:
+        assert any(job.poll()), job.output
+        assert re.search(message, job.output), job.output
+
+
+@pytest.mark.parametrize(("name", "gpus", "flags", "message"), cases(CRASHING_RECIPES))
+def test_a_recipe_crashes_and_its_twin_trains(name, gpus, flags, message, tmp_path):
+    def start(function):
+        model = f"{RECIPES / name}.py:{function}"
+        words = ["--model", model, "--epochs", 1, "--batch-size", 4, *flags]
+        return start_training(tmp_path / function, *words, processes=gpus, env=on_gpus(gpus))
+
+    assert_crashed(start("broken"), message)
+    start("mended").wait()
+    assert summary(tmp_path / "mended")["warnings"] == []
+
+
+def train_both_twins(name, root, join=None):
+    if join:
+        join()
+    options = {"epochs": 2, "batch_size": 6, "precision": "fp64", "optimizer": "sgd", "lr": 0.1, "wandb": "disabled"}
+    for function in ("broken", "mended"):
+        anyrank.train(f"{RECIPES / name}.py:{function}", out=root / function, threads=1, **options)
+
+
+@pytest.mark.parametrize("name", SILENT)
+def test_a_recipe_learns_something_else_on_two_ranks_and_its_twin_does_not(name, tmp_path):
+    spawn(train_both_twins, name, tmp_path / "one", env=on_gpus(1)).wait()
+    spawn(train_both_twins, name, tmp_path / "two", over_gloo(), processes=2, env=SHARING_ONE_GPU).wait()
+
+    def gap(function):
+        return largest_gap(weights(tmp_path / "one" / function), weights(tmp_path / "two" / function))
+
+    assert gap("broken") > 1e-6
+    assert gap("mended") < 1e-9
+
+
+def test_a_squeeze_fails_on_the_rank_that_has_one_sample(tmp_path):
+    flags = ["--model", f"{RECIPES}/squeezing_the_batch.py:broken", "--epochs", 1, "--batch-size", 3]
+    job = start_training(tmp_path, *flags, processes=2, env=SHARING_ONE_GPU, hook=over_gloo()).wait(1)
+    ((_, line, _, _),) = marked(RECIPES / "squeezing_the_batch.py")
+    assert f'squeezing_the_batch.py", line {line}' in job.output
+
+
+def run_on_the_cpu_after_building_on_a_gpu(function):
+    sys.path.insert(0, str(RECIPES))
+    recipe = runpy.run_path(str(RECIPES / "prior_on_a_global_device.py"))[function]()
+    recipe.loss(recipe.model.to(DEVICE).cpu(), recipe.train[:2], torch.arange(2))
+
+
+def test_a_prior_stays_behind_when_its_model_moves():
+    assert_crashed(spawn(run_on_the_cpu_after_building_on_a_gpu, "broken", env=on_gpus(1)), DEVICES_DIFFER)
+    spawn(run_on_the_cpu_after_building_on_a_gpu, "mended", env=on_gpus(1)).wait()
+
+
+@pytest.mark.parametrize(("name", "gpus", "ranks", "message"), cases(CRASHING_SCRIPTS))
+def test_a_script_crashes_and_a_small_one_runs_when_mended(name, gpus, ranks, message, tmp_path):
+    script = SCRIPTS / f"{name}.py"
+    assert any(is_error for *_, is_error in marked(script))
+
+    def start(*args):
+        torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", ranks, "--master_port", free_port()]
+        return command(sys.executable, *(torchrun if ranks else []), script, *args, env=on_gpus(gpus), cwd=tmp_path)
+
+    if IS_REHEARSAL and name == "spiking_net":
+        pytest.skip("it would go on for a hundred epochs on a CPU")
+    assert_crashed(start(), message)
+    if name.startswith("small/") and not IS_REHEARSAL:
+        start("--mended").wait()

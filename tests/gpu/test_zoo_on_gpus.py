@@ -1,0 +1,69 @@
+"""The zoo on real GPUs: in every precision, beside the CPU, on two ranks, and through a stop."""
+
+import math
+
+import pytest
+from gpus import FP16, IS_REHEARSAL, SHARING_ONE_GPU, assert_ran_on_a_gpu, on_gpus, over_gloo
+from jobs import ACCELERATE, command, largest_gap, rows, summary, train, weights
+from toys import SMALL_ZOO, small
+
+pytestmark = pytest.mark.gpu(1)
+
+PRECISIONS = [pytest.param("fp32"), pytest.param("bf16"), pytest.param(FP16, id="fp16")]
+ONE_RANK = {"env": on_gpus(1)}
+TWO_RANKS = [
+    pytest.param({"processes": 2, "env": SHARING_ONE_GPU, "hook": over_gloo()}, id="gloo"),
+    pytest.param({"processes": 2, "env": on_gpus(2)}, id="nccl", marks=pytest.mark.gpu(2)),
+]
+
+
+def assert_memory_readings(out):
+    assert_ran_on_a_gpu(summary(out))
+    last = rows(out)[-1]
+    for rank in range(summary(out)["processes"]):
+        assert 0 < last[f"memory/rank{rank}_mib"] <= last[f"memory/rank{rank}_peak_mib"]
+        if not IS_REHEARSAL:
+            assert last[f"memory/rank{rank}_mib"] <= last[f"memory/rank{rank}_reserved_mib"]
+
+
+def test_the_readmes_launch_trains(tmp_path):
+    flags = ["--model", "uvae", "--max-steps", 10, "--wandb", "disabled", "--out", tmp_path, "--profile"]
+    job = command(*ACCELERATE, "train.py", *flags, **ONE_RANK).wait()
+    assert_memory_readings(tmp_path)
+    assert "0% waiting for other ranks" in job.output
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("model", SMALL_ZOO)
+def test_trains_and_resumes(model, precision, tmp_path):
+    job = train(tmp_path, *small(model), "--precision", precision, "--clip", 1, "--max-steps", 11, **ONE_RANK)
+    paused = weights(tmp_path)
+    train(tmp_path, "--resume", **ONE_RANK)
+    assert summary(tmp_path)["status"] == "done"
+    assert_memory_readings(tmp_path)
+    assert largest_gap(paused, weights(tmp_path)) > 0
+    assert math.isfinite(summary(tmp_path)["val"]["loss"])
+    assert "failed its check" not in job.output  # The Triton kernels have run.
+
+
+@pytest.mark.parametrize("ranks", TWO_RANKS)
+@pytest.mark.parametrize("model", SMALL_ZOO)
+def test_one_rank_and_then_two_end_where_the_cpu_does(model, ranks, tmp_path):
+    flags = [*small(model), "--precision", "fp64"]
+    train(tmp_path / "cpu", *flags, "--max-steps", 20)
+    train(tmp_path / "gpu", *flags, "--max-steps", 7, "--workers", 2, **ONE_RANK)
+    job = train(tmp_path / "gpu", "--resume", "--max-steps", 20, **ranks)
+    assert_memory_readings(tmp_path / "gpu")
+    assert largest_gap(weights(tmp_path / "cpu"), weights(tmp_path / "gpu")) < 1e-9
+    assert "not its own" not in job.output
+
+
+@pytest.mark.parametrize("ranks", TWO_RANKS)
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("model", SMALL_ZOO)
+def test_shards_give_one_hash_on_one_rank_and_on_two(model, precision, ranks, tmp_path):
+    flags = [*small(model), "--precision", precision, "--shards", 4, "--batch-size", 8]
+    train(tmp_path / "whole", *flags, **ONE_RANK)
+    train(tmp_path / "two", *flags, **ranks)
+    assert_ran_on_a_gpu(summary(tmp_path / "two"))
+    assert summary(tmp_path / "two")["weights_sha256"] == summary(tmp_path / "whole")["weights_sha256"]

@@ -1,0 +1,48 @@
+"""Giving a test's processes the machine's GPUs. The test process itself never sees one.
+
+In a rehearsal, the same tests run on the CPU. That shows that their own code works, and nothing about a GPU.
+"""
+
+import os
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+IS_REHEARSAL = os.environ.get("ANYRANK_TEST_REHEARSAL") == "1"
+
+# pytest's workers inherit this variable, since by then the GPUs are hidden. Counting them does not start CUDA.
+if "ANYRANK_TEST_GPUS" not in os.environ:
+    all_gpus = ",".join(map(str, range(torch.cuda.device_count())))
+    os.environ["ANYRANK_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", all_gpus) if all_gpus else ""
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+VISIBLE = [] if IS_REHEARSAL else [gpu for gpu in os.environ["ANYRANK_TEST_GPUS"].split(",") if gpu]
+COUNT = 2 if IS_REHEARSAL else len(VISIBLE)
+DEVICE = "cpu" if IS_REHEARSAL else "cuda"
+FP16 = "bf16" if IS_REHEARSAL else "fp16"  # A CPU refuses fp16.
+
+
+def on_gpus(count=1):
+    """Return the environment of processes that see `count` GPUs."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(VISIBLE[:count])}
+
+
+# Each rank takes itself for the only one on its machine, and so both use the same GPU.
+SHARING_ONE_GPU = on_gpus(1) | {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+
+
+def over_gloo(hook=None):
+    """Return a hook that joins the ranks through gloo, since NCCL refuses two on one GPU."""
+    return partial(_join_over_gloo, hook)
+
+
+def _join_over_gloo(hook):
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    if hook:
+        hook()
+
+
+def assert_ran_on_a_gpu(summary):
+    assert (summary["device"] == "cpu") == IS_REHEARSAL

@@ -1,0 +1,38 @@
+"""--compile takes effect with per-sample dropout, and draws the same noise on any number of processes."""
+
+import compiled_recipes
+import pytest
+import torch
+from jobs import largest_gap, start_training, summary, train, weights
+
+from anyrank.trainers.trainer import Trainer
+
+
+def report_compiled_draws():
+    """Print each step's draws that came from inside a compiled graph."""
+    train_batch = Trainer._train_batch
+
+    def profiled(trainer, batch):
+        with torch.profiler.profile() as profile:
+            train_batch(trainer, batch)
+        count = sum(event.name.startswith("anyrank::aten_") for event in profile.events())
+        print(f"{count} compiled draws", flush=True)
+
+    Trainer._train_batch = profiled
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "processes", "flags", "draws"),
+    [("transformer", 1, [], 8), ("transformer", 2, [], 8), ("graph_breaks", 2, [], 7), ("mlp", 1, ["--recompute"], 0)],
+)
+def test_a_compiled_run_ends_where_an_eager_one_does(recipe, processes, flags, draws, tmp_path):
+    common = ["--model", f"{compiled_recipes.__file__}:{recipe}", "--precision", "fp64", "--epochs", 1]
+    common += ["--batch-size", 11]
+    train(tmp_path / "eager", *common)
+    job = start_training(
+        tmp_path / "compiled", *common, *flags, "--compile", processes=processes, hook=report_compiled_draws
+    ).wait(seconds=550)
+    assert job.output.count(f"{draws} compiled draws") >= 3 * processes  # The first step also traces them.
+    assert (summary(tmp_path / "compiled")["processes"], summary(tmp_path / "compiled")["warnings"]) == (processes, [])
+    assert largest_gap(weights(tmp_path / "eager"), weights(tmp_path / "compiled")) < 1e-9
