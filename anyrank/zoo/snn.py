@@ -69,12 +69,25 @@ def network(options: SNNOptions, facts: Facts) -> SpikingCNN:
     )
 
 
+def mse_count_loss(spikes: Tensor, labels: Tensor) -> Tensor:
+    """The right neuron should fire in 80% of the time steps, and every other in 20%.
+
+    This equals snnTorch's loss of that name, which waits for the GPU to check the labels, and whose float32 targets
+    fail in a float64 run on older versions of torch.
+    """
+    steps, _, classes = spikes.shape
+    is_right = labels[:, None] == torch.arange(classes, device=labels.device)
+    targets = torch.where(is_right, int(steps * 0.8), int(steps * 0.2))
+    counts = spikes.sum(0)
+    counts = counts.to(torch.promote_types(counts.dtype, torch.float32))
+    return F.mse_loss(counts, targets.to(counts.dtype), reduction="none") / steps
+
+
 def recipe(options: SNNOptions, data: Parts) -> Recipe:
     if options.loss == "mse_count":
-        count_loss = SF.mse_count_loss(correct_rate=0.8, incorrect_rate=0.2, reduction="none")
-    else:
-        count_loss = SF.ce_count_loss(reduction="none")
-    criterion = torch.compiler.disable(count_loss.__call__)  # Inductor fails on snnTorch's check of the labels.
+        criterion = mse_count_loss
+    else:  # Inductor fails on snnTorch's losses.
+        criterion = torch.compiler.disable(SF.ce_count_loss(reduction="none").__call__)
     limits = {name: getattr(options, name) for name in ("shift", "rotate", "zoom", "erase")}
 
     def augment(batch: Batch, keys: Tensor) -> Batch:

@@ -8,6 +8,7 @@ from snntorch import functional as SF
 from toys import plain_snntorch
 
 from anyrank.models import SpikingCNN
+from anyrank.zoo.snn import mse_count_loss
 
 
 def events(*shape):
@@ -67,3 +68,11 @@ def test_the_surrogate_changes_gradients_but_not_spikes():
         results.append((spikes.sum().item(), model[0].weight.grad.norm().item()))
     counts, norms = zip(*results, strict=True)
     assert (len(set(counts)), len(set(norms))) == (1, 3)
+
+
+@pytest.mark.parametrize("steps", [1, 4, 30])
+def test_the_count_loss_equals_snntorchs(steps):
+    spikes = torch.rand(steps, 5, 3, generator=torch.Generator().manual_seed(0)).round()
+    labels = torch.tensor([0, 2, 1, 1, 0])
+    expected = SF.mse_count_loss(correct_rate=0.8, incorrect_rate=0.2, reduction="none")(spikes, labels)
+    assert torch.equal(mse_count_loss(spikes, labels), expected)

@@ -152,9 +152,7 @@ def test_compiling_changes_nothing(model, processes, tmp_path):
 @pytest.mark.parametrize("model", SMALL_ZOO)
 def test_recipes_follow_their_input_to_another_device_and_read_nothing_back(model):
     """The meta device holds no values, so a wait for one raises, as does a tensor left on the CPU."""
-    # snnTorch's default count loss checks its labels on the host.
-    flags = [*small(model), *(["--loss", "ce_count"] if model == "snn" else [])]
-    recipe = build_recipe(parse_training(flags))
+    recipe = build_recipe(parse_training(small(model)))
     recipe.model.to("meta")
     batch = [part.to("meta") for part in torch.utils.data.default_collate([recipe.train[0], recipe.train[1]])]
     keys = torch.arange(2, device="meta")

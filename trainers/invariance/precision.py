@@ -1,5 +1,6 @@
 """The dtypes of a model's tensors, and evaluation in mixed precision."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -54,18 +55,22 @@ def without_tf32() -> Iterator[None]:
     cudnn: Any = torch.backends.cudnn
     matmul = torch.backends.cuda.matmul
     with ExitStack() as undo:
-        for old_switch, new_switches in ((cudnn, [cudnn.conv, cudnn.rnn]), (matmul, [matmul])):
-            if all(switch.fp32_precision != "tf32" for switch in new_switches):
-                continue
-            changes: list[tuple[Any, str, object, object]]
-            try:
-                changes = [(old_switch, "allow_tf32", old_switch.allow_tf32, False)]
-            except RuntimeError:
-                changes = [(switch, "fp32_precision", switch.fp32_precision, "ieee") for switch in new_switches]
-            for switch, name, previous, value in changes:
-                setattr(switch, name, value)
-                undo.callback(setattr, switch, name, previous)
+        with warnings.catch_warnings(action="ignore"):  # torch 2.9 advises against the old switch.
+            _turn_tf32_off(cudnn, [cudnn.conv, cudnn.rnn], undo)
+            _turn_tf32_off(matmul, [matmul], undo)
         yield
+
+
+def _turn_tf32_off(old_switch: Any, new_switches: list[Any], undo: ExitStack) -> None:
+    if all(switch.fp32_precision != "tf32" for switch in new_switches):
+        return
+    try:
+        undo.callback(setattr, old_switch, "allow_tf32", old_switch.allow_tf32)
+        old_switch.allow_tf32 = False
+    except RuntimeError:
+        for switch in new_switches:
+            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            switch.fp32_precision = "ieee"
 
 
 @contextmanager

@@ -72,7 +72,7 @@ def test_without_a_login_wandb_goes_offline_and_gets_pictures_only_on_request(as
 
 def test_an_offline_job_asks_to_be_added_to_its_run_on_syncing(tmp_path):
     with patch("anyrank.trainers.metrics.wandb_logger.WandBTracker") as tracker, patch("wandb.setup"):
-        WandbLogger(Options(model="any", wandb="offline"), warn=print).start(tmp_path, "abc")
+        WandbLogger("wandb", Options(model="any", wandb="offline"), warn=print).start(tmp_path, "abc")
     assert {"mode": "offline", "id": "abc", "resume": "allow"}.items() <= tracker.call_args.kwargs.items()
 
 
