@@ -1,8 +1,12 @@
 """Recipes whose random draws have to be recognized inside compiled graphs."""
 
+import functools
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import anyrank
@@ -56,3 +60,37 @@ class Noisy(nn.Module):
 def graph_breaks():
     """Its draws stand before and after graph breaks, between graphs, and in a class that is used twice."""
     return classifier(Noisy(), (4, 8))
+
+
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Sequential(nn.Dropout(0.2), nn.Linear(8, 8)) for _ in range(2))
+        self.layers = nn.ModuleList([nn.Dropout(0.1), nn.Linear(8, 3)])
+
+    def forward(self, x):
+        x = x[:, torch.randperm(8)] + torch.rand(()) * torch.rand_like(x)
+        x = sum(head(x) for head in self.heads)
+        return functools.reduce(lambda x, layer: layer(x), self.layers, x)
+
+
+def functional_style():
+    """Tracing changes its chains of calls, two of its draws share a line, and one takes no keys."""
+    return classifier(Functional(), (8,))
+
+
+def gradient_penalty():
+    def loss(model, batch):
+        x = batch[0].clone().requires_grad_()
+        with torch.enable_grad():
+            (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return F.cross_entropy(model(x), batch[1]) + slope.square().mean()
+
+    return replace(mlp(), loss=loss)
+
+
+def own_checkpoint():
+    def loss(model, batch):
+        return F.cross_entropy(checkpoint(model, batch[0], use_reentrant=False), batch[1])
+
+    return replace(mlp(), loss=loss)

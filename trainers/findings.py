@@ -72,6 +72,8 @@ def is_user_frame(frame: FrameType) -> bool:
         return bool(MODULES_CHECKED_AS_USER_CODE.match(module))
     if module.startswith("namedtuple_"):  # Python generates a named tuple's constructor, which has no file.
         return False
+    if module.startswith("torch._inductor."):  # Its generated code lies in a cache folder.
+        return False
     return not frame.f_code.co_filename.startswith(LIBRARY_PATHS)
 
 

@@ -54,7 +54,8 @@ class ModuleScope(Scope):
 
     def read(self) -> dict[str, Any]:
         plain = {name: value for name, value in self.variables.items() if name not in BUILT_IN_MODULE_ATTRIBUTES}
-        return plain | self.module._parameters | self.module._buffers
+        # A TorchScript module keeps these in objects that are no dicts.
+        return plain | dict(self.module._parameters.items()) | dict(self.module._buffers.items())
 
     def write(self, name: str, value: Any) -> None:
         setattr(self.module, name, value)

@@ -52,6 +52,7 @@ from .trainer import Trainer
 
 BuildRecipe = Callable[[Any], Recipe]  # Takes the options.
 
+NOT_COMPILED = "--compile has no effect, since the loss takes gradients, and a compiled graph has no second ones."
 NO_BLOCKS = (
     "--recompute found no blocks in the model, so it saves memory only if the loss calls the model several times. "
     "Group layers in modules or nn.Sequential, or use --accumulate."
@@ -245,7 +246,11 @@ def _prepare_recipe(
                 findings = dry_run(runner, run_checks(runner))
             has_means = has_means or runner.has_seen_means
 
-    rng_mode.end_dry_run(compiles=distributed.compiles)
+    cannot_compile = bool(rng_mode.plans) and rng_mode.has_seen_backward
+    rng_mode.end_dry_run(compiles=distributed.compiles and not cannot_compile)
+    if distributed.compiles and cannot_compile:
+        remarks.append(NOT_COMPILED)
+
     context: MicroBatchContext
     if shard_buffers:
         context = ShardContext(recipe, shard_buffers, options.seed, distributed)

@@ -159,3 +159,17 @@ def test_accelerates_own_accumulation_is_refused_unless_it_agrees(monkeypatch):
 def test_accelerate_launchs_accumulation_flag_is_refused_by_name(tmp_path):
     job = command(*ACCELERATE, "--gradient_accumulation_steps", 2, "train.py", "--model", "snn", "--out", tmp_path)
     assert "--gradient_accumulation_steps 2 would be ignored" in job.wait(1).output
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_torchscript_model_trains_and_resumes(tmp_path):
+    def recipe():
+        model = torch.jit.script(nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1)))
+        return anyrank.Recipe(model=model, train=torch.randn(10, 4), loss=lambda model, x: model(x).square().mean())
+
+    options = {"epochs": 2, "batch_size": 4, "precision": "fp64", "wandb": "disabled"}
+    whole = anyrank.train(recipe, out=tmp_path / "whole", **options)
+    anyrank.train(recipe, out=tmp_path / "cut", max_steps=2, **options)
+    resumed = anyrank.train(recipe, out=tmp_path / "cut", resume=True, **options)
+    assert resumed.summary["warnings"] == []
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=1e-12)

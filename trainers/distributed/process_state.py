@@ -53,6 +53,7 @@ def threads_chosen_by_user(requested: int | None) -> int | None:
 def configure_process(threads: int) -> None:
     os.environ["OMP_NUM_THREADS"] = str(threads)
     _set_flush_denormal(True)  # Weights that decay towards zero would halve a CPU's speed.
+    warnings.filterwarnings("ignore", "The value of the smallest subnormal")  # NumPy 1 notices that.
     torch.set_num_threads(threads)
     # In channels_last, a one-channel convolution's gradient has other strides than DDP expects, but the same layout.
     warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")

@@ -47,7 +47,7 @@ class Attribute(NamedTuple):
 def attributes_of(model: nn.Module) -> dict[Attribute, Any]:
     attributes = {}
     for module in model.modules():
-        for name, value in (vars(module) | module._parameters | module._buffers).items():
+        for name, value in (*vars(module).items(), *module._parameters.items(), *module._buffers.items()):
             if name not in BUILT_IN_ATTRIBUTES:
                 attributes[Attribute(module, name)] = value
     return attributes

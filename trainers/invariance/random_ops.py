@@ -31,7 +31,7 @@ from ..randomness.noise import (
     is_dropout_mask,
     overwrite,
 )
-from ..randomness.traced_sites import Lines, lines_of_site, running_lines
+from ..randomness.traced_sites import Lines, closest_site, running_lines
 
 USE_KEYS = "Take a parameter `keys`, and draw with anyrank.rand(keys, shape) or anyrank.randn(keys, shape)."
 
@@ -81,6 +81,7 @@ class PerSampleRNGMode(TorchDispatchMode):
         self.unkeyed_ops: list[RandomOp] = []  # They depend on the batch size, but cannot be drawn from the keys.
         self.on_unknown_op: Callable[[Finding], None] | None = None
         self.keys: Tensor | None = None
+        self.has_seen_backward = False  # Whether the recipe itself takes gradients, as a gradient penalty does.
         self._has_unknown_ops = False
         self._is_training_run = False
         self._compiles = False
@@ -181,6 +182,7 @@ class PerSampleRNGMode(TorchDispatchMode):
             yield
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_seen_backward |= self.is_recording and torch._C._current_graph_task_id() >= 0
         if not is_random(operator):
             return operator(*args, **(kwargs or {}))
         return self.draw(operator, args, kwargs or {})
@@ -241,15 +243,11 @@ class PerSampleRNGMode(TorchDispatchMode):
         return NoiseSpec(keys, (~plan.number, self._calls[site]), plan.batch_axis, plan.repeats)
 
     def _compiled_site(self, operator: Any, noted_site: str | None) -> CallSite:
-        """Return the site that the dry run, which was not compiled, has seen on the same lines."""
         if noted_site is None and call_site(operator) in self.plans:
             return call_site(operator)
-
         lines = running_lines(noted_site)
         if (operator, lines) not in self._sites_by_lines:
-            candidates = [known for known in self.plans if lines_of_site(known) == lines]
-            alike = [known for known in candidates if distribution_of(known[0]) == distribution_of(operator)]
-            self._sites_by_lines[operator, lines] = [*alike, *candidates, call_site(operator)][0]
+            self._sites_by_lines[operator, lines] = closest_site(operator, lines, self.plans) or call_site(operator)
         return self._sites_by_lines[operator, lines]
 
     @contextmanager

@@ -57,6 +57,10 @@ def _register_kernels() -> tuple[Library, Library]:
     """The kernels stay registered for as long as the returned libraries exist."""
     other_operators = Library("_", "IMPL")
     other_operators.fallback(fallthrough_kernel, KEY_NAME)
+    # Higher-order operators, such as a compiled checkpoint, are dispatched in Python and need to be told too.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(KEY)
+    for higher_order_operator in torch._ops._higher_order_ops.values():
+        higher_order_operator.fallthrough(KEY)
 
     random_operators = Library("aten", "IMPL")
     for operator in filter(is_random, _aten_operators()):

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch._dynamo.utils import get_current_node
 from torch._guards import TracingContext
@@ -17,6 +17,7 @@ from torch.fx import Node
 
 from ..findings import is_recipe_call, recipe_frames
 from .call_sites import IGNORED_MODULES, CallSite, is_part_of_site
+from .noise import FROM_UNIFORM, distribution_of
 
 Lines = tuple[tuple[str, int], ...]  # The file and the line of each call, from the innermost outwards.
 
@@ -61,9 +62,38 @@ def noted_site(node: Node) -> str:
     return note.strip() if note.startswith("[") else json.dumps([[], None])
 
 
-def lines_of_site(site: CallSite) -> Lines:
-    _operator, *calls = site
-    return tuple((code.co_filename, line) for code, line in calls)
+def closest_site(operator: Any, lines: Lines, known_sites: Iterable[CallSite]) -> CallSite | None:
+    """Return the site that the dry run, which was not compiled, has seen for a draw.
+
+    Tracing adds and drops frames, for example for `sum` and `functools.reduce`. So one of the two chains of calls only
+    has to lie within the other. If several do, such as for two draws on one line, the operator decides.
+    """
+    if distribution_of(operator) not in FROM_UNIFORM:  # It takes no keys, so it does not matter which of its sites.
+        return next((site for site in known_sites if site[0] is operator), None)
+
+    distances = {}
+    for site in known_sites:
+        known_operator, *calls = site
+        known_lines = tuple((code.co_filename, line) for code, line in calls)
+        shorter, longer = sorted([lines, known_lines], key=len)
+        if shorter and _family_of(known_operator) == _family_of(operator) and _lies_within(shorter, longer):
+            has_other_name = _name_of(known_operator) != _name_of(operator)
+            distances[site] = (len(longer) - len(shorter), has_other_name, known_operator is not operator)
+    return min(distances, key=distances.__getitem__, default=None)
+
+
+def _family_of(operator: Any) -> str:
+    return distribution_of(operator).replace("native_dropout", "bernoulli")
+
+
+def _name_of(operator: Any) -> str:
+    """A graph has no operators that work in place."""
+    return operator.overloadpacket.__name__.removesuffix("_").removesuffix("_functional")
+
+
+def _lies_within(shorter: Lines, longer: Lines) -> bool:
+    remaining = iter(longer)
+    return all(line in remaining for line in shorter)  # Each `in` goes on from where the last one stopped.
 
 
 def running_lines(noted: str | None) -> Lines:

@@ -24,7 +24,13 @@ def report_compiled_draws():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "processes", "flags", "draws"),
-    [("transformer", 1, [], 8), ("transformer", 2, [], 8), ("graph_breaks", 2, [], 7), ("mlp", 1, ["--recompute"], 0)],
+    [
+        ("transformer", 1, [], 8),
+        ("transformer", 2, [], 8),
+        ("graph_breaks", 2, [], 7),
+        ("functional_style", 2, [], 5),
+        ("mlp", 1, ["--recompute"], 0),
+    ],
 )
 def test_a_compiled_run_ends_where_an_eager_one_does(recipe, processes, flags, draws, tmp_path):
     common = ["--model", f"{compiled_recipes.__file__}:{recipe}", "--precision", "fp64", "--epochs", 1]
@@ -36,3 +42,13 @@ def test_a_compiled_run_ends_where_an_eager_one_does(recipe, processes, flags, d
     assert job.output.count(f"{draws} compiled draws") >= 3 * processes  # The first step also traces them.
     assert (summary(tmp_path / "compiled")["processes"], summary(tmp_path / "compiled")["warnings"]) == (processes, [])
     assert largest_gap(weights(tmp_path / "eager"), weights(tmp_path / "compiled")) < 1e-9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "warning"), [("gradient_penalty", "--compile has no effect"), ("own_checkpoint", "cannot be keyed")]
+)
+def test_what_cannot_be_compiled_or_keyed_still_trains_and_says_so(recipe, warning, tmp_path):
+    flags = ["--model", f"{compiled_recipes.__file__}:{recipe}", "--epochs", 1, "--batch-size", 11, "--compile"]
+    start_training(tmp_path, *flags).wait(seconds=550)
+    assert warning in summary(tmp_path)["warnings"][0]
