@@ -218,13 +218,6 @@ COMMANDS = {
 }
 
 
-def set_environment() -> None:
-    """torch reads these variables when it loads."""
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Otherwise every rank would echo another's failure.
-    if "OMP_WAIT_POLICY" not in os.environ:  # By default, idle threads spin for so long that they starve busy ones.
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-
-
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     args = sys.argv[1:] if arguments is None else arguments
     parser = Parser("anyrank", description="One run, any number of processes.")
@@ -235,7 +228,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     exit_with_launcher()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A path that the locale cannot encode must not end a run.
-    set_environment()
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Otherwise every rank would echo another's failure.
     try:
         command = COMMANDS[parser.parse_args(args[:1]).command]
         with bad_input_as_usage_error():

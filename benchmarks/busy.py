@@ -11,8 +11,7 @@ from ours import anyrank_with
 from timing import Row, Setup, compare_turns
 from turns import take_turns
 
-STEPS = 8
-OPENMP_DEFAULT_SPIN_COUNT = "300000"
+STEPS = 6
 
 
 def on_busy_cores(setup: Setup) -> Iterator[Row]:
@@ -30,9 +29,8 @@ def on_busy_cores(setup: Setup) -> Iterator[Row]:
 
 
 def on_quiet_cores(setup: Setup) -> Iterator[Row]:
-    fixed = anyrank_with("--model", "uvae", "--threads", torch.get_num_threads())
     contenders = {
         "anyrank": anyrank_with("--model", "uvae"),
-        "fixed threads that spin as usual": fixed._replace(environment={"GOMP_SPINCOUNT": OPENMP_DEFAULT_SPIN_COUNT}),
+        "a fixed `--threads`": anyrank_with("--model", "uvae", "--threads", torch.get_num_threads()),
     }
     yield from compare_turns("`uvae`, quiet cores", take_turns(contenders, STEPS, 2 * setup.rounds))

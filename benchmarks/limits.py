@@ -40,7 +40,7 @@ def _peaks_of_saving_and_resuming(processes: int, *flags: object) -> list[float]
 def _first_steps() -> dict[int, tuple[float, float]]:
     """Return the median seconds and MiB of a whole command that takes one step, by the number of samples."""
     results: dict[int, list[tuple[float, float]]] = {50_000_000: [], 1000: []}
-    for _ in range(5):
+    for _ in range(3):
         for samples, found in results.items():
             began = time.perf_counter()
             with command("--model", f"{WORKLOADS}:long", "--samples", samples, "--max-steps", 1) as (_, summary):

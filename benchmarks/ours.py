@@ -1,5 +1,6 @@
 """`anyrank train` as a contender that takes turns."""
 
+import time
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -17,14 +18,16 @@ def anyrank_with(*flags: object, processes: int = 1, independent_runs: int = 1) 
 
 def train(after_step: AfterStep, *flags: str) -> None:
     """All that the loop does between two steps counts in the time: loading, logging and the guards."""
-    cli.set_environment()  # This must come before torch loads, as it does in the command.
     from anyrank.trainers.trainer import Trainer
 
     train_batch = Trainer._train_batch
 
-    def train_batch_and_count(*args: Any) -> None:
-        train_batch(*args)
+    def train_batch_and_count(trainer: Trainer, batch: Any) -> None:
+        train_batch(trainer, batch)
+        paused_at = time.perf_counter()
         after_step()
+        # The guards may take a share of the job's time. The other contenders' turns are no part of that.
+        trainer.guards._started_at += time.perf_counter() - paused_at
 
     with patch.object(Trainer, "_train_batch", train_batch_and_count):
         cli.main(["train", "--epochs", "10000", *flags])

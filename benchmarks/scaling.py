@@ -13,7 +13,7 @@ BATCH_SIZE = 32
 
 
 def measure(setup: Setup) -> Iterator[Row]:
-    models: dict[str, tuple[list[object], int]] = {"snn": (setup.nmnist_flags, 50), "uvae": (["--size", 128], 4)}
+    models: dict[str, tuple[list[object], int]] = {"snn": (setup.nmnist_flags, 50), "uvae": (["--size", 128], 3)}
     for model, (own_flags, steps) in models.items():
         flags = ["--model", model, *own_flags, "--threads", 1, "--val-fraction", 0, "--drop-last"]
         contenders = {

@@ -30,7 +30,6 @@ class Contender(NamedTuple):
     args: tuple[Any, ...]
     processes: int = 1
     independent_runs: int = 1  # So many copies train at the same time.
-    environment: Mapping[str, str] = {}
 
 
 def take_turns(contenders: Mapping[str, Contender], steps: int, rounds: int) -> dict[str, list[float]]:
@@ -59,7 +58,7 @@ def _started(contender: Contender, steps: int) -> Iterator[Callable[[], float]]:
                 process = subprocess.Popen(
                     [sys.executable, __file__, str(other_end.fileno())],
                     cwd=run_folder,
-                    env={**os.environ, **rank_environment, **contender.environment, "WANDB_MODE": "offline"},
+                    env={**os.environ, **rank_environment, "WANDB_MODE": "offline"},
                     pass_fds=[other_end.fileno()],
                     stdout=log,
                     stderr=log,

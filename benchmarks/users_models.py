@@ -21,7 +21,7 @@ def transformer(setup: Setup, *, compiled: bool = False) -> Iterator[Row]:
         "anyrank": anyrank_with("--model", f"{WORKLOADS}:transformer", f"--compile={compiled}"),
         rival: Contender("peers.plain_loop", ("transformer", compiled)),
     }
-    steps = 8 if DEVICE.type == "cpu" else 100
+    steps = 5 if DEVICE.type == "cpu" else 100
     work = "transformer, `--compile`" if compiled else "transformer"
     yield from compare_turns(work, take_turns(contenders, steps, setup.rounds))
 
@@ -31,7 +31,7 @@ def compiled_transformer(setup: Setup) -> Iterator[Row]:
 
 
 def measure(setup: Setup) -> Iterator[Row]:
-    for title, workload, steps in (("MLP", "mlp", 200), ("ResNet-18", "resnet", 4)):
+    for title, workload, steps in (("MLP", "mlp", 150), ("ResNet-18", "resnet", 2)):
         for processes in (1,) if torch.cuda.device_count() == 1 else (1, 2):
             contenders = {"anyrank": anyrank_with("--model", f"{WORKLOADS}:{workload}", processes=processes)}
             for name, function in PEERS.items():

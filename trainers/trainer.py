@@ -100,6 +100,7 @@ class Trainer:
     def run(self) -> int:
         """Train, test and save. Returns the exit status of the job."""
         self.watchdog.heartbeat()
+        self.distributed.core_sharing.update()
         error = None
         try:
             self.fit()

@@ -1,7 +1,9 @@
 """Logging to wandb, through Accelerate's tracker. It never prompts, and goes offline if it cannot go online."""
 
+import math
 import netrc
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +15,14 @@ from PIL.Image import Image
 
 from .tracker_logger import PROJECT, TrackerLogger
 
+SEND_SECONDS = 1.0
+
 
 class WandbLogger(TrackerLogger):
     """One wandb run for the job. If wandb is disabled, `tracker` stays None."""
+
+    _unsent_rows: tuple[dict[str, Any], ...] = ()
+    _sent_at = -math.inf
 
     def start(self, folder: Path, run_id: str) -> str:
         if self.options.wandb == "disabled":
@@ -43,8 +50,18 @@ class WandbLogger(TrackerLogger):
         return f"offline{reason}, in {folder / 'wandb'}" if run.offline else run.url
 
     def log(self, row: Mapping[str, Any]) -> None:
-        # The step is a column of the row. With `step=`, wandb would drop the rows that a resumed run repeats.
-        self.tracker.log(dict(row))
+        """Rows that come quickly are sent together, which takes a fraction of the time."""
+        self._unsent_rows += (dict(row),)
+        if time.monotonic() >= self._sent_at + SEND_SECONDS:
+            self._send_rows()
+
+    def _send_rows(self) -> None:
+        rows = self._unsent_rows
+        self._unsent_rows = ()
+        self._sent_at = time.monotonic()
+        for row in rows:
+            # The step is a column of the row. With `step=`, wandb would drop the rows that a resumed run repeats.
+            self.tracker.log(row)
 
     def log_warnings(self, warnings: list[str]) -> None:
         self.tracker.run.summary.update({"warnings": warnings})
@@ -53,9 +70,11 @@ class WandbLogger(TrackerLogger):
         if self.options.wandb_images:
             import wandb
 
+            self._send_rows()
             self.tracker.log({f"pictures/{name}": wandb.Image(image) for name, image in images.items()})
 
     def finish(self, summary: Mapping[str, Any]) -> None:
+        self._send_rows()
         run = self.tracker.run
         keys = ("status", "val", "test", "warnings", "weights_sha256")
         run.summary.update({key: summary[key] for key in keys if key in summary})

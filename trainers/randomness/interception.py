@@ -28,7 +28,7 @@ _running = threading.local()
 
 @contextmanager
 def around_random_ops(mode: TorchDispatchMode) -> Iterator[None]:
-    """Like `with mode:`, except that the mode sees only the operators that may draw random numbers."""
+    """Like `with mode:`, except that the mode sees only random operators. It must have a method `draw` for them."""
     _register_kernels()
     previous = getattr(_running, "mode", None)
     _running.mode = mode
@@ -86,7 +86,7 @@ def _run_in_mode(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
             return operator(*args, **kwargs)
         mode = getattr(_running, "mode", None)  # autograd's own threads inherit the key, but have no mode.
         if mode and _is_plain_mask(operator, args):
-            return mode.__torch_dispatch__(operator, (), args, kwargs)
+            return mode.draw(operator, args, kwargs)
         with mode or nullcontext():
             return operator(*args, **kwargs)
 

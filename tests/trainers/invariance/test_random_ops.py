@@ -109,6 +109,6 @@ def test_training_sees_only_the_random_ops_and_draws_what_the_dry_run_does(monke
         "__torch_dispatch__",
         lambda _, op, _types, args=(), kwargs=None: seen.append(op) or op(*args, **kwargs or {}),
     )
-    run(draws, lambda x: F.dropout(x.sin() + 1), torch.arange(4))
-    F.dropout(torch.ones(3))
-    assert seen == [torch.ops.aten.bernoulli_.float]
+    run(draws, lambda x: torch.randn_like(x.sin() + 1), torch.arange(4))
+    torch.randn(3)
+    assert seen == [torch.ops.aten.randn_like.default]
