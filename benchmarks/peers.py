@@ -1,7 +1,8 @@
 """A workload in a plain PyTorch loop, a plain Accelerate loop, Lightning and the Hugging Face Trainer.
 
-All get fused Adam and the allocator settings that anyrank makes for itself. None logs, clips, saves or draws a
-progress bar. On several processes they have the same global batch as anyrank, and each rank's own BatchNorm.
+All get fused Adam, and none logs, clips, saves or draws a progress bar. On several processes they have the same global
+batch as anyrank, but each rank's own BatchNorm. The `tuned` ones also get the allocator settings that anyrank makes
+for itself.
 """
 
 import os
@@ -22,8 +23,9 @@ BATCH_SIZE = GLOBAL_BATCH_SIZE // WORLD_SIZE
 ON_CPU = DEVICE.type == "cpu"
 
 
-def set_up(workload: str) -> tuple[nn.Module, Any]:
-    keep_freed_memory()
+def set_up(workload: str, *, tuned: bool = False) -> tuple[nn.Module, Any]:
+    if tuned:
+        keep_freed_memory()
     torch.set_flush_denormal(True)
     recipe = getattr(workloads, workload)()
     return recipe.model.to(DEVICE) if WORLD_SIZE == 1 else recipe.model, recipe.train
@@ -34,8 +36,8 @@ def adam(model: nn.Module) -> torch.optim.Adam:
 
 
 def plain_loop(after_step: AfterStep, workload: str, compiled: bool = False) -> None:
-    """Its data is on the device already."""
-    model, dataset = set_up(workload)
+    """Its data is on the device already, and it is tuned."""
+    model, dataset = set_up(workload, tuned=True)
     optimizer = adam(model)
     tensors = [tensor.to(DEVICE) for tensor in dataset.tensors]
     loss = torch.compile(workloads.cross_entropy) if compiled else workloads.cross_entropy
@@ -47,12 +49,12 @@ def plain_loop(after_step: AfterStep, workload: str, compiled: bool = False) -> 
             after_step()
 
 
-def accelerate_loop(after_step: AfterStep, workload: str) -> None:
+def accelerate_loop(after_step: AfterStep, workload: str, tuned: bool = False) -> None:
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=ON_CPU)
     assert accelerator.num_processes == WORLD_SIZE
-    model, dataset = set_up(workload)
+    model, dataset = set_up(workload, tuned=tuned)
     model, optimizer, loader = accelerator.prepare(model, adam(model), DataLoader(dataset, BATCH_SIZE, shuffle=True))
     while True:
         for batch in loader:

@@ -33,7 +33,7 @@ PARTS: dict[str, tuple[Measure, str, str]] = {
     "snn": (spiking.short_recordings, "at least 4x", "6x"),
     "scaling": (scaling.measure, "at least 0.85x", "0.95x"),
 }
-TARGETS_BY_RIVAL = {users_models.ACCELERATE_LOOP: "at least 0.9x"}
+TARGETS_BY_RIVAL = dict.fromkeys([users_models.ACCELERATE_LOOP, users_models.TUNED_LOOP], "at least 0.9x")
 
 
 def with_targets(measure: Measure, target: str, aim: str, setup: Setup) -> Iterator[list[str]]:

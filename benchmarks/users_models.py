@@ -8,10 +8,12 @@ from timing import DEVICE, Row, Setup, compare_turns
 from turns import Contender, take_turns
 
 ACCELERATE_LOOP = "a plain Accelerate loop"
-PEERS = {
-    ACCELERATE_LOOP: "peers.accelerate_loop",
-    "Lightning": "peers.lightning_trainer",
-    "the Hugging Face Trainer": "peers.hugging_face_trainer",
+TUNED_LOOP = "the same, with anyrank's allocator"
+PEERS: dict[str, tuple[str, list[bool]]] = {  # Each one's function, and its arguments after the workload.
+    ACCELERATE_LOOP: ("peers.accelerate_loop", []),
+    TUNED_LOOP: ("peers.accelerate_loop", [True]),
+    "Lightning": ("peers.lightning_trainer", []),
+    "the Hugging Face Trainer": ("peers.hugging_face_trainer", []),
 }
 
 
@@ -31,10 +33,10 @@ def compiled_transformer(setup: Setup) -> Iterator[Row]:
 
 
 def measure(setup: Setup) -> Iterator[Row]:
-    for title, workload, steps in (("MLP", "mlp", 150), ("ResNet-18", "resnet", 2)):
+    for title, workload, steps in (("MLP", "mlp", 120), ("ResNet-18", "resnet", 3)):
         for processes in (1,) if torch.cuda.device_count() == 1 else (1, 2):
             contenders = {"anyrank": anyrank_with("--model", f"{WORKLOADS}:{workload}", processes=processes)}
-            for name, function in PEERS.items():
-                contenders[name] = Contender(function, (workload,), processes)
+            for name, (function, args) in PEERS.items():
+                contenders[name] = Contender(function, (workload, *args), processes)
             work = f"{title}, 1 process" if processes == 1 else f"{title}, {processes} processes"
             yield from compare_turns(work, take_turns(contenders, steps, setup.rounds))
