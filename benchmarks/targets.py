@@ -1,6 +1,6 @@
 """Measures what anyrank costs beside plain loops and other trainers, and holds each figure against its target.
 
-Needs the extra `benchmarks`, Linux, and about 25 minutes on two cores. Nothing else should be running.
+Needs the extra `benchmarks`, Linux, and 20 to 30 minutes on two cores. Nothing else should be running.
 """
 
 import argparse
