@@ -247,7 +247,10 @@ class PerSampleRNGMode(TorchDispatchMode):
             return call_site(operator)
         lines = running_lines(noted_site)
         if (operator, lines) not in self._sites_by_lines:
-            self._sites_by_lines[operator, lines] = closest_site(operator, lines, self.plans) or call_site(operator)
+            site = closest_site(operator, lines, self.plans)
+            if site is None and noted_site is None and self.unkeyed_ops:
+                site = self.unkeyed_ops[0].site  # A draw inside a compiled checkpoint has no lines, and no keys either.
+            self._sites_by_lines[operator, lines] = site or call_site(operator)
         return self._sites_by_lines[operator, lines]
 
     @contextmanager

@@ -26,6 +26,7 @@ def with_slow_rank_1(recipe):
     return replace(recipe, loss=loss, val=None, test=None)
 
 
+@pytest.mark.slow
 def test_names_the_rank_that_the_others_wait_for_and_leaves_a_trace_of_each(tmp_path):
     flags = [*TOY, "--batch-size", 6, "--max-steps", 8, "--profile"]
     job = train(tmp_path, *flags, processes=2, hook=toy(with_slow_rank_1))

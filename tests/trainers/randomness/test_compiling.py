@@ -51,4 +51,4 @@ def test_a_compiled_run_ends_where_an_eager_one_does(recipe, processes, flags, d
 def test_what_cannot_be_compiled_or_keyed_still_trains_and_says_so(recipe, warning, tmp_path):
     flags = ["--model", f"{compiled_recipes.__file__}:{recipe}", "--epochs", 1, "--batch-size", 11, "--compile"]
     start_training(tmp_path, *flags).wait(seconds=550)
-    assert warning in summary(tmp_path)["warnings"][0]
+    assert [warning in each for each in summary(tmp_path)["warnings"]] == [True]
