@@ -65,7 +65,7 @@ def seconds_a_step(model: str, **options: Any) -> dict[str, dict[str, list[float
         began = now()
 
     with patch.object(Trainer, "_end_epoch", take_turns):
-        train_quietly(model, val_fraction=0, **options)
+        train_quietly(model, val_fraction=0, guards=False, **options)
     return seconds
 
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs import ANYRANK, command, summary
+from jobs import ANYRANK, CPU_ONLY, command, summary
 
 from anyrank.trainers.distributed.busy_cores import Load, choose_threads
 
@@ -38,5 +38,13 @@ def test_on_busy_cores_only_the_default_is_lowered_and_the_run_says_so(tmp_path)
     assert summary(tmp_path / "default")["fewest_threads"] < threads
     assert default.output.count(f"with --threads {threads}, the rounding would not change") == 1
 
-    command(*ANYRANK, *flags, "--out", tmp_path / "fixed", "--threads", threads).wait()
+    command(
+        *ANYRANK,
+        *flags,
+        "--out",
+        tmp_path / "fixed",
+        "--threads",
+        threads,
+        env=CPU_ONLY | {"OMP_WAIT_POLICY": "passive"},
+    ).wait()
     assert "fewest_threads" not in summary(tmp_path / "fixed")
