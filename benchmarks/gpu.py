@@ -3,16 +3,14 @@
 It goes on past failures, and writes one file to attach to a bug report. Needs the extra `benchmarks`.
 """
 
-import argparse
 import sys
 from functools import partial
-from pathlib import Path
 
 import segmentation
 import spiking
 import users_models
-from table import default_file, write_table
-from timing import DEVICE, add_setup_flags, prepare_process
+from table import make_parser, write_table
+from timing import DEVICE, prepare_process
 
 PARTS = {
     "snn": spiking.short_recordings,
@@ -24,11 +22,8 @@ PARTS = {
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--out", type=Path, default=default_file("gpu"))
+    parser = make_parser(__doc__, "gpu", PARTS)
     parser.add_argument("--rehearse", action="store_true", help="Run even without a GPU, to try the benchmarks' code.")
-    add_setup_flags(parser)
     options = parser.parse_args()
     if DEVICE.type != "cuda" and not options.rehearse:
         print("torch sees no GPU, so nothing was measured. --rehearse runs the same on the CPU.")

@@ -3,14 +3,12 @@
 Needs the extra `benchmarks`. Nothing else should be running. targets.py has the figures that anyrank is held to.
 """
 
-import argparse
 import sys
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 
-from table import default_file, write_table
-from timing import add_setup_flags, prepare_process
+from table import make_parser, write_table
+from timing import prepare_process
 
 BENCHMARKS = (
     "spiking",
@@ -27,11 +25,7 @@ BENCHMARKS = (
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS)
-    parser.add_argument("--out", type=Path, default=default_file("parts"))
-    add_setup_flags(parser)
-    options = parser.parse_args()
+    options = make_parser(__doc__, "parts", BENCHMARKS).parse_args()
     setup = prepare_process(options)
     parts = {name: partial(import_module(name).measure, setup) for name in options.only}
     return write_table(options.out, ["work", "anyrank", "beside", "takes", "ratio"], parts)

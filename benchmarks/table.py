@@ -1,17 +1,24 @@
 """Printing a table of results as they come in, and saving it."""
 
+import argparse
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from timing import hardware
+from timing import add_setup_flags, hardware
 
 Measure = Callable[[], Iterable[Sequence[str]]]
 
 
-def default_file(name: str) -> Path:
-    return Path("runs/benchmarks", f"{name}-{time.strftime('%Y-%m-%d-%H%M%S')}.md")
+def make_parser(description: str | None, name: str, parts: Collection[str]) -> argparse.ArgumentParser:
+    """Return the flags that every table has. `name` begins the name of its file."""
+    file = Path("runs/benchmarks", f"{name}-{time.strftime('%Y-%m-%d-%H%M%S')}.md")
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--out", type=Path, default=file)
+    add_setup_flags(parser)
+    return parser
 
 
 def write_table(file: Path, columns: Sequence[str], parts: Mapping[str, Measure]) -> int:

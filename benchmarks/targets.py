@@ -3,20 +3,18 @@
 Needs the extra `benchmarks`, Linux, and 20 to 30 minutes on two cores. Nothing else should be running.
 """
 
-import argparse
 import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import busy
 import limits
 import scaling
 import spiking
 import users_models
-from table import default_file, write_table
-from timing import Row, Setup, add_setup_flags, prepare_process
+from table import make_parser, write_table
+from timing import Row, Setup, prepare_process
 
 Measure = Callable[[Setup], Iterator[Row]]
 
@@ -49,11 +47,7 @@ def _first_number(text: str) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--out", type=Path, default=default_file("targets"))
-    add_setup_flags(parser)
-    options = parser.parse_args()
+    options = make_parser(__doc__, "targets", PARTS).parse_args()
     setup = prepare_process(options)
     parts = {name: partial(with_targets, *PARTS[name], setup) for name in options.only}
     return write_table(options.out, ["work", "anyrank", "beside", "takes", "result", "target", "aim"], parts)

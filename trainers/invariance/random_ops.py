@@ -243,8 +243,10 @@ class PerSampleRNGMode(TorchDispatchMode):
         return NoiseSpec(keys, (~plan.number, self._calls[site]), plan.batch_axis, plan.repeats)
 
     def _compiled_site(self, operator: Any, noted_site: str | None) -> CallSite:
-        if noted_site is None and call_site(operator) in self.plans:
-            return call_site(operator)
+        if noted_site is None:  # Between two graphs, the frames may be the same as in the dry run.
+            uncompiled_site = call_site(operator)
+            if uncompiled_site in self.plans:
+                return uncompiled_site
         lines = running_lines(noted_site)
         if (operator, lines) not in self._sites_by_lines:
             site = closest_site(operator, lines, self.plans)
