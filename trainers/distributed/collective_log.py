@@ -31,7 +31,7 @@ class CollectiveForbidden(Exception):
 
 class Entry(NamedTuple):
     description: str
-    location: str | None = None  # The user's line, if their code led here.
+    location: tuple[str, int] | None = None  # The user's file and line, if their code led here.
 
 
 class CollectiveLog:
@@ -43,7 +43,7 @@ class CollectiveLog:
 
     def record(self, description: str, location: SourceLocation | None = None) -> None:
         _, entries = self.current
-        entries.append(Entry(description, str(location) if location else None))
+        entries.append(Entry(description, location))
 
     def checksum(self) -> int:
         """Return a hash of the log, small enough for float64 to hold the sum of its squares over the ranks."""
@@ -115,7 +115,7 @@ def describe_mismatch(rank: int, log: Sequence[Entry], other_rank: int, other_lo
         if entry.description != other_entry.description:
             lines = ["The ranks have taken different branches, and reached different collectives:"]
             for number, (description, location) in sorted([(rank, entry), (other_rank, other_entry)]):
-                where = f", at {location}" if location else ""
+                where = f", at {SourceLocation(*location)}" if location else ""
                 lines.append(f"  rank {number} reached {description}{where}")
             lines.append(
                 "BatchNorm and torch.distributed need every rank. Run the layer on all ranks, even if it gets no "
