@@ -109,8 +109,8 @@ class MicroBatchDataset(Dataset):
         )
 
     def _load(self, spec: MicroBatchSpec) -> Any:
-        if type(self.dataset) is TensorDataset and not self.collate and min(spec.indices) >= 0:
-            indices = torch.from_numpy(np.array(spec.indices))
+        if type(self.dataset) is TensorDataset and not self.collate:
+            indices = np.array(spec.indices)
             return tuple(_take_rows(tensor, indices) for tensor in self.dataset.tensors)
         if hasattr(self.dataset, "unseeded_batch") and not self.collate:
             return self.dataset.unseeded_batch(spec.indices)
@@ -249,10 +249,11 @@ def _next_batch(micro_batches: Iterator[MicroBatch]) -> Batch:
     return batch
 
 
-def _take_rows(tensor: Tensor, indices: Tensor) -> Tensor:
-    """`index_select` is twice as fast as indexing, but would not keep a memory format such as channels_last."""
-    if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.is_cpu and tensor.is_contiguous():
-        return tensor.index_select(0, indices)
+def _take_rows(tensor: Tensor, indices: np.ndarray) -> Tensor:
+    """`index_select` is twice as fast as indexing, but takes no negative index and does not keep channels_last."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.is_cpu and tensor.is_contiguous()
+    if is_plain and indices.min() >= 0:
+        return tensor.index_select(0, torch.from_numpy(indices))
     return tensor[indices.tolist()]
 
 

@@ -75,6 +75,8 @@ Tape = list[NoiseSpec | None]
 class PerSampleRNGMode(TorchDispatchMode):
     """Replaces the output of each random op. It does nothing until `learn` has been shown the recipe's ops."""
 
+    supports_higher_order_operators = True  # Those, such as `flex_attention`, pass as they are.
+
     def __init__(self) -> None:
         super().__init__()
         self.plans: dict[CallSite, SitePlan] = {}
@@ -116,7 +118,7 @@ class PerSampleRNGMode(TorchDispatchMode):
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
         if not self._is_training_run or self.is_recording:
-            with self:  # This keeps `torch.compile` from taking effect.
+            with self, torch.compiler.set_stance("force_eager"):
                 yield
         elif self._compiles:
             from ..randomness.compiling import keyed_inductor

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from anyrank.trainers.batching.rng import fold_in
@@ -112,3 +113,17 @@ def test_training_sees_only_the_random_ops_and_draws_what_the_dry_run_does(monke
     run(draws, lambda x: torch.randn_like(x.sin() + 1), torch.arange(4))
     torch.randn(3)
     assert seen == [torch.ops.aten.randn_like.default]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_dropout_beside_flex_attention_follows_the_sample():
+    def attend(x):
+        heads = x.detach()[:, None, :, :16]  # On a CPU, flex_attention has no backward pass.
+        return F.dropout(flex_attention(heads, heads, heads), 0.5)
+
+    draws = taught(attend)
+    draws.end_dry_run(compiles=False)
+    keys = fold_in(7, torch.arange(6))
+    values = run(draws, attend, keys)[1]
+    assert 0.3 < values.count_nonzero() / values.numel() < 0.7
+    assert torch.equal(run(draws, attend, keys[[4, 1]])[1], values[[4, 1]])
