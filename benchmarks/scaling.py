@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ours import anyrank_with
 from timing import Row, Setup, compare_turns
-from turns import take_turns
+from turns import GUARDS_WARMUP_SECONDS, take_turns
 
 BATCH_SIZE = 32
 
@@ -20,4 +20,5 @@ def measure(setup: Setup) -> Iterator[Row]:
             "anyrank": anyrank_with(*flags, "--batch-size", BATCH_SIZE, processes=2),
             "two independent runs": anyrank_with(*flags, "--batch-size", BATCH_SIZE // 2, independent_runs=2),
         }
-        yield from compare_turns(f"`{model}`, 2 processes", take_turns(contenders, steps, setup.rounds))
+        seconds = take_turns(contenders, steps, setup.rounds, GUARDS_WARMUP_SECONDS)
+        yield from compare_turns(f"`{model}`, 2 processes", seconds)

@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 AfterStep = Callable[[], None]
 
 DEADLINE_SECONDS = 600
+# The guards take about a second at the start of a job. That would weigh on a contest that is over in ten.
+GUARDS_WARMUP_SECONDS = 10
 
 
 class Contender(NamedTuple):
@@ -32,11 +34,20 @@ class Contender(NamedTuple):
     independent_runs: int = 1  # So many copies train at the same time.
 
 
-def take_turns(contenders: Mapping[str, Contender], steps: int, rounds: int) -> dict[str, list[float]]:
-    """Return each contender's seconds for a step, in each of its turns of `steps` steps. A first turn warms up."""
+def take_turns(
+    contenders: Mapping[str, Contender], steps: int, rounds: int, warmup_seconds: float = 0
+) -> dict[str, list[float]]:
+    """Return each contender's seconds for a step, in each of its turns of `steps` steps.
+
+    Each one first warms up for one turn, and then for `warmup_seconds`.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     with ExitStack() as stack:
         turns = {name: stack.enter_context(_started(contender, steps)) for name, contender in contenders.items()}
+        for take_turn in turns.values():
+            warm_at = time.perf_counter() + warmup_seconds
+            while time.perf_counter() < warm_at:
+                take_turn()
         for _ in range(rounds):
             for name, take_turn in turns.items():
                 seconds[name].append(take_turn() / steps)
