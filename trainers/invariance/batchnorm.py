@@ -122,11 +122,12 @@ class CrossRankBatchNorm(TorchFunctionMode):
             return torch.cat([empty, normalize_each_sample(x.to(full_precision), weight, bias)]).to(x.dtype)
 
         precise_x = x.to(full_precision)
-        mean, var, count = self._global_statistics(precise_x.detach())
-        # Without any sample, the running statistics stay as they are.
-        if running_mean is not None and running_var is not None and count > 1:
-            running_mean.lerp_(mean, momentum)
-            running_var.lerp_(var * count / (count - 1), momentum)
+        with torch.no_grad():
+            mean, var, count = self._global_statistics(precise_x)
+            if running_mean is not None and running_var is not None:
+                step = momentum * (count > 1).to(mean.dtype)  # Without any sample, the statistics stay as they are.
+                running_mean.lerp_(mean, step)
+                running_var.lerp_(var * count / (count - 1).clamp(min=1), step)
 
         description = f"the backward pass of {self._layer_description}"
         is_padding = self.is_padding
@@ -140,22 +141,21 @@ class CrossRankBatchNorm(TorchFunctionMode):
         output = _Normalize.apply(precise_x, weight, bias, mean, var, count, eps, is_padding, sum_over_ranks)
         return output.to(x.dtype)
 
-    def _global_statistics(self, x: Tensor) -> tuple[Tensor, Tensor, float]:
+    def _global_statistics(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return each channel's mean and biased variance over all ranks, and the number of values behind them."""
-        channels = x.shape[1]
         if x.numel():
             local_mean, local_var = torch.batch_norm_update_stats(x, None, None, 0.0)
         else:  # A mask may have selected none of this rank's samples.
-            local_mean, local_var = x.new_zeros(2, channels)
-        local_count = x.new_full([1], 0 if self.is_padding else x.numel() // channels)
+            local_mean, local_var = x.new_zeros(2, x.shape[1])
+        local_count = 0 if self.is_padding else x.numel() // x.shape[1]
 
         # Each rank fills its own row of a table of zeros, so the all-reduce gathers the rows.
-        table = x.new_zeros(dist.get_world_size(), 2 * channels + 1)
-        torch.cat([local_mean, local_var, local_count], out=table[dist.get_rank()])
+        table = local_mean.new_zeros(3, dist.get_world_size(), len(local_mean))
+        table[:, dist.get_rank()] = torch.stack([local_mean, local_var, torch.full_like(local_mean, local_count)])
         self.all_reduce(table)
-        means, variances, counts = table.split_with_sizes([channels, channels, 1], dim=1)
+        means, variances, counts = table
 
-        count = max(counts.sum().item(), 1)
+        count = counts.sum(0).clamp(min=1)
         mean = (means * counts).sum(0) / count
         var = ((variances + (means - mean).square()) * counts).sum(0) / count
         return mean, var, count
@@ -177,13 +177,12 @@ class _Normalize(torch.autograd.Function):
         bias: Tensor | None,
         mean: Tensor,
         var: Tensor,
-        count: float,
+        count: Tensor,
         eps: float,
         is_padding: bool,
         sum_over_ranks: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        ctx.save_for_backward(x, torch.ones_like(mean) if weight is None else weight, mean, var)
-        ctx.count = count
+        ctx.save_for_backward(x, torch.ones_like(mean) if weight is None else weight, mean, var, count)
         ctx.eps = eps
         ctx.is_padding = is_padding
         ctx.sum_over_ranks = sum_over_ranks
@@ -202,7 +201,7 @@ class _Normalize(torch.autograd.Function):
 
 
 def _fused_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-    x, weight, mean, var = ctx.saved_tensors
+    x, weight, mean, var, count = ctx.saved_tensors
     invstd = (var + ctx.eps).rsqrt()
     _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
         grad, x, weight, None, None, mean, invstd, True, ctx.eps, [False, True, True]
@@ -213,7 +212,7 @@ def _fused_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tens
     local_sums = torch.stack([grad_weight, grad_bias])
     sums = ctx.sum_over_ranks(torch.zeros_like(local_sums) if ctx.is_padding else local_sums)
     scale = torch.zeros_like(invstd) if ctx.is_padding else weight * invstd
-    slope, offset = (scale * sums / -ctx.count).unbind()
+    slope, offset = -scale * sums / count
     grad_x = F.batch_norm(x, mean, var, slope, offset, training=False, eps=ctx.eps)
     grad_x.addcmul_(grad, _per_channel(scale, x))
     return grad_x, grad_weight, grad_bias
@@ -221,12 +220,12 @@ def _fused_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tens
 
 def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
     """The same in plain tensor operations, so that a gradient penalty can backpropagate through it."""
-    x, weight, mean, var = ctx.saved_tensors
+    x, weight, mean, var, count = ctx.saved_tensors
     other_axes = [0, *range(2, x.dim())]
 
     def mean_over_ranks(local_sums: Tensor) -> Tensor:
         sample_weight = 0 if ctx.is_padding else 1
-        return _SumOverRanks.apply(local_sums * sample_weight, ctx.sum_over_ranks) / ctx.count
+        return _SumOverRanks.apply(local_sums * sample_weight, ctx.sum_over_ranks) / count
 
     if torch.is_grad_enabled():  # The saved statistics are constants, so they are computed again from x.
         mean = mean_over_ranks(x.sum(other_axes))
