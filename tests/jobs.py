@@ -40,6 +40,7 @@ guards.BUDGET_SECONDS_PER_DOUBLING = 0
 PRELOADED_MODULES += [
     *("torch._dynamo", "torch.distributed.tensor", "torchvision", "wandb", "numba", "pytest"),
     *("anyrank.trainers.job", "anyrank.data", "anyrank.models"),
+    "datasets",  # If this is installed, Accelerate imports it on every rank, which takes a second.
 ]
 FORKSERVER = multiprocessing.get_context("forkserver")
 FORKSERVER.set_forkserver_preload(PRELOADED_MODULES)
