@@ -125,7 +125,7 @@ class BackpropStep(TrainStep):
 
                 # Ranks may hold unequal numbers of samples, so divide the sum by the size of the global batch.
                 # A rank without a sample runs a padding sample with weight 0, so that it joins every all-reduce.
-                loss = terms["loss"].sum() * micro_batch.weight / micro_batch.global_batch_size
+                loss = terms["loss"].sum() * (micro_batch.weight / micro_batch.global_batch_size)
 
                 # An `anyrank.Mean`, such as a mean over tokens, is divided by its own count in the global batch.
                 loss = loss + self.global_counts.share_of_means(terms, micro_batch)

@@ -89,7 +89,7 @@ class PerSampleRNGMode(TorchDispatchMode):
         self._compiles = False
         self._sites_by_lines: dict[tuple[Any, Lines], CallSite] = {}
         self._sees_whole_batch = False
-        self._calls: Counter[CallSite] = Counter()
+        self._calls: Counter[int] = Counter()  # By the number of the call site.
         self._recorded_ops: list[RandomOp] | None = None
         self._tape: Tape | None = None
         self._replay: Iterator[NoiseSpec | None] | None = None
@@ -231,18 +231,19 @@ class PerSampleRNGMode(TorchDispatchMode):
         return spec
 
     def _spec_for(self, site: CallSite, output: Tensor, keys: Tensor) -> NoiseSpec | None:
-        if site not in self.plans:
+        plan = self.plans.get(site)
+        if plan is None:
             op = _describe(site[0], output, has_generator=False)
-            self.plans[site] = SitePlan(op, len(self.plans), batch_axis=None)
+            plan = SitePlan(op, len(self.plans), batch_axis=None)
+            self.plans[site] = plan
             if self.on_unknown_op and not self._sees_whole_batch:
                 problem = "This random draw did not come up in the dry run, so the run may depend on the ranks."
                 self.on_unknown_op(Finding("randomness", op.location, problem, USE_KEYS).offering_shards())
 
-        plan = self.plans[site]
         if plan.batch_axis is None or output.shape[plan.batch_axis] % (len(keys) * plan.repeats):
             return None
-        self._calls[site] += 1
-        return NoiseSpec(keys, (~plan.number, self._calls[site]), plan.batch_axis, plan.repeats)
+        self._calls[plan.number] += 1
+        return NoiseSpec(keys, (~plan.number, self._calls[plan.number]), plan.batch_axis, plan.repeats)
 
     def _compiled_site(self, operator: Any, noted_site: str | None) -> CallSite:
         if noted_site is None:  # Between two graphs, the frames may be the same as in the dry run.

@@ -34,15 +34,8 @@ HEADINGS = {
 def reduce_to_scalar(tensors: Sequence[Tensor]) -> Tensor:
     """Return a number that is not finite if any value in `tensors` is not. This does not wait for the device."""
     if tensors and tensors[0].is_cpu:  # Here torch's norm would take twice as long.
-        return torch.stack([_quick_sum(tensor) for tensor in tensors]).sum().abs()
+        return torch.stack([tensor.sum() for tensor in tensors]).sum().abs()
     return nn.utils.get_total_norm(tensors)
-
-
-def _quick_sum(tensor: Tensor) -> Tensor:
-    if tensor.is_sparse or not tensor.is_contiguous() or tensor.dtype != torch.float32:
-        return tensor.sum()
-    values = tensor.view(-1)
-    return values.dot(values)
 
 
 def non_finite_error(
