@@ -1,6 +1,7 @@
 """`anyrank train` as a contender that takes turns."""
 
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -24,10 +25,25 @@ def train(after_step: AfterStep, *flags: str) -> None:
 
     def train_batch_and_count(trainer: Trainer, batch: Any) -> None:
         train_batch(trainer, batch)
-        paused_at = time.perf_counter()
-        after_step()
-        # The guards may take a share of the job's time. The other contenders' turns are no part of that.
-        trainer.guards._started_at += time.perf_counter() - paused_at
+        after_step(lambda: _clocks_stopped(trainer))
 
     with patch.object(Trainer, "_train_batch", train_batch_and_count):
         cli.main(["train", "--epochs", "10000", *flags])
+
+
+@contextmanager
+def _clocks_stopped(trainer: Any) -> Iterator[None]:
+    """The other contenders' turns are no part of this job.
+
+    They must neither add to the guards' budget, nor look like other programs that keep the cores busy.
+    """
+    from anyrank.trainers.distributed.busy_cores import CpuTimes, read_cpu_times
+
+    before = read_cpu_times()
+    yield
+    after = read_cpu_times()
+    trainer.guards._started_at += after.wall - before.wall
+    core_sharing = trainer.distributed.core_sharing
+    for meter in filter(None, [core_sharing._thread_meter, core_sharing._gloo_meter]):
+        totals = zip(meter._start, before, after, strict=True)
+        meter._start = CpuTimes(*(start + now - then for start, then, now in totals))

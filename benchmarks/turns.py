@@ -12,13 +12,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-AfterStep = Callable[[], None]
+AfterStep = Callable[..., None]  # It may be given a context manager, which it enters while it waits for its turn.
 
 DEADLINE_SECONDS = 600
 # The guards take about a second at the start of a job. That would weigh on a contest that is over in ten.
@@ -121,15 +121,17 @@ def _train(connection: Connection) -> None:
     steps_done = 0
     began = time.perf_counter()
 
-    def after_step() -> None:
+    def after_step(while_waiting: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
         nonlocal steps_done, began
         steps_done += 1
         if steps_done % steps == 0:
             cuda = sys.modules["torch"].cuda
             if cuda.is_initialized():
                 cuda.synchronize()
-            connection.send(time.perf_counter() - began)
-            connection.recv()
+            seconds = time.perf_counter() - began
+            with while_waiting():
+                connection.send(seconds)
+                connection.recv()
             began = time.perf_counter()
 
     module, name = function.split(".")
