@@ -87,6 +87,7 @@ assert gap(anyrank.load(alone.folder), alone) == 0
     assert not kernel.children()
 
 
+@pytest.mark.slow
 def test_a_ranks_error_is_raised_with_its_traceback(kernel):
     text, _ = kernel.collect(
         kernel.start("""
@@ -102,7 +103,7 @@ anyrank.train(lambda: recipe(failing), processes=2)
     assert not kernel.children()
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_an_interrupt_saves_and_leaves_no_process(processes, kernel):
     out = kernel.folder / f"interrupted-{processes}"
     request = kernel.start(f"anyrank.train(recipe, epochs=10**6, workers=1, processes={processes}, out={str(out)!r})")

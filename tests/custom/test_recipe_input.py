@@ -111,6 +111,7 @@ def file(tmp_path, monkeypatch):
     assert sys.modules["toys"] is toys
 
 
+@pytest.mark.slow
 def test_a_file_trains_with_spawned_workers_resumes_from_elsewhere_and_loads(file, tmp_path):
     flags = ["--model", "my models/toys.py:recipe", "--batch-size", 4, "--epochs", 2, "--precision", "fp64"]
     start_training(None, *flags, "--max-steps", 2, "--workers", 1, "--start-method", "spawn", cwd=tmp_path).wait()

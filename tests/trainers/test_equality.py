@@ -77,7 +77,8 @@ def test_workers_change_nothing(model, processes, flags, alone, tmp_path):
     assert_same_run(tmp_path, alone(model))
 
 
-@pytest.mark.parametrize("model", zoo_with_quick("hebbian"))
+@pytest.mark.slow
+@pytest.mark.parametrize("model", SMALL_ZOO)
 def test_two_launchers_join_as_two_machines(model, alone, tmp_path):
     launch = [*ACCELERATE, "--config_file", ROOT / "accelerate_configs/multi_node.yaml"]
     launch += ["--main_process_port", free_port()]

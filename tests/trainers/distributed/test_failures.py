@@ -266,6 +266,7 @@ def test_sigterm_to_the_launcher_saves(launcher, tmp_path):
     assert_zoo_run_resumes(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_no_process_outlives_a_killed_launcher(launcher, tmp_path):
     job = launch_endless(launcher, tmp_path)

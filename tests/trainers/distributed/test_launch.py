@@ -35,6 +35,7 @@ def test_plain_accelerate_launch_trains_on_all_cores(tmp_path):
     assert (result["steps"], result["processes"], result["threads"]) == (2, 1, CORES)
 
 
+@pytest.mark.slow
 def test_the_multi_cpu_file_of_accelerate_config_starts_every_process(tmp_path):
     answers = {"distributed_type": "MULTI_CPU", "use_cpu": True, "num_processes": 2, "mixed_precision": "bf16"}
     ClusterConfig(compute_environment="LOCAL_MACHINE", debug=False, **answers).to_yaml_file(tmp_path / "config.yaml")
@@ -69,6 +70,7 @@ def test_shipped_configs_load():
     )
 
 
+@pytest.mark.slow
 def test_cpu_on_two_machines_is_told_the_right_command(tmp_path):
     machines = ["--num_machines", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
     job = command(*ACCELERATE, "--cpu", "--num_processes", 2, *machines, "train.py", *BRIEF, "--out", tmp_path).wait(1)
