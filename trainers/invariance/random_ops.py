@@ -118,6 +118,7 @@ class PerSampleRNGMode(TorchDispatchMode):
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
         if not self._is_training_run or self.is_recording:
+            # `flex_attention` compiles itself, which would raise an error inside a mode.
             with self, torch.compiler.set_stance("force_eager"):
                 yield
         elif self._compiles:
