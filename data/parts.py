@@ -58,7 +58,8 @@ class Parts:
     """What a reader returns: the splits, the shape of one input, the classes, and a line that describes them.
 
     `notes` describe the files as they were before decoding. `skipped` maps each file that was left out to the reason.
-    `remarks` are warnings about data that was repaired, passed over or missing.
+    `remarks` are warnings about data that was repaired, passed over or missing. `corrections` say how this data is
+    read or split otherwise than in format version 1, so that a run of that version can go on with it.
     """
 
     train: SizedDataset
@@ -70,6 +71,7 @@ class Parts:
     notes: Mapping[str, str] = field(default_factory=dict)
     skipped: Mapping[str, str] = field(default_factory=dict)
     remarks: Sequence[str] = field(default=(), kw_only=True)
+    corrections: Sequence[str] = field(default=(), kw_only=True)
 
     @property
     def facts(self) -> dict[str, Any]:

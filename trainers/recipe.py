@@ -187,6 +187,7 @@ class Recipe:
     skipped: Mapping[str, str] = field(default_factory=dict)
     """Files that were left out of the data, each with the reason, to keep in the run's summary."""
     _batching: Batching = field(default=Batching(), repr=False)
+    _corrections: Sequence[str] = field(default=(), repr=False)  # A zoo model's `Parts.corrections`.
 
     def __post_init__(self) -> None:
         if (self.loss is not None) + bool(self.updates) + bool(self.phases) != 1:

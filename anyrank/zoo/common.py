@@ -37,6 +37,7 @@ def data_fields(data: Parts) -> dict[str, Any]:
         "description": data.description,
         "facts": data.facts,
         "skipped": data.skipped,
+        "_corrections": data.corrections,
     }
 
 
