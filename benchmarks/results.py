@@ -12,12 +12,16 @@ import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 import anyrank
-from anyrank.data import OCCLUSION_NOISE, load_segmentation, occlude
-from anyrank.models import dice
+from anyrank.data import OCCLUSION_NOISE, occlude
+from anyrank.zoo.options import UVAEOptions
+from anyrank.zoo.uvae import load_data
+from anyrank.zoo.uvae_scores import MaskScores
 
 ROWS = {
     "general": "--model hebbian --twin",
@@ -48,26 +52,41 @@ def anyrank_(*words: object) -> str:
     ).stdout
 
 
+def mean_dice(logits: torch.Tensor, numbers: torch.Tensor, scores: MaskScores) -> float:
+    return scores.dice(logits, numbers)["dice"].nanmean().item()
+
+
+def whole_split(dataset: Any) -> list[torch.Tensor]:
+    """Return the images, the masks and the numbers of all samples."""
+    return default_collate(list(dataset.with_numbers()))
+
+
 @torch.no_grad()
 def of_a_uvae(run: anyrank.Run, other: str | None) -> dict[str, float]:
     """The mean training mask's Dice, what is lost without z on occluded images, and the Dice on `other` data."""
-    model, size = run.model, run.model.size
+    model = run.model
     model.load_state_dict(run.best_weights)
-    parts = load_segmentation(run.options["data"], size=size, seed=run.options["seed"])  # type: ignore[arg-type]
-    usual = torch.stack([mask for _, mask in parts.train]).float().mean(0) - 0.5  # type: ignore[attr-defined]
-    images, masks = map(torch.stack, zip(*parts.val, strict=True))  # type: ignore[misc]
-    scores = {"val dice of the mean mask": dice(usual.expand(len(masks), 1, -1, -1), masks).mean().item()}
+    options = UVAEOptions.resolve({name: run.options[name] for name in ("model", "data", "size", "seed")})
+    parts = load_data(options, {})
+    scores = MaskScores(options, parts)
+    _, training_masks, _ = whole_split(parts.train)
+    usual_logits = training_masks.float().mean(0) - 0.5
+    images, _, numbers = whole_split(parts.val)
+    found = {"val dice of the mean mask": mean_dice(usual_logits.expand(len(numbers), 1, -1, -1), numbers, scores)}
 
     images = occlude(images, anyrank.rand(torch.arange(len(images)), OCCLUSION_NOISE), 1)
     logits, mean, log_var = model(images)
     for name, z in (("0", 0), ("its mean over the images", mean.mean(0))):
         blind = model(images, (z - mean) / (log_var / 2).exp()).logits  # This noise moves every image's z there.
-        scores[f"val dice_occluded lost with z at {name}"] = (dice(logits, masks) - dice(blind, masks)).mean().item()
+        lost = mean_dice(logits, numbers, scores) - mean_dice(blind, numbers, scores)
+        found[f"val dice_occluded lost with z at {name}"] = lost
     if other:
-        masks = torch.stack([mask for _, mask in load_segmentation(other, size=size, val_fraction=0).train])  # type: ignore[arg-type,attr-defined]
-        scores["other dice"] = json.loads(anyrank_("eval", run.folder, "--data", other))["dice"]
-        scores["other dice of the mean mask"] = dice(usual.expand(len(masks), 1, -1, -1), masks).mean().item()
-    return scores
+        found["other dice"] = json.loads(anyrank_("eval", run.folder, "--data", other))["dice"]
+        parts = load_data(options.model_copy(update={"data": other, "val_fraction": 0}), {})
+        _, _, numbers = whole_split(parts.train)
+        logits = usual_logits.expand(len(numbers), 1, -1, -1)
+        found["other dice of the mean mask"] = mean_dice(logits, numbers, MaskScores(options, parts))
+    return found
 
 
 def main() -> None:

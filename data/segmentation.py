@@ -1,5 +1,6 @@
 """Images and their masks. `files/layouts.py` lists the layouts that a folder may have."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import demo
+from .erased_objects import ErasedObjects, find_erased_objects
 from .errors import DataError
 from .files.bad_files import BadFiles
 from .files.cache import Arrays, decode_once
@@ -28,30 +30,50 @@ from .formats.images import (
     misfit,
     most_channels,
 )
-from .formats.mask_encoding import MaskEncoding, choose_mask_encoding, decode_mask, fit_mask
+from .formats.mask_encoding import MaskEncoding, choose_mask_encoding, class_indices, decode_mask, fit_mask
 from .formats.masks import MaskSource, MaskSummary, format_value, parse_value, summarize_mask
+from .full_size_masks import FullSizeMasks
 from .parts import Parts, Samples, describe_fold, digest, train_val_test_split
 from .splitting import Fold
+
+NEW_DICE = "Dice is now measured against the masks at their own size, and a class that a mask lacks earns nothing."
 
 
 class MaskedImages(Samples):
     """Pairs of an image in [0, 1] and the class index of each of its pixels.
 
-    A mask is (height, width). With several raters, it is (raters, height, width).
+    A mask is (height, width). With several raters, it is (raters, height, width). The samples of all splits are
+    numbered together, and those of this one start at `first_number`.
     """
 
     def __init__(
-        self, images: Arrays, masks: Sequence[Arrays], names: Sequence[str], ignore_index: int | None = None
+        self,
+        images: Arrays,
+        masks: Sequence[Arrays],
+        names: Sequence[str],
+        ignore_index: int | None = None,
+        first_number: int = 0,
     ) -> None:
         super().__init__(names, digest(images.contents, *(rater.contents for rater in masks)))
         self.images = images
         self.masks = masks
         self.ignore_index = ignore_index
+        self.first_number = first_number
+        self.gives_numbers = False
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
         row = self.rows[index]
-        masks = torch.from_numpy(np.stack([rater[row] for rater in self.masks]))
-        return torch.tensor(self.images[row]) / 255, masks.squeeze(0)
+        image = torch.tensor(self.images[row]) / 255
+        masks = torch.from_numpy(np.stack([rater[row] for rater in self.masks])).squeeze(0)
+        if self.gives_numbers:
+            return image, masks, torch.tensor(self.first_number + row)
+        return image, masks
+
+    def with_numbers(self) -> "MaskedImages":
+        """Return the same samples, each with a third item: its number in the `FullSizeMasks`."""
+        numbered = copy.copy(self)
+        numbered.gives_numbers = True
+        return numbered
 
 
 @dataclass(frozen=True)
@@ -59,7 +81,9 @@ class SegmentationParts(Parts):
     encoding: MaskEncoding = field(default_factory=MaskEncoding)
     raters: int = 1
     has_channel_files: bool = False
-    classes_per_mask: float = 0  # The mean number of different values in a mask.
+    full_size_masks: FullSizeMasks = field(kw_only=True)
+    has_empty_masks: bool = field(default=False, kw_only=True)
+    erased_objects: ErasedObjects | None = field(default=None, kw_only=True)
 
     @property
     def ignore_index(self) -> int | None:
@@ -101,15 +125,22 @@ def load_segmentation(
         classes = MaskEncoding.from_facts({"classes": classes})
 
     datasets = {}
+    first_number = 0
+    erased_objects = None
     if data is None:
         channels = channels or 1
         num_classes = len(classes.classes) if isinstance(classes, MaskEncoding) else classes or 2
         encoding = MaskEncoding(tuple(range(num_classes))) if num_classes > 2 else MaskEncoding()
-        survey = _Survey(channels, encoding, classes_per_mask=num_classes)
-        for split, (demo_images, demo_masks) in demo.chests(size, num_classes).items():
+        survey = _Survey(channels, encoding)
+        chests = demo.chests(size, num_classes)
+        for split, (demo_images, demo_masks) in chests.items():
             pixels = Arrays.of([fit(image[None], size, channels, equalize, margin) for image in demo_images])
             labels = Arrays.of([fit_mask(mask, size, margin, encoding) for mask in demo_masks])
-            datasets[split] = MaskedImages(pixels, [labels], [f"demo {split}[{row}]" for row in range(len(pixels))])
+            names = [f"demo {split}[{row}]" for row in range(len(pixels))]
+            datasets[split] = MaskedImages(pixels, [labels], names, first_number=first_number)
+            first_number += len(names)
+        all_masks = [mask for _, demo_masks in chests.values() for mask in demo_masks]
+        full_size_masks = FullSizeMasks.of([class_indices(mask, encoding) for mask in all_masks])
     else:
         found = find_pairs(locate(data, {}), images, [masks] if isinstance(masks, str) else masks, bad_files)
         survey = _survey(found, channels, classes, _parse_ignored(ignore_index), bad_files)
@@ -119,7 +150,11 @@ def load_segmentation(
             masks_by_rater = zip(*pairs.values(), strict=True)
             raters = [decode(rater, decode_mask, encoding=survey.encoding) for rater in masks_by_rater]
             names = [str(image) for image in pairs]
-            datasets[split] = MaskedImages(pixels, raters, names, survey.encoding.ignore_index)
+            datasets[split] = MaskedImages(pixels, raters, names, survey.encoding.ignore_index, first_number)
+            first_number += len(names)
+        masks_by_sample = [masks for pairs in found.pairs.values() for masks in pairs.values()]
+        full_size_masks = FullSizeMasks.read(masks_by_sample, survey.encoding)
+        erased_objects = find_erased_objects(survey.masks_with_objects, size, margin, survey.encoding)
 
     train, val, test = train_val_test_split(datasets, val_fraction, seed, fold=fold)
     num_raters = len(datasets["train"].masks)
@@ -139,8 +174,11 @@ def load_segmentation(
         encoding=survey.encoding,
         raters=num_raters,
         has_channel_files=survey.has_channel_files,
-        classes_per_mask=survey.classes_per_mask,
-        remarks=survey.remarks,
+        full_size_masks=full_size_masks,
+        has_empty_masks=survey.has_empty_masks,
+        erased_objects=erased_objects,
+        remarks=[*survey.remarks, str(erased_objects)] if erased_objects else survey.remarks,
+        corrections=_corrections(survey, size, margin),
     )
 
 
@@ -158,7 +196,8 @@ class _Survey:
 
     channels: int
     encoding: MaskEncoding
-    classes_per_mask: float
+    masks_with_objects: Mapping[MaskSource, Size] = field(default_factory=dict)  # Each with its own size.
+    has_empty_masks: bool = False
     has_channel_files: bool = False
     notes: dict[str, str] = field(default_factory=dict)
     remarks: Sequence[str] = ()
@@ -207,14 +246,23 @@ def _survey(
     _drop_ignored_pairs(found, {mask for mask in summaries if summaries[mask].pixels.keys() <= encoding.ignored})
 
     images = _join_splits(found)
+    used_masks = [mask for masks in images.values() for mask in masks]
+    with_objects = {mask: summaries[mask].size for mask in used_masks if encoding.has_objects(summaries[mask].pixels)}
     return _Survey(
         channels,
         encoding,
-        classes_per_mask=float(np.mean([len(summary.pixels) for summary in summaries.values()])),
+        masks_with_objects=with_objects,
+        has_empty_masks=any(mask not in with_objects for mask in used_masks),
         has_channel_files=most_files > 1,
         notes={"files": f"the masks are {found.source}", **describe_images([measures[image] for image in images])},
         remarks=found.remarks,
     )
+
+
+def _corrections(survey: _Survey, size: Size, margin: int | None) -> list[str]:
+    are_resized = bool(margin) or any(own_size != size for own_size in survey.masks_with_objects.values())
+    has_one_object_class = len(survey.encoding.classes) == 2 and survey.encoding.has_background
+    return [NEW_DICE] if are_resized or survey.has_empty_masks or not has_one_object_class else []
 
 
 def _join_splits(found: SegmentationFiles) -> Pairs:

@@ -3,9 +3,14 @@
 Pixels whose class is `ignore_index` count nowhere.
 """
 
+import math
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+VALUES_AT_ONCE = 2**24  # Large masks are worked on in pieces of so many values, which bounds the memory.
 
 
 def full_precision(x: Tensor) -> Tensor:
@@ -42,32 +47,89 @@ def predicted_classes(logits: Tensor) -> Tensor:
     return (logits[:, 0] > 0).long()
 
 
-def class_overlaps(logits: Tensor, masks: Tensor, ignore_index: int | None = None) -> tuple[Tensor, Tensor]:
-    """Return the intersection of prediction and mask, and the sum of their areas. Both are (batch, classes)."""
-    num_classes = max(logits.shape[1], 2)
-    predicted = predicted_classes(logits)
-    if ignore_index is not None:
-        predicted = predicted.masked_fill(masks == ignore_index, -1)
-    classes = torch.arange(num_classes, device=logits.device).view(-1, 1, 1)
-    in_prediction = predicted[:, None] == classes
-    in_mask = masks[:, None] == classes
-    intersection = (in_prediction & in_mask).sum((2, 3))
-    return intersection, in_prediction.sum((2, 3)) + in_mask.sum((2, 3))
+def classes_at_size(logits: Tensor, size: tuple[int, int]) -> Tensor:
+    """Resize one image's logits (classes, height, width), and return each pixel's class index as a byte."""
+
+    def resize(planes: Tensor) -> Tensor:
+        if planes.shape[1:] == size:
+            return planes
+        return F.interpolate(planes[None], size, mode="bilinear", antialias=True)[0]
+
+    logits = full_precision(logits).contiguous()
+    if len(logits) == 1:
+        return (resize(logits)[0] > 0).byte()
+
+    # All classes of a large image would not fit into memory, so only the best so far is kept.
+    highest = logits.new_full(size, -math.inf)
+    classes = torch.zeros(size, dtype=torch.uint8, device=logits.device)
+    classes_at_once = max(1, VALUES_AT_ONCE // math.prod(size))
+    for first in range(0, len(logits), classes_at_once):
+        values, indices = resize(logits[first : first + classes_at_once]).max(0)
+        classes = torch.where(values > highest, indices.byte() + first, classes)
+        highest = torch.maximum(highest, values)
+    return classes
 
 
-def dice(logits: Tensor, masks: Tensor, ignore_index: int | None = None, *, skip_absent: bool = False) -> Tensor:
-    """Return each image's Dice score, averaged over the foreground classes.
+class Overlaps(NamedTuple):
+    """How many pixels have each class: in both the prediction and the mask, and in each. Classes are the last axis.
 
-    A class that is absent from both sides scores 1. With many classes that would hide all mistakes, so `skip_absent`
-    leaves such a class out of the mean.
+    As in MONAI, a mask's Dice and IoU are means over the classes that it has, and NaN if it has none. So predicting
+    nothing where there is nothing earns no credit.
     """
-    intersection, total = class_overlaps(logits, masks, ignore_index)
-    is_present = total[:, 1:] > 0
-    scores = torch.where(is_present, 2 * intersection[:, 1:].double() / total[:, 1:], 1)
-    if not skip_absent:
-        return scores.mean(1)
-    mean_of_present = (scores * is_present).sum(1) / is_present.sum(1)
-    return torch.where(is_present.any(1), mean_of_present, 1)
+
+    intersection: Tensor
+    predicted: Tensor
+    true: Tensor
+
+    @property
+    def union(self) -> Tensor:
+        return self.predicted + self.true - self.intersection
+
+    def from_class(self, first: int) -> "Overlaps":
+        """With `first=1`, this leaves out the background."""
+        return Overlaps(*(counts[..., first:] for counts in self))
+
+    def dice(self) -> Tensor:
+        return self._mean_over_classes(2 * self.intersection.double() / (self.predicted + self.true))
+
+    def iou(self) -> Tensor:
+        return self._mean_over_classes(self.intersection.double() / self.union)
+
+    def empty_correct(self) -> Tensor:
+        """For an empty mask, return 1 if the prediction is empty too, and otherwise 0. Any other mask gets NaN."""
+        is_correct = self.predicted.sum(-1) == 0
+        return is_correct.double().masked_fill(self.true.sum(-1) > 0, math.nan)
+
+    def _mean_over_classes(self, scores: Tensor) -> Tensor:
+        return scores.masked_fill(self.true == 0, math.nan).nanmean(-1)
+
+
+def count_overlaps(predicted: Tensor, masks: Tensor, classes: int, ignore_index: int | None = None) -> Overlaps:
+    """Compare class indices (batch, height, width). The counts are (batch, classes)."""
+    batch = len(masks)
+    pixels_at_once = max(1, VALUES_AT_ONCE // batch)
+    predicted_pieces = predicted.flatten(1).split(pixels_at_once, dim=1)
+    true_pieces = masks.flatten(1).split(pixels_at_once, dim=1)
+
+    # Each mask has a confusion matrix. Ignored pixels go to a last row of their own.
+    confusion = torch.zeros(batch, (classes + 1) * classes, dtype=torch.int64, device=masks.device)
+    for predicted_piece, true_piece in zip(predicted_pieces, true_pieces, strict=True):
+        rows = true_piece.long()
+        if ignore_index is not None:
+            rows = rows.masked_fill(rows == ignore_index, classes)
+        cells = rows * classes + predicted_piece
+        confusion.scatter_add_(1, cells, cells.new_ones(()).expand_as(cells))
+    confusion = confusion.view(batch, classes + 1, classes)[:, :classes]
+    return Overlaps(confusion.diagonal(dim1=1, dim2=2), predicted=confusion.sum(1), true=confusion.sum(2))
+
+
+def dice(logits: Tensor, masks: Tensor, ignore_index: int | None = None, *, include_background: bool = False) -> Tensor:
+    """Return each image's Dice score, averaged over the foreground classes that its mask has.
+
+    As in MONAI, an empty mask has no score and gets NaN. Average the scores with `nanmean`.
+    """
+    overlaps = count_overlaps(predicted_classes(logits), masks, max(logits.shape[1], 2), ignore_index)
+    return overlaps.from_class(0 if include_background else 1).dice()
 
 
 def generalized_energy_distance(
@@ -97,9 +159,11 @@ def _pairwise_distances(masks: Tensor, classes: int) -> Tensor:
     total = masks.new_zeros(batch, count, count, dtype=torch.float64)
     num_present = torch.zeros_like(total)
     for label in range(1, classes):
-        has_label = (masks == label).double()  # Autocast leaves float64 alone, so the counts are exact.
-        intersection = has_label @ has_label.mT
-        areas = has_label.sum(2)
+        intersection = torch.zeros_like(total)
+        for piece in masks.split(max(1, VALUES_AT_ONCE // (batch * count)), dim=2):
+            has_label = (piece == label).double()  # Autocast leaves float64 alone, so the counts are exact.
+            intersection += has_label @ has_label.mT
+        areas = intersection.diagonal(dim1=1, dim2=2)
         union = areas[:, :, None] + areas[:, None, :] - intersection
         total += (union - intersection) / union.clamp(min=1)
         num_present += union > 0

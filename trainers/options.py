@@ -299,6 +299,8 @@ def read_options(file: Path) -> dict[str, Any]:
     version = options.pop("format_version", str(FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
         raise UsageError(f"{file} has format version {version}, which needs a newer release of anyrank.")
+    if options.get("model") == "uvae":
+        options.pop("skip_absent_classes", None)  # Stored runs have this option, whose work Dice now always does.
     return replace_aliases(options)
 
 

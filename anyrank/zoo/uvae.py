@@ -11,16 +11,16 @@ from torch import Tensor
 from anyrank.data import OCCLUSION_NOISE, WARP_NOISE, load_segmentation, occlude, warp
 from anyrank.data.augment import mirror
 from anyrank.data.formats.mask_encoding import MaskEncoding
-from anyrank.data.segmentation import SegmentationParts
-from anyrank.models import UVAE, ProbabilisticUNet, kl_divergence, predicted_classes, segmentation_loss
-from anyrank.trainers import Captioned, Cases, Pictures, Recipe, Terms, rand, randn
+from anyrank.data.segmentation import MaskedImages, SegmentationParts
+from anyrank.models import UVAE, ProbabilisticUNet, dice, kl_divergence, predicted_classes, segmentation_loss
+from anyrank.trainers import Captioned, Cases, Pictures, Recipe, Terms, UsageError, rand, randn
 
 from . import uvae_probabilistic
-from .common import Batch, Facts, StateDict, data_fields, file_names, numbered_classes, reader_kwargs, warn_of
+from .common import Facts, StateDict, data_fields, file_names, numbered_classes, reader_kwargs, warn_of
 from .model import ZooModel
 from .options import UVAEOptions
 from .uvae_predict import predict
-from .uvae_scores import MaskScores, by_rater, choose_rater, summarize_overlaps
+from .uvae_scores import MaskBatch, MaskScores, by_rater, choose_rater, summarize_scores
 
 # A latent unit is active if its mean varies this much over the images, after Burda et al. 2016.
 ACTIVE_VARIANCE = 0.01
@@ -62,45 +62,52 @@ def network(options: UVAEOptions, facts: Facts) -> UVAE | ProbabilisticUNet:
 
 
 def recipe(options: UVAEOptions, data: SegmentationParts) -> Recipe:
+    if data.erased_objects and not options.is_size_chosen:
+        raise UsageError(
+            f"{data.erased_objects} Pass that, or cut the images into tiles. A smaller --size is taken if you give it."
+        )
     warn_of(data.remarks)
-    scores = MaskScores.of(options, data)
+    scores = MaskScores(options, data)
     shared_fields = {
         "model": network(options, data.facts),
         "augment": _make_augment(options, data.ignore_index),
         **data_fields(data),
     }
+    for split in ("train", "val", "test"):
+        if isinstance(shared_fields[split], MaskedImages):
+            shared_fields[split] = shared_fields[split].with_numbers()
     if options.probabilistic:
         return Recipe(
             loss=_with_kl_weight(partial(uvae_probabilistic.loss, scores=scores), options),
             metrics=partial(uvae_probabilistic.metrics, options=options, scores=scores),
-            summarize=summarize_overlaps,
+            summarize=summarize_scores,
             pictures=partial(uvae_probabilistic.draw_samples, options=options, scores=scores),
             monitor="ged",
             **shared_fields,
         )
 
-    def loss(model: UVAE, batch: Batch, keys: Tensor, kl_weight: float) -> Terms:
-        images, masks = batch
+    def loss(model: UVAE, batch: MaskBatch, keys: Tensor, kl_weight: float) -> Terms:
+        images, all_masks, numbers = batch
+        masks = choose_rater(all_masks, keys)
         noise = randn(keys, model.latent) if model.training else None
         logits, mean, log_var = model(images, noise)
-        cross_entropy = segmentation_loss(logits, choose_rater(masks, keys), data.ignore_index)
-        terms = {
-            "loss": cross_entropy + kl_weight * kl_divergence(mean, log_var, options.free_nats),
-            "dice": scores.dice(logits, masks),
-            "kl": kl_divergence(mean, log_var),
-            "z": mean,
-            "z_squared": mean.square(),
-        }
+        cross_entropy = segmentation_loss(logits, masks, data.ignore_index)
+        terms = {"loss": cross_entropy + kl_weight * kl_divergence(mean, log_var, options.free_nats)}
         if not model.training:
-            terms |= scores.overlaps(logits, masks)
+            terms |= scores.terms(logits, numbers)
+        elif not data.has_empty_masks:
+            # This only shows progress, so it takes the augmented masks at the network's size. Empty masks have no Dice.
+            dices = dice(logits, masks, data.ignore_index, include_background=not data.encoding.has_background)
+            terms["dice"] = dices.nan_to_num(0)
+        terms |= {"kl": kl_divergence(mean, log_var), "z": mean, "z_squared": mean.square()}
         if not model.training and data.raters > 1:
-            terms["ged"] = scores.ged(predicted_classes(logits)[:, None], masks)
+            terms["ged"] = scores.ged(logits[:, None], numbers)
         return terms
 
-    def metrics(model: UVAE, batch: Batch, keys: Tensor) -> Terms:
-        images, masks = batch
+    def metrics(model: UVAE, batch: MaskBatch, keys: Tensor) -> Terms:
+        images, _, numbers = batch
         occluded = occlude(images, rand(keys, OCCLUSION_NOISE), probability=1)
-        return {"dice_occluded": scores.dice(model(occluded).logits, masks)}
+        return scores.dice(model(occluded).logits, numbers, name="dice_occluded")
 
     return Recipe(
         loss=_with_kl_weight(loss, options),
@@ -113,9 +120,9 @@ def recipe(options: UVAEOptions, data: SegmentationParts) -> Recipe:
     )
 
 
-def _make_augment(options: UVAEOptions, ignore_index: int | None) -> Callable[..., Batch] | None:
-    def augment(batch: Batch, keys: Tensor) -> Batch:
-        images, masks = batch
+def _make_augment(options: UVAEOptions, ignore_index: int | None) -> Callable[..., MaskBatch] | None:
+    def augment(batch: MaskBatch, keys: Tensor) -> MaskBatch:
+        images, masks, numbers = batch
         masks = choose_rater(masks, keys)
         for axis in FLIPPED_AXES[options.flip]:
             flip_noise = rand(keys, 2, stream=FLIP_STREAM)[:, axis]
@@ -127,7 +134,7 @@ def _make_augment(options: UVAEOptions, ignore_index: int | None) -> Callable[..
             images, masks = warp(images, masks, warp_noise, options.warp, fill=ignore_index or 0)
         if options.occlusion:
             images = occlude(images, occlusion_noise, options.occlusion)
-        return images, masks
+        return images, masks, numbers
 
     return augment if options.occlusion or options.warp or options.flip != "none" else None
 
@@ -135,17 +142,17 @@ def _make_augment(options: UVAEOptions, ignore_index: int | None) -> Callable[..
 def _with_kl_weight(loss: Callable[..., Terms], options: UVAEOptions) -> Callable[..., Terms]:
     """Give `loss` its `kl_weight`, which is --beta once --kl-warmup is over."""
 
-    def constant_loss(model: Any, batch: Batch, keys: Tensor) -> Terms:
+    def constant_loss(model: Any, batch: MaskBatch, keys: Tensor) -> Terms:
         return loss(model, batch, keys, kl_weight=options.beta)
 
-    def warming_loss(model: Any, batch: Batch, keys: Tensor, step: int) -> Terms:
+    def warming_loss(model: Any, batch: MaskBatch, keys: Tensor, step: int) -> Terms:
         return loss(model, batch, keys, kl_weight=options.beta * min(1, step / options.kl_warmup))
 
     return warming_loss if options.kl_warmup else constant_loss
 
 
 def summarize(model: UVAE, means: Terms) -> Terms:
-    return {**count_active_units(model, means), **summarize_overlaps(model, means)}
+    return {**count_active_units(model, means), **summarize_scores(model, means)}
 
 
 def count_active_units(_model: UVAE, means: Terms) -> Terms:
@@ -153,20 +160,21 @@ def count_active_units(_model: UVAE, means: Terms) -> Terms:
     return {"active_units": (variance > ACTIVE_VARIANCE).sum()}
 
 
-def draw_overlays(model: UVAE, batch: Batch, scores: MaskScores, cases: Cases | None = None) -> Pictures:
-    images, all_masks = batch
+def draw_overlays(model: UVAE, batch: MaskBatch, scores: MaskScores, cases: Cases | None = None) -> Pictures:
+    images, all_masks, numbers = batch
     logits = model(images).logits
     predicted = predicted_classes(logits)
     masks = by_rater(all_masks)[:, 0]  # Of several raters, the first is drawn.
-    right = (predicted == masks) & (masks > 0)
+    right = (predicted == masks) & (masks >= scores.first_class)
     wrong = predicted != masks
     if scores.ignore_index is not None:
         wrong &= masks != scores.ignore_index
     tint = torch.stack([wrong, right, torch.zeros_like(right)], dim=1)
     tinted = 0.65 * images.mean(1, keepdim=True) + 0.35 * tint
 
-    dices = scores.dice(logits, all_masks).tolist()
-    captions = [f"{dice:.3f} {name}" for dice, name in zip(dices, file_names(cases, len(images)), strict=True)]
+    dices = scores.dice(logits, numbers)["dice"].tolist()
+    texts = ["empty" if math.isnan(value) else f"{value:.3f}" for value in dices]
+    captions = [f"{text} {name}" for text, name in zip(texts, file_names(cases, len(images)), strict=True)]
     return {"The best and the worst Dice: right in green, wrong in red": Captioned(tinted, captions)}
 
 

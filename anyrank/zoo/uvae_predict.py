@@ -8,23 +8,22 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
 from anyrank.data.files.layouts import find_input_images
 from anyrank.data.files.pairing import CHANNEL_SUFFIX, join_channels
-from anyrank.data.formats.images import ImageSource, fit, measure_image, place, read_planes, stem_of
+from anyrank.data.formats.images import ImageSource, fit, measure_image, read_planes, stem_of
 from anyrank.data.formats.mask_encoding import MaskEncoding, paint_mask
 from anyrank.inference.inputs import find_images, find_inputs
 from anyrank.inference.masks import overlay, postprocess, save_png
 from anyrank.inference.request import PredictRequest
 from anyrank.inference.trained import Trained
-from anyrank.models import predicted_classes
 
 from .options import UVAEOptions
 from .uvae_probabilistic import disagreement, sample_logits
+from .uvae_scores import restore_mask
 
 EARLIER_OUTPUT = re.compile(r"_overlay\.png$|_disagreement\.png$")
 
@@ -59,11 +58,9 @@ def _segment(trained: Trained[UVAEOptions], planes: np.ndarray, request: Predict
     encoding = MaskEncoding.from_facts(trained.facts)
     resized = fit(planes, options.size, trained.facts["shape"][0], options.equalize, options.margin)
     images = trained.as_input(resized[None] / np.float32(255))
-    rows, columns = place(planes.shape[1:], options.size, options.margin)
 
     def to_labels(logits: Tensor) -> np.ndarray:
-        logits = F.interpolate(logits[..., rows, columns], planes.shape[1:], mode="bilinear", antialias=True)
-        labels = predicted_classes(logits)[0].byte().cpu().numpy()
+        labels = restore_mask(logits[0], planes.shape[1:], options).cpu().numpy()
         return postprocess(labels, request.postprocess) if request.postprocess else labels
 
     labels = to_labels(model(images) if options.probabilistic else model(images).logits)

@@ -1,25 +1,26 @@
 """The loss, the samples and the pictures of `--model uvae --probabilistic`."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from anyrank.models import ProbabilisticUNet, predicted_classes
-from anyrank.models.segmentation import full_precision, pixel_losses
+from anyrank.models.segmentation import VALUES_AT_ONCE, full_precision, pixel_losses
 from anyrank.trainers import Captioned, Cases, Pictures, Terms, rand, randn
 
-from .common import Batch, as_rgb, file_names
+from .common import as_rgb, file_names
 from .options import UVAEOptions
-from .uvae_scores import MaskScores, by_rater, choose_rater
+from .uvae_scores import MaskBatch, MaskScores, by_rater, choose_rater
 
 SAMPLING_STREAM = 3
 DRAWN_MASKS = 4
 
 
-def loss(model: ProbabilisticUNet, batch: Batch, keys: Tensor, *, kl_weight: float, scores: MaskScores) -> Terms:
+def loss(model: ProbabilisticUNet, batch: MaskBatch, keys: Tensor, *, kl_weight: float, scores: MaskScores) -> Terms:
     """The cross-entropy is summed over the pixels, so that z is worth its KL divergence if it corrects a few."""
-    images, all_masks = batch
+    images, all_masks, _ = batch
     masks = choose_rater(all_masks, keys)
     z = None
     kl = images.new_zeros(len(images))
@@ -32,14 +33,26 @@ def loss(model: ProbabilisticUNet, batch: Batch, keys: Tensor, *, kl_weight: flo
     return {"loss": cross_entropy + kl_weight * kl, "kl": kl}
 
 
-def metrics(model: ProbabilisticUNet, batch: Batch, keys: Tensor, *, options: UVAEOptions, scores: MaskScores) -> Terms:
-    images, masks = batch
-    logits = model(images)
-    return {
-        "ged": scores.ged(sample_masks(model, images, keys, options), masks),
-        "dice": scores.dice(logits, masks),
-        **scores.overlaps(logits, masks),
-    }
+def metrics(
+    model: ProbabilisticUNet, batch: MaskBatch, keys: Tensor, *, options: UVAEOptions, scores: MaskScores
+) -> Terms:
+    images, _, numbers = batch
+    return {"ged": energy_distances(model, batch, keys, options, scores), **scores.terms(model(images), numbers)}
+
+
+def energy_distances(
+    model: ProbabilisticUNet, batch: MaskBatch, keys: Tensor, options: UVAEOptions, scores: MaskScores
+) -> Tensor:
+    """Return each image's GED. The samples of only a few images are in memory at a time."""
+    images, _, numbers = batch
+    values_per_image = options.samples * scores.classes * math.prod(options.size)
+    images_at_once = max(1, VALUES_AT_ONCE // values_per_image)
+    distances = []
+    for start in range(0, len(images), images_at_once):
+        rows = slice(start, start + images_at_once)
+        sampled_logits = list(sample_logits(model, images[rows], keys[rows], options))
+        distances.append(scores.ged(torch.stack(sampled_logits, dim=1), numbers[rows]))
+    return torch.cat(distances)
 
 
 def sample_masks(model: ProbabilisticUNet, images: Tensor, keys: Tensor, options: UVAEOptions) -> Tensor:
@@ -88,12 +101,12 @@ def disagreement(masks: Tensor) -> Tensor:
 
 
 def draw_samples(
-    model: ProbabilisticUNet, batch: Batch, options: UVAEOptions, scores: MaskScores, cases: Cases | None = None
+    model: ProbabilisticUNet, batch: MaskBatch, options: UVAEOptions, scores: MaskScores, cases: Cases | None = None
 ) -> Pictures:
-    images, masks = batch
+    images, masks, _ = batch
     keys = torch.arange(len(images), device=images.device)
     samples = sample_masks(model, images, keys, options)
-    distances = scores.ged(samples, masks).tolist()
+    distances = energy_distances(model, batch, keys, options, scores).tolist()
     raters = by_rater(masks)
     if scores.ignore_index is not None:
         raters = raters.masked_fill(raters == scores.ignore_index, 0)

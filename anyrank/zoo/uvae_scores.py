@@ -1,21 +1,24 @@
-"""Scores of masks that may have ignored pixels and several raters.
+"""Scores of predicted masks. They are measured against the masks at their own size, as `anyrank predict` writes them.
 
-A batch's masks are (batch, height, width), or (batch, raters, height, width) if the data has several raters.
+A batch holds images, their masks at the network's size, and the numbers under which `FullSizeMasks` has those masks.
+Its masks are (batch, height, width), or (batch, raters, height, width) if the data has several raters.
 """
-
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from anyrank.data.formats.images import Size, place
 from anyrank.data.segmentation import SegmentationParts
-from anyrank.models import dice, generalized_energy_distance
-from anyrank.models.segmentation import class_overlaps
+from anyrank.models import generalized_energy_distance
+from anyrank.models.segmentation import Overlaps, classes_at_size, count_overlaps
 from anyrank.trainers import Terms, rand
 
 from .options import UVAEOptions
 
+MaskBatch = tuple[Tensor, Tensor, Tensor]
+
 RATER_STREAM = 2
+SUM_AND_COUNT = " sum and count"
 
 
 def by_rater(masks: Tensor) -> Tensor:
@@ -31,38 +34,78 @@ def choose_rater(masks: Tensor, keys: Tensor) -> Tensor:
     return masks[torch.arange(len(masks), device=masks.device), chosen]
 
 
-@dataclass(frozen=True)
+def restore_mask(logits: Tensor, native: Size, options: UVAEOptions) -> Tensor:
+    """Turn the network's logits (classes, height, width) into the class indices of an image of the `native` size."""
+    rows, columns = place(native, options.size, options.margin)
+    return classes_at_size(logits[:, rows, columns], native)
+
+
 class MaskScores:
-    classes: int
-    ignore_index: int | None
-    skip_absent: bool
+    """Scores one image at a time, so the memory does not grow with the batch. `summarize_scores` ends the work."""
 
-    @classmethod
-    def of(cls, options: UVAEOptions, data: SegmentationParts) -> "MaskScores":
-        lack_most_classes = 2 * data.classes_per_mask < len(data.classes)
-        skip_absent = {"auto": lack_most_classes, "always": True, "never": False}[options.skip_absent_classes]
-        return cls(len(data.classes), data.ignore_index, skip_absent)
+    def __init__(self, options: UVAEOptions, data: SegmentationParts) -> None:
+        self.options = options
+        self.masks = data.full_size_masks
+        self.classes = len(data.classes)
+        self.ignore_index = data.ignore_index
+        self.first_class = 1 if data.encoding.has_background else 0
+        self.has_empty_masks = data.has_empty_masks
 
-    def dice(self, logits: Tensor, masks: Tensor) -> Tensor:
-        """Return each image's Dice, averaged over the raters."""
-        raters = by_rater(masks).unbind(1)
-        dices = [dice(logits, rater, self.ignore_index, skip_absent=self.skip_absent) for rater in raters]
-        return torch.stack(dices).mean(0)
+    def terms(self, logits: Tensor, numbers: Tensor) -> dict[str, Tensor]:
+        """Return each image's `dice` and `iou`, and what `empty_correct` and `miou` need."""
+        overlaps = self._overlaps(logits, numbers)
+        objects = overlaps.from_class(self.first_class)
+        terms = _where_defined("dice", objects.dice()) | _where_defined("iou", objects.iou())
+        if self.has_empty_masks:
+            terms |= _where_defined("empty_correct", objects.empty_correct())
+        if self.classes > 2:
+            terms["intersection"] = overlaps.intersection.sum(1)
+            terms["union"] = overlaps.union.sum(1)
+        return terms
 
-    def ged(self, samples: Tensor, masks: Tensor) -> Tensor:
-        return generalized_energy_distance(samples, by_rater(masks), self.classes, self.ignore_index)
+    def dice(self, logits: Tensor, numbers: Tensor, name: str = "dice") -> dict[str, Tensor]:
+        """Return only the Dice's terms, under any `name`."""
+        return _where_defined(name, self._overlaps(logits, numbers).from_class(self.first_class).dice())
 
-    def overlaps(self, logits: Tensor, masks: Tensor) -> dict[str, Tensor]:
-        """Return the terms from which `summarize_overlaps` computes the mean IoU. Two classes need none."""
-        if self.classes == 2:
-            return {}
-        pairs = [class_overlaps(logits, rater, self.ignore_index) for rater in by_rater(masks).unbind(1)]
-        intersection, total = (torch.stack(counts).sum(0) for counts in zip(*pairs, strict=True))
-        return {"intersection": intersection, "union": total - intersection}
+    def ged(self, sampled_logits: Tensor, numbers: Tensor) -> Tensor:
+        """Return each image's generalized energy distance, from logits (batch, samples, classes, height, width)."""
+        distances = []
+        for its_logits, number in zip(sampled_logits, numbers.tolist(), strict=True):
+            raters = torch.from_numpy(self.masks[number]).to(its_logits.device)
+            _, height, width = raters.shape
+            samples = torch.stack([restore_mask(logits, (height, width), self.options) for logits in its_logits])
+            distances.append(generalized_energy_distance(samples[None], raters[None], self.classes, self.ignore_index))
+        return torch.cat(distances)
+
+    def _overlaps(self, logits: Tensor, numbers: Tensor) -> Overlaps:
+        """Return counts of the shape (batch, raters, classes)."""
+        counts = []
+        for its_logits, number in zip(logits, numbers.tolist(), strict=True):
+            raters = torch.from_numpy(self.masks[number]).to(logits.device)
+            _, height, width = raters.shape
+            predicted = restore_mask(its_logits, (height, width), self.options)
+            counts.append(count_overlaps(predicted.expand_as(raters), raters, self.classes, self.ignore_index))
+        return Overlaps(*map(torch.stack, zip(*counts, strict=True)))
 
 
-def summarize_overlaps(_model: nn.Module, means: Terms) -> Terms:
-    """As in VOC, each class has one IoU over all pixels of the split, and `miou` is the mean of those that occur."""
-    if "union" not in means:
-        return {}
-    return {"miou": (means["intersection"] / means["union"]).nanmean()}
+def _where_defined(name: str, scores: Tensor) -> dict[str, Tensor]:
+    """Return the terms of `scores` (batch, raters), which are NaN for a mask that has no such score.
+
+    The first term is what `eval --cases` shows. From the second, `summarize_scores` takes the mean without the NaNs.
+    """
+    values = scores.nanmean(1)
+    sum_and_count = torch.stack([values.nan_to_num(0), values.isfinite().double()], dim=1)
+    return {name: values, name + SUM_AND_COUNT: sum_and_count}
+
+
+def summarize_scores(_model: nn.Module, means: Terms) -> Terms:
+    """Average each score over the images that have it."""
+    scores = {}
+    for name, mean in means.items():
+        if name.endswith(SUM_AND_COUNT):
+            total, count = mean
+            scores[name.removesuffix(SUM_AND_COUNT)] = total / count
+    if "union" in means:
+        # As in VOC, each class has one IoU over all pixels of the split, and `miou` is the mean of those that occur.
+        scores["miou"] = (means["intersection"] / means["union"]).nanmean()
+    return scores

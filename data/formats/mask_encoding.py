@@ -1,5 +1,6 @@
 """From a mask's pixel values to class indices. What a value means is decided once, for the whole dataset."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from PIL import Image
 from ..errors import DataError
 from .class_tables import ClassTable
 from .images import Size, resize_plane
-from .masks import COLOR_FLAG, Mask, MaskSource, MaskSummary, as_colors, format_value, parse_value
+from .masks import COLOR_FLAG, Mask, MaskSource, MaskSummary, as_colors, format_value, map_rows, parse_value
 
 IGNORE_INDEX = 255  # The class index of a pixel that does not count, if the encoding ignores any.
 SMALL_INDEX = 100  # Masks whose values are all below this hold class indices, whatever they look like.
@@ -19,6 +20,7 @@ SMALL_INDEX = 100  # Masks whose values are all below this hold class indices, w
 FEW_GRAY_LEVELS = 16
 FEW_COLORS = 100
 SHOWN_VALUES = 12
+BACKGROUND_NAME = re.compile(r"back.?ground|^bg$|unlabell?ed", re.IGNORECASE)
 
 Summaries = Mapping[MaskSource, MaskSummary]
 
@@ -39,6 +41,11 @@ class MaskEncoding:
         if not self.values:
             return ["background", "foreground"]
         return [format_value(value) for value in self.values]
+
+    @property
+    def has_background(self) -> bool:
+        """Whether the first class is a background. In CamVid and ADE20K, it is a class like any other."""
+        return not self.names or self.values[0] == 0 or bool(BACKGROUND_NAME.search(self.names[0]))
 
     @property
     def ignore_index(self) -> int | None:
@@ -67,6 +74,13 @@ class MaskEncoding:
             return cls(tuple(map(parse_value, classes)), ignored=ignored)
         return cls(ignored=ignored)
 
+    def has_objects(self, values: Collection[int]) -> bool:
+        """Return whether a mask with these `values` has anything but background and ignored pixels."""
+        counted = set(values) - self.ignored
+        if self.values:
+            return bool(counted - {self.values[0]} if self.has_background else counted)
+        return bool(counted) and bool(_brightness(np.array(list(counted))).max() > self.threshold)
+
     def misfit(self, values: Collection[int]) -> str | None:
         """Return why a mask with these `values` does not fit this encoding, or None if it does."""
         unknown = set(values) - set(self.values) - self.ignored
@@ -93,18 +107,33 @@ def decode_mask(mask: MaskSource, size: Size, margin: int | None, encoding: Mask
 
 def fit_mask(values: np.ndarray, size: Size, margin: int | None, encoding: MaskEncoding) -> np.ndarray:
     """Return a mask's pixel `values` as class indices, resized to `size`."""
+    labels = class_indices(values, replace(encoding, ignored=frozenset()))
     if encoding.values:
-        order = np.argsort(encoding.values)
-        places = np.searchsorted(encoding.values, values, sorter=order).clip(max=len(order) - 1)
-        labels = resize_plane(order[places].astype(np.uint8), size, margin, Image.Resampling.NEAREST)
+        labels = resize_plane(labels, size, margin, Image.Resampling.NEAREST)
     else:
-        is_foreground = _brightness(values.astype(np.int64)) > encoding.threshold
-        coverage = resize_plane(is_foreground.astype(np.float32), size, margin, Image.Resampling.BILINEAR)
+        coverage = resize_plane(labels.astype(np.float32), size, margin, Image.Resampling.BILINEAR)
         labels = (coverage >= 0.5).astype(np.uint8)
     if encoding.ignored:  # A margin is then ignored too, since class 0 need not be a background.
-        counts = np.isin(values, list(encoding.ignored), invert=True).astype(np.uint8)
+        counts = map_rows(lambda rows: np.isin(rows, list(encoding.ignored), invert=True), values, np.uint8)
         labels[resize_plane(counts, size, margin, Image.Resampling.NEAREST) == 0] = IGNORE_INDEX
     return labels
+
+
+def class_indices(values: np.ndarray, encoding: MaskEncoding) -> np.ndarray:
+    """Return a mask's pixel `values` as class indices, at their own size."""
+    order = np.argsort(encoding.values)
+
+    def convert(rows: np.ndarray) -> np.ndarray:
+        if encoding.values:
+            places = np.searchsorted(encoding.values, rows, sorter=order).clip(max=len(order) - 1)
+            labels = order[places]
+        else:
+            labels = _brightness(rows) > encoding.threshold
+        if encoding.ignored:
+            return np.where(np.isin(rows, list(encoding.ignored)), IGNORE_INDEX, labels)
+        return labels
+
+    return map_rows(convert, values, np.uint8)
 
 
 def paint_mask(labels: np.ndarray, encoding: MaskEncoding) -> Image.Image:
@@ -288,7 +317,7 @@ def _two_class_encoding(values: _MaskValues) -> MaskEncoding:
 
 def _brightness(values: np.ndarray) -> np.ndarray:
     """Return gray levels as they are, and the brightest channel of each color."""
-    return as_colors(values).max(-1) if values.max() >= COLOR_FLAG else values
+    return as_colors(values).max(-1) if int(values.max()) >= COLOR_FLAG else values
 
 
 def _first_few(texts: Sequence[str]) -> str:

@@ -1,5 +1,8 @@
 """Mask files as one number for each pixel: its gray level, its palette index or its packed color."""
 
+from collections import Counter
+from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -9,6 +12,7 @@ from PIL import Image
 from .images import Size, open_image
 
 COLOR_FLAG = 1 << 24  # This bit marks a value whose three lower bytes are red, green and blue.
+PIXELS_AT_ONCE = 2**20  # A mask is worked on in pieces, so that a large one needs little more memory than itself.
 
 
 class MaskSource(Protocol):
@@ -29,7 +33,7 @@ class Mask(NamedTuple):
         halves = [_read_values(file) for file in self.files]
         if len({half.shape for half in halves}) > 1:
             raise ValueError("the halves differ in size")
-        return np.maximum.reduce(halves)
+        return reduce(np.maximum, halves)
 
 
 class MaskSummary(NamedTuple):
@@ -50,11 +54,31 @@ class MaskSummary(NamedTuple):
 def summarize_mask(mask: MaskSource) -> np.ndarray:
     """Return a `MaskSummary` as a flat array, which can be cached."""
     values = mask.read()
-    distinct, counts = np.unique(values, return_counts=True)
     corner = values[:-1, :-1]
     is_inner = (corner == values[1:, :-1]) & (corner == values[:-1, 1:])
-    inner_counts = np.bincount(np.searchsorted(distinct, corner[is_inner]), minlength=len(distinct))
-    return np.concatenate([values.shape, np.stack([distinct, counts, inner_counts], axis=1).ravel()])
+    pixels = count_values(values)
+    inner_pixels = count_values(corner[is_inner])
+    rows = [(value, pixels[value], inner_pixels[value]) for value in sorted(pixels)]
+    return np.concatenate([values.shape, np.ravel(rows)], dtype=np.int64)
+
+
+def count_values(values: np.ndarray) -> Counter[int]:
+    flat = values.ravel()
+    counts: Counter[int] = Counter()
+    for start in range(0, len(flat), PIXELS_AT_ONCE):
+        distinct, numbers = np.unique(flat[start : start + PIXELS_AT_ONCE].astype(np.int64), return_counts=True)
+        counts.update(dict(zip(distinct.tolist(), numbers.tolist(), strict=True)))
+    return counts
+
+
+def map_rows(function: Callable[[np.ndarray], np.ndarray], pixels: np.ndarray, dtype: type) -> np.ndarray:
+    """Return `function(pixels)` as (height, width), computed for a few rows at a time."""
+    height, width = pixels.shape[:2]
+    result: np.ndarray = np.empty((height, width), dtype)
+    rows_at_once = max(1, PIXELS_AT_ONCE // width)
+    for top in range(0, height, rows_at_once):
+        result[top : top + rows_at_once] = function(pixels[top : top + rows_at_once])
+    return result
 
 
 def _read_values(file: Path) -> np.ndarray:
@@ -64,20 +88,29 @@ def _read_values(file: Path) -> np.ndarray:
         pixels = _visible_pixels(image)
     else:
         pixels = np.asarray(image)
+    del image
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
     if pixels.ndim == 3 and pixels.shape[2] == 3:
-        red, green, blue = pixels.astype(np.int64).transpose(2, 0, 1)
-        is_gray = (red == green) & (red == blue)
-        packed = COLOR_FLAG | (red << 16) | (green << 8) | blue
-        return np.where(is_gray, red, packed)
+        return map_rows(_pack_colors, pixels, np.int32)
+    if pixels.ndim == 2 and pixels.dtype in (np.uint8, np.uint16):
+        return pixels
     if pixels.ndim != 2 or (pixels < 0).any() or (pixels != np.round(pixels)).any():
         raise ValueError("a mask must be one plane of whole numbers, none negative")
-    return pixels.astype(np.int64)
+    return pixels.astype(np.uint8 if pixels.max() < 256 else np.int64)
+
+
+def _pack_colors(pixels: np.ndarray) -> np.ndarray:
+    red, green, blue = pixels.astype(np.int32).transpose(2, 0, 1)
+    is_gray = (red == green) & (red == blue)
+    packed = COLOR_FLAG | (red << 16) | (green << 8) | blue
+    return np.where(is_gray, red, packed)
 
 
 def _visible_pixels(image: Image.Image) -> np.ndarray:
     """Return an image's colors, with black for transparent pixels, which are background."""
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return np.asarray(image)
     rgba = np.asarray(image.convert("RGBA"))
     alpha = rgba[..., 3:]
     visible = rgba[..., :3] * (alpha > 127)

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch.distributions import Normal, kl_divergence
 
 from anyrank.data import warp
-from anyrank.models import UVAE, ProbabilisticUNet, dice, generalized_energy_distance, segmentation_loss
+from anyrank.models import UVAE, ProbabilisticUNet, dice, generalized_energy_distance, segmentation, segmentation_loss
 from anyrank.models.probabilistic_unet import Gaussian
+from anyrank.models.segmentation import classes_at_size, count_overlaps
 from anyrank.zoo.options import UVAEOptions
 from anyrank.zoo.uvae_probabilistic import disagreement, sample_masks
-from anyrank.zoo.uvae_scores import MaskScores, choose_rater, summarize_overlaps
+from anyrank.zoo.uvae_scores import choose_rater
 
 
 @pytest.fixture(autouse=True)
@@ -42,20 +43,29 @@ def test_warping_fills_with_the_ignored_index():
     assert warped.unique().tolist() == [3, 255]
 
 
-def test_absent_classes_need_not_hide_a_prediction_that_is_all_wrong():
-    masks = torch.tensor([[[0, 1, 1, 1]], [[0, 0, 0, 0]]])
-    logits = logits_for(torch.tensor([[[0, 2, 2, 2]], [[0, 0, 0, 0]]]), 101)
-    assert dice(logits, masks).tolist() == [0.98, 1]
-    assert dice(logits, masks, skip_absent=True).tolist() == [0, 1]
+@pytest.mark.parametrize("include_background", [False, True])
+def test_dice_and_iou_equal_monais(include_background):
+    metrics = pytest.importorskip("monai.metrics")
+    predicted = torch.randint(5, (6, 7, 9)) % torch.tensor([1, 1, 3, 2, 5, 5]).view(6, 1, 1)
+    masks = torch.randint(5, (6, 7, 9)) % torch.tensor([1, 3, 1, 4, 2, 5]).view(6, 1, 1)
+    overlaps = count_overlaps(predicted, masks, 6).from_class(0 if include_background else 1)
+    for ours, monais in ((overlaps.dice(), metrics.DiceMetric), (overlaps.iou(), metrics.MeanIoU)):
+        metric = monais(include_background=include_background)
+        each = metric(logits_for(predicted, 6), logits_for(masks, 6)).nanmean(1)
+        torch.testing.assert_close(ours.float(), each, equal_nan=True)
+        assert ours.nanmean().item() == pytest.approx(metric.aggregate().item())
 
 
-def test_the_mean_iou_equals_torchmetrics():
-    functional = pytest.importorskip("torchmetrics.functional.classification")
-    logits = torch.randn(3, 6, 5, 5).index_fill(1, torch.tensor(5), -9)  # The last class occurs nowhere.
-    masks = torch.randint(5, (3, 5, 5)).index_fill(1, torch.tensor(0), 255)
-    terms = MaskScores(6, 255, skip_absent=False).overlaps(logits, masks)
-    miou = summarize_overlaps(None, {name: value.double().mean(0) for name, value in terms.items()})["miou"]
-    assert miou == pytest.approx(functional.multiclass_jaccard_index(logits, masks, 6, ignore_index=255))
+def test_large_masks_give_the_same_in_pieces(monkeypatch):
+    logits = torch.randn(5, 6, 8)
+    masks = torch.randint(5, (2, 20, 31))
+    resized = F.interpolate(logits[None], (20, 31), mode="bilinear").argmax(1)
+    distance = generalized_energy_distance(resized[None], masks[None], 5)
+    monkeypatch.setattr(segmentation, "VALUES_AT_ONCE", 100)
+    assert torch.equal(classes_at_size(logits, (20, 31)), resized[0])
+    both = [((resized == label) & (masks == label)).sum((1, 2)) for label in range(5)]
+    assert torch.equal(count_overlaps(resized.expand_as(masks), masks, 5).intersection, torch.stack(both, dim=1))
+    assert generalized_energy_distance(resized[None], masks[None], 5) == distance
 
 
 def test_the_energy_distance_equals_its_definition():

@@ -93,7 +93,7 @@ def test_a_mask_of_0_and_255_is_refused():
 def test_dice_by_hand():
     logits = torch.tensor([[1.0, 1, -1, -1], [-1, -1, -1, -1], [1, -1, -1, -1]]).view(3, 1, 1, 4)
     masks = torch.tensor([[0, 1, 1, 1], [0, 0, 0, 0], [0, 0, 0, 0]]).view(3, 1, 4)
-    assert dice(logits, masks).tolist() == [2 / 5, 1, 0]
+    assert dice(logits, masks).nan_to_num(-1).tolist() == [2 / 5, -1, -1]  # An empty mask has no Dice.
     three = F.one_hot(torch.tensor([[[1, 2, 2, 0]]])).permute(0, 3, 1, 2).float()
     assert dice(three, torch.tensor([[[1, 2, 0, 0]]])).item() == pytest.approx((1 + 2 / 3) / 2)
 

@@ -52,7 +52,7 @@ class UVAEOptions(ZooOptions):
     ignore_index: Annotated[list[Annotated[str, BeforeValidator(_mask_value)]], OneOrMore] = Field(["none"])
     """The masks' values for pixels that do not count, such as 255 or '#000000'. auto finds them, and none has none."""
     size: Annotated[Size, Tag.SHAPES_NETWORK] = (128, 128)
-    """Images are resized to this: one side, or HEIGHTxWIDTH."""
+    """Images are resized to this: one side, or HEIGHTxWIDTH. The default is refused if it erases small objects."""
     margin: Annotated[NonNegativeInt | None, Tag.SHAPES_NETWORK] = None
     """Keep an image's proportions: fit it inside --size less this margin on each side, and pad it."""
     channels: PositiveInt | None = None
@@ -87,8 +87,6 @@ class UVAEOptions(ZooOptions):
     """Move and stretch each training image by up to this share of its sides, and turn it by as many radians."""
     flip: Literal["none", "horizontal", "both"] = "none"
     """Mirror training images at random: from left to right, or from top to bottom too."""
-    skip_absent_classes: Literal["auto", "always", "never"] = "never"
-    """Leave a class out of an image's Dice if neither mask has it. auto does so if masks lack most classes."""
     equalize: Annotated[bool, Tag.SHAPES_NETWORK] = True
     """Equalize each image's histogram."""
 
@@ -118,6 +116,18 @@ class UVAEOptions(ZooOptions):
         images, *masks = (str(Path(path).expanduser().absolute()) for path in (given["images"], *masks))
         return given | {"images": images, "masks": masks}
 
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any]) -> Self:
+        options = super().resolve(given)
+        if "size" not in given:
+            options.model_fields_set.discard("size")  # `defaults` may have set it, but the user has not.
+        return options
+
+    @property
+    def is_size_chosen(self) -> bool:
+        """Whether the size comes from the user, from a stored run or from weights, and is no mere default."""
+        return "size" in self.model_fields_set
+
     @property
     def is_demo(self) -> bool:
         return super().is_demo and not self.images
@@ -138,7 +148,6 @@ class UVAEOptions(ZooOptions):
             "val_fraction": 0.2,
             "rehearse": False,
             "ignore_index": ["auto"],
-            "skip_absent_classes": "auto",
         }
         if chosen.probabilistic:
             defaults |= PROBABILISTIC_DEFAULTS
