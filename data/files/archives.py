@@ -1,14 +1,12 @@
 """Zip and tar archives, unpacked once into the cache. Only regular files are written, and only inside it."""
 
 import lzma
-import os
 import re
 import shutil
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import IO
@@ -16,7 +14,7 @@ from typing import IO
 from ..errors import DataError, reason_for
 from ..formats.limits import require_within
 from ..parts import digest
-from .cache import cache_root, ensure_entry, has_files, read_manifest, stamp, write_manifest
+from .cache import cache_root, ensure_entry, stamp
 
 SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
 UNPACK_ERRORS = (
@@ -35,7 +33,7 @@ UNPACK_ERRORS = (
 def unpack_once(archive: Path) -> Path:
     """Return the folder in the cache that holds the unpacked `archive`."""
     entry = cache_root() / "unpacked" / digest(stamp(archive))
-    ensure_entry(entry, partial(_is_whole, archive), partial(_fill, archive))
+    ensure_entry(entry, partial(_fill, archive))
     return entry / archive.name  # With this name, a file's path still shows where it came from.
 
 
@@ -44,30 +42,6 @@ def _fill(archive: Path, entry: Path) -> None:
         _unpack(archive, entry / archive.name)
     except UNPACK_ERRORS as error:
         raise DataError(f"Cannot unpack {archive}: {reason_for(error)}.") from error
-    write_manifest(entry)
-
-
-def _is_whole(archive: Path, entry: Path) -> bool:
-    """Return whether `entry` still has every file of the archive, at its full size."""
-    if not os.path.isdir(entry / archive.name):  # noqa: PTH112 (Path.is_dir raises if access is denied)
-        return False
-    sizes = read_manifest(entry)
-    if sizes is not None:
-        return has_files(entry, sizes)
-
-    # Without a manifest, the archive itself has to be listed, which is slow if it is a compressed tar.
-    sizes = {}
-    try:
-        for name, size, source in _members(archive):
-            source.close()
-            sizes["/".join([archive.name, *PureWindowsPath(name).parts])] = size
-    except UNPACK_ERRORS:
-        return False
-    if not has_files(entry, sizes):
-        return False
-    with suppress(OSError):  # The cache may be read-only.
-        write_manifest(entry, sizes)
-    return True
 
 
 def _unpack(archive: Path, folder: Path) -> None:

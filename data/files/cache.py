@@ -1,12 +1,13 @@
 """Files are decoded once, into the user's cache. Every rank and worker then memory-maps the same data from there."""
 
 import hashlib
-import json
 import os
 import shutil
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,13 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from ..errors import DataError, listing, reason_for
+from ..formats import memory
 from ..parts import digest
+from .manifests import matches_manifest, write_manifest
 
-VERSION = 3  # Increase this whenever a decoder's output changes.
-MANIFEST = ".complete"  # In a download or an unpacked archive, this file lists the size of every other file.
-
-
-class CacheError(DataError):
-    """An entry has to be written, but the cache is read-only or full."""
+VERSION = 4  # Increase this whenever a decoder's output changes.
+PRIVATE_FOLDER = 0o700
+PRIVATE_FILE = 0o600
 
 
 class Arrays:
@@ -71,6 +71,13 @@ class Arrays:
         start = self.ends[index - 1] if index else 0
         return self.values[start : self.ends[index]]
 
+    def checksums(self) -> np.ndarray:
+        """Return a checksum of each array. Arrays that differ can still have the same one."""
+        if self.folder:
+            with np.load(self.folder / "index.npz") as index:
+                return index["checksums"]
+        return np.array([zlib.crc32(self[row].tobytes()) for row in range(len(self))], np.uint32)
+
     def stacked(self) -> np.ndarray:
         """Return arrays of equal length as one array, with the index as its first axis."""
         return self.values.reshape(len(self), -1, *self.values.shape[1:])
@@ -80,49 +87,36 @@ def cache_root() -> Path:
     return Path(os.environ.get("ANYRANK_CACHE") or platformdirs.user_cache_dir("anyrank")).expanduser().absolute()
 
 
-def ensure_entry(folder: Path, is_whole: Callable[[Path], bool], fill: Callable[[Path], object]) -> None:
-    """Unless the entry in `folder` is whole, call `fill` on an empty folder, which then takes its place.
+def ensure_entry(
+    folder: Path, fill: Callable[[Path], object], is_current: Callable[[Path], bool] = lambda folder: True
+) -> None:
+    """Unless the entry in `folder` is whole and current, call `fill` on an empty folder, which then takes its place.
 
-    A whole entry is only read, so the cache may be read-only. Otherwise the first process to get the file lock fills
-    the entry, and the others find it whole when their turn comes.
+    Such an entry is only read, so the cache may be read-only. Otherwise the first process to get the file lock fills
+    the entry, and the others find it whole when their turn comes. Only its owner can read what is written.
     """
-    if is_whole(folder):
+
+    def is_usable() -> bool:
+        return matches_manifest(folder) and is_current(folder)
+
+    if is_usable():
         return
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not is_whole(folder):
+        cache_root().mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        folder.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        folder.parent.chmod(PRIVATE_FOLDER)
+        with FileLock(folder.with_suffix(".lock"), mode=PRIVATE_FILE):
+            if not is_usable():
                 with atomic_folder(folder) as partial:
                     fill(partial)
+                    write_manifest(partial)
+                    for path in partial.rglob("*"):
+                        path.chmod(PRIVATE_FOLDER if path.is_dir() else PRIVATE_FILE)
     except OSError as error:
-        raise CacheError(
+        raise DataError(
             f"Cannot use the cache in {cache_root()}: {reason_for(error)}. It has no whole entry for this data. "
-            "Free some space, or set ANYRANK_CACHE to a writable folder."
+            "Free some space, or set ANYRANK_CACHE to a writable folder of your own."
         ) from error
-
-
-def write_manifest(folder: Path, sizes: Mapping[str, int] | None = None) -> None:
-    """Record the `sizes` that the files in `folder` must have. By default, they are the present ones."""
-    if sizes is None:
-        files = [path for path in folder.rglob("*") if path.is_file()]
-        sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
-    (folder / MANIFEST).write_text(json.dumps(sizes))
-
-
-def read_manifest(folder: Path) -> dict[str, int] | None:
-    """Return what `write_manifest` recorded, or None if that record is missing or damaged."""
-    try:
-        return json.loads((folder / MANIFEST).read_text())
-    except (OSError, ValueError):
-        return None
-
-
-def has_files(folder: Path, sizes: Mapping[str, int]) -> bool:
-    """Return whether each of the named files is in `folder`, and has its size."""
-    try:
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except OSError:
-        return False
 
 
 @contextmanager
@@ -131,7 +125,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
-        partial.mkdir()
+        partial.mkdir(PRIVATE_FOLDER)
         yield partial
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
@@ -161,17 +155,20 @@ def decode_readable(
         try:
             if any(path.stat().st_size == 0 for path in _paths(file)):
                 return "it is empty"
-            return decode(file, **kwargs)
+            with memory.decoding():
+                return decode(file, **kwargs)
         except Exception as error:  # Decoders raise all kinds of errors on a damaged file.
             return reason_for(error) or type(error).__name__
 
     failures: dict[int, str] = {}
 
-    def is_whole(folder: Path) -> bool:
-        failed_before = _read_failed(folder)
-        if failed_before is None:
+    def is_current(folder: Path) -> bool:
+        """The files that failed are tried again, since a missing decoder may have been installed by now."""
+        try:
+            with (folder / "index.npz").open("rb") as stream, np.load(stream) as stored:
+                failed_before = dict(stored)["failed"].tolist()  # Reading every array checks the zip's own checksums.
+        except (ValueError, EOFError, KeyError, zipfile.BadZipFile):
             return False
-        # The files that failed are tried again, since a missing decoder may have been installed by now.
         for index in failed_before:
             result = try_decode(files[index])
             if not isinstance(result, str):
@@ -185,19 +182,8 @@ def decode_readable(
 
     key = digest(VERSION, decode.__qualname__, kwargs, [stamp(file) for file in files])
     folder = cache_root() / "decoded" / key
-    ensure_entry(folder, is_whole, fill)
+    ensure_entry(folder, fill, is_current)
     return Arrays.open(folder), failures
-
-
-def _read_failed(folder: Path) -> list[int] | None:
-    """Return the indices of the files that a decoded entry left out, or None if the entry is missing or damaged."""
-    try:
-        with (folder / "index.npz").open("rb") as stream, np.load(stream) as index:
-            failed = index["failed"].tolist()
-        Arrays.open(folder)  # Mapping the values fails if their file is missing or too short.
-    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
-        return None
-    return failed
 
 
 def stamp(source: Any) -> tuple[object, ...]:
@@ -223,20 +209,22 @@ def _paths(source: Any) -> Sequence[Path]:
 
 
 def _map_in_threads(function: Callable[[Any], np.ndarray | str], files: Sequence[Any]) -> Iterator[np.ndarray | str]:
-    """Yield `function(file)` for each file in order. Files are submitted in chunks, so results cannot pile up."""
+    """Yield `function(file)` for each file in order. Only a few are begun ahead, so results cannot pile up."""
     num_threads = min(16, os.cpu_count() or 1)
-    chunk_size = 16 * num_threads
-    progress = tqdm(desc="Decoding", total=len(files), leave=False, delay=2, disable=None, unit="file")
-    with progress, ThreadPoolExecutor(num_threads) as pool:
-        for start in range(0, len(files), chunk_size):
-            for result in pool.map(function, files[start : start + chunk_size]):
-                progress.update()
-                yield result
+    pending: deque[Future[np.ndarray | str]] = deque()
+    with ThreadPoolExecutor(num_threads) as pool:
+        for file in tqdm(files, desc="Decoding", leave=False, delay=2, disable=None, unit="file"):
+            pending.append(pool.submit(function, file))
+            if len(pending) > 4 * num_threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def _store(results: Iterator[np.ndarray | str], folder: Path) -> dict[int, str]:
     """Write the arrays among `results` to `folder`. Return the other results, which are failures, by their index."""
     lengths = []
+    checksums = []
     failures = {}
     hasher = hashlib.blake2b()
     template = np.zeros(0)  # An array without rows, which records the dtype and the shape of a row.
@@ -249,10 +237,17 @@ def _store(results: Iterator[np.ndarray | str], folder: Path) -> dict[int, str]:
             stream.write(raw)
             hasher.update(raw)
             lengths.append(len(result))
+            checksums.append(zlib.crc32(raw))
             template = result[:0].copy()
         stream.flush()
         os.fsync(stream.fileno())
     ends = np.cumsum(lengths, dtype=np.int64)
-    failed = np.array(list(failures), np.int64)
-    np.savez(folder / "index.npz", ends=ends, row=template, contents=digest(hasher.digest(), ends), failed=failed)
+    np.savez(
+        folder / "index.npz",
+        ends=ends,
+        row=template,
+        contents=digest(hasher.digest(), ends),
+        checksums=np.array(checksums, np.uint32),
+        failed=np.array(list(failures), np.int64),
+    )
     return failures

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..errors import DataError
 from ..formats.idx import write_idx
 from . import archives
-from .cache import MANIFEST, CacheError, cache_root, ensure_entry, has_files, read_manifest, write_manifest
+from .cache import cache_root, ensure_entry
 from .folders import unwrap
 
 Download = Callable[[Path], object]
@@ -47,21 +47,9 @@ def _download_once(name: str, download: Download) -> Path:
                 f"Cannot download {name}: {str(error).strip()}\n"
                 "Check the connection, or pass a folder that holds the data."
             ) from error
-        write_manifest(folder)
 
-    try:
-        ensure_entry(entry, _is_whole, fill)
-    except CacheError:
-        # Earlier releases marked a finished download with an empty manifest.
-        if not has_files(entry, {MANIFEST: 0}):
-            raise
-        print(f"Using {entry} unchecked: it has no list of its files, and cannot be written again.", file=sys.stderr)
+    ensure_entry(entry, fill)
     return entry
-
-
-def _is_whole(entry: Path) -> bool:
-    sizes = read_manifest(entry)
-    return sizes is not None and has_files(entry, sizes)
 
 
 def _copy_archives(old_entry: Path, folder: Path) -> None:

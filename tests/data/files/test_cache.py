@@ -1,17 +1,23 @@
-"""A cache that is damaged, read-only, or left by an earlier release."""
+"""The cache is private, never serves damaged data, may be read-only, and bounds the memory of its threads."""
 
 import errno
 import io
 import os
 import shutil
+import threading
+import time
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 from files import image_folders
 
 from anyrank.data import DataError, load_images
 from anyrank.data.files import sources
-from anyrank.data.files.cache import MANIFEST
+from anyrank.data.files.cache import decode_once
+from anyrank.data.files.manifests import BLOCK_BYTES, MANIFEST, SAMPLED_BLOCKS
+from anyrank.data.formats import memory
+from anyrank.data.formats.limits import BYTES_EACH, require_within
 
 
 @pytest.fixture
@@ -46,11 +52,19 @@ def data(request, cache, fetched, tmp_path, monkeypatch):
 
 
 def fingerprint(data):
-    return load_images(data, val_fraction=0).train.fingerprint
+    train = load_images(data, val_fraction=0).train
+    return train.fingerprint, [image.tolist() for image, _ in map(train.__getitem__, range(len(train)))]
 
 
 def cut(file):
     os.truncate(file, file.stat().st_size // 2)
+
+
+def zero(file):
+    """A crash leaves the size and the times of a file whose contents never reached the disk."""
+    before = file.stat()
+    file.write_bytes(bytes(before.st_size))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 @contextmanager
@@ -73,7 +87,7 @@ def read_only(cache, number=errno.EROFS):
         yield
 
 
-@pytest.mark.parametrize("damage", [os.remove, cut, lambda file: os.truncate(file, 0)])
+@pytest.mark.parametrize("damage", [os.remove, cut, zero, lambda file: os.truncate(file, 0)])
 def test_a_damaged_entry_is_rebuilt(damage, data, cache):
     expected = fingerprint(data)
     for name in ("values", "index.npz", "0.png", MANIFEST):
@@ -100,14 +114,53 @@ def test_a_filled_read_only_cache_is_used(number, data, cache):
     with read_only(cache, number):
         assert fingerprint(data) == expected
 
-    for file in list(cache.rglob(MANIFEST)):
-        file.write_text("")
-    with read_only(cache, number):
-        assert fingerprint(data) == expected
-
 
 def test_a_damaged_read_only_cache_is_refused(data, cache):
     fingerprint(data)
     cut(next(cache.rglob("values")))
     with read_only(cache), pytest.raises(DataError, match="set ANYRANK_CACHE"):
         fingerprint(data)
+
+
+def test_one_changed_byte_in_a_large_entry_is_found(cache, tmp_path):
+    def decode(_file):
+        return np.ones((SAMPLED_BLOCKS + 1) * BLOCK_BYTES, np.uint8)
+
+    (tmp_path / "file").write_text("x")
+    decode_once([tmp_path / "file"], decode)
+    with next(cache.rglob("values")).open("r+b") as stream:
+        stream.seek(BLOCK_BYTES + 5)
+        stream.write(b"\0")
+    assert decode_once([tmp_path / "file"], decode).values.all()
+
+
+def test_only_its_owner_can_read_the_cache(data, cache):
+    (cache / "decoded").mkdir(0o755, parents=True)
+    umask = os.umask(0)
+    try:
+        fingerprint(data)
+    finally:
+        os.umask(umask)
+    modes = {path: path.stat().st_mode & 0o777 for path in cache.rglob("*")}
+    assert any(path.name == "values" for path in modes)
+    assert {path: oct(mode) for path, mode in modes.items() if mode & 0o077} == {}
+
+
+@pytest.mark.parametrize(("share", "requests", "most"), [(0.3, 1, 3), (0.2, 2, 2), (1.5, 1, 1)])
+def test_all_threads_together_keep_to_the_budget(share, requests, most, cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    running = set()
+    counts = []
+
+    def decode(_file):
+        for _ in range(requests):
+            require_within(int(share * memory.BUDGET_BYTES / BYTES_EACH["pixels"]), "pixels")
+        running.add(threading.get_ident())
+        time.sleep(0.02)
+        counts.append(len(running))
+        running.remove(threading.get_ident())
+        return np.zeros(1)
+
+    (tmp_path / "file").write_text("x")
+    assert len(decode_once([tmp_path / "file"] * 12, decode)) == 12
+    assert max(counts) <= most
