@@ -14,10 +14,11 @@ from .files.bad_files import BadFiles
 from .files.cache import Arrays, decode_once
 from .files.folders import class_folders, number_classes
 from .files.sources import IMAGE_SETS, locate
-from .formats.arrays import Stored, decode_labels, decode_stack, find_labelled
+from .formats.arrays import Stored, decode_labels, decode_stack, find_labelled, measure_stack
 from .formats.images import (
     SUFFIXES,
     Size,
+    ValueRanges,
     decode_image,
     describe_images,
     fit,
@@ -27,7 +28,9 @@ from .formats.images import (
     most_channels,
     most_common_size,
 )
-from .parts import Parts, Samples, describe_fold, digest, train_val_test_split
+from .parts import Parts, Samples, digest
+from .scaling import SET_RANGE_CORRECTION, RangeChoice, Scaling, choose_scaling
+from .splitter import Splitter
 from .splitting import Fold
 
 CROP = "random-resized-crop"
@@ -85,14 +88,21 @@ def load_images(
     channels: int | None = None,
     classes: Sequence[str] | None = None,
     transforms: Sequence[str] = (),
+    value_ranges: RangeChoice = "auto",
     val_fraction: float = 0.1,
     fold: Fold | None = None,
     seed: int = 0,
+    group: str | None = None,
+    table: str | Path | None = None,
     skip_bad: bool = False,
 ) -> Parts:
-    """Read a folder, a .npz or a named dataset, or without `data` the demo set. `transforms` apply only to training."""
+    """Read a folder, a .npz or a named dataset, or without `data` the demo set. `transforms` apply only to training.
+
+    `value_ranges`, such as [(0, 4095)], scale images that are deeper than 8 bits. `Splitter` explains `group`.
+    """
     bad_files = BadFiles(skip_bad)
-    sources = _find_sources(data, channels, classes, bad_files)
+    root = None if data is None else locate(data, IMAGE_SETS, lone={".npz"})
+    sources, scaling = _find_sources(root, channels, classes, value_ranges, bad_files)
     class_names = {split: source.class_names for split, source in sources.items()}
     labels, classes = number_classes(class_names, classes, data)
 
@@ -113,32 +123,40 @@ def load_images(
             images = sources["train"].decode(detailed_size, channels)
         augmented = LabelledImages(images, labels["train"], sources["train"].names, _compose(transforms, size))
 
-    train, val, test = train_val_test_split(datasets, val_fraction, seed, fold=fold, augmented=augmented)
+    splitter = Splitter(val_fraction, seed, fold, group, table)
+    inputs = {split: dataset.images for split, dataset in datasets.items()}
+    splits = splitter.split(datasets, inputs, root, labels=labels["train"], classes=classes, augmented=augmented)
     name = "demo set of generated digits" if data is None else data
-    description = f"{name}: {channels}x{size[0]}x{size[1]} images, {len(classes)} classes"
+    description = f"{name}: {channels}x{size[0]}x{size[1]} images{scaling.description}, {len(classes)} classes"
     return Parts(
-        train,
-        val,
-        test,
+        splits.train,
+        splits.val,
+        splits.test,
         shape=(channels, *size),
         classes=classes,
-        description=description + describe_fold(datasets, fold),
+        description=description + splits.description,
         notes=describe_images(measures),
         skipped=bad_files.causes,
+        remarks=[*scaling.remarks, *splits.remarks],
+        corrections=[*scaling.corrections, *splits.corrections],
+        value_ranges=scaling.ranges,
     )
 
 
 def _find_sources(
-    data: str | Path | None, channels: int | None, known_classes: Sequence[str] | None, bad_files: BadFiles
-) -> dict[str, _Source]:
-    """Return the source of each split."""
-    if data is None:
-        return _from_demo()
-    root = locate(data, IMAGE_SETS, lone={".npz"})
+    root: Path | None,
+    channels: int | None,
+    known_classes: Sequence[str] | None,
+    value_ranges: RangeChoice,
+    bad_files: BadFiles,
+) -> tuple[dict[str, _Source], Scaling]:
+    """Return the source of each split, and how its values are scaled."""
+    if root is None:
+        return _from_demo(), Scaling()
     stored = find_labelled(root)
     if stored:
-        return _from_arrays(stored)
-    return _from_folders(root, channels, known_classes, bad_files)
+        return _from_arrays(stored, value_ranges)
+    return _from_folders(root, channels, known_classes, value_ranges, bad_files)
 
 
 def _from_demo() -> dict[str, _Source]:
@@ -150,8 +168,12 @@ def _from_demo() -> dict[str, _Source]:
 
 
 def _from_folders(
-    root: Path, channels: int | None, known_classes: Sequence[str] | None, bad_files: BadFiles
-) -> dict[str, _Source]:
+    root: Path,
+    channels: int | None,
+    known_classes: Sequence[str] | None,
+    value_ranges: RangeChoice,
+    bad_files: BadFiles,
+) -> tuple[dict[str, _Source], Scaling]:
     files_by_split = class_folders(root, is_image, SUFFIXES, known_classes)
     all_files = [file for files in files_by_split.values() for file in files]
     measures = bad_files.survey(all_files, measure_image)
@@ -161,18 +183,23 @@ def _from_folders(
         if problem:
             bad_files.add(file, problem)
 
+    usable = {}
+    for split, files in files_by_split.items():
+        usable[split] = [file for file in files if str(file) not in bad_files.causes]
+    bad_files.settle(*map(len, usable.values()))
+
+    scaling = choose_scaling(value_ranges, usable["train"], measures)
     sources = {}
     for split, class_of_file in files_by_split.items():
-        usable = [file for file in class_of_file if str(file) not in bad_files.causes]
-        sources[split] = _from_files(usable, class_of_file, measures)
-    split_sizes = [len(source.names) for source in sources.values()]
-    bad_files.settle(*split_sizes)
-    return sources
+        sources[split] = _from_files(usable[split], class_of_file, measures, scaling.ranges)
+    return sources, scaling
 
 
-def _from_files(files: list[Path], class_of_file: dict[Path, str], measures: dict[Path, list[float]]) -> _Source:
+def _from_files(
+    files: list[Path], class_of_file: dict[Path, str], measures: dict[Path, list[float]], value_ranges: ValueRanges
+) -> _Source:
     def decode(size: Size, channels: int) -> Arrays:
-        return decode_once(files, decode_image, size=size, channels=channels)
+        return decode_once(files, decode_image, size=size, channels=channels, value_ranges=value_ranges)
 
     return _Source(
         decode,
@@ -182,11 +209,18 @@ def _from_files(files: list[Path], class_of_file: dict[Path, str], measures: dic
     )
 
 
-def _from_arrays(stored: dict[str, tuple[Stored, Stored]]) -> dict[str, _Source]:
+def _from_arrays(
+    stored: dict[str, tuple[Stored, Stored]], value_ranges: RangeChoice
+) -> tuple[dict[str, _Source], Scaling]:
     bad_files = BadFiles(skip=False)  # An array is a whole split, so it cannot be skipped.
+    if value_ranges == "auto":
+        train_images, _ = stored["train"]
+        found = bad_files.survey([train_images], measure_stack).values()
+        value_ranges = [(low, high) for low, high in found if low or high]
+    value_range = value_ranges[0] if value_ranges else None
     decoded = {}
     for split, (stored_images, stored_labels) in stored.items():
-        images, _ = bad_files.decode([stored_images], decode_stack)
+        images, _ = bad_files.decode([stored_images], decode_stack, value_range=value_range)
         labels, _ = bad_files.decode([stored_labels], decode_labels)
         decoded[split] = (images, labels)
     bad_files.settle()
@@ -200,7 +234,7 @@ def _from_arrays(stored: dict[str, tuple[Stored, Stored]]) -> dict[str, _Source]
                 f"and {stored_labels} has {len(labels.values)}."
             )
         sources[split] = _from_stack(images, labels.values, str(stored_images))
-    return sources
+    return sources, Scaling(value_ranges, corrections=[SET_RANGE_CORRECTION] if value_ranges else [])
 
 
 def _from_stack(stack: Arrays, class_names: np.ndarray, name: str) -> _Source:

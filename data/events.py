@@ -18,7 +18,8 @@ from .files.folders import class_folders, number_classes
 from .files.sources import EVENT_SETS, locate
 from .formats.event_files import READERS, is_recording, read_events
 from .formats.images import Size
-from .parts import Parts, Samples, describe_fold, digest, train_val_test_split
+from .parts import Parts, Samples, digest
+from .splitter import Splitter
 from .splitting import Fold
 
 MAX_COUNT = 2**15 - 1  # The largest count that fits into an int16.
@@ -111,6 +112,8 @@ def load_events(
     val_fraction: float = 0.1,
     fold: Fold | None = None,
     seed: int = 0,
+    group: str | None = None,
+    table: str | Path | None = None,
     skip_bad: bool = False,
 ) -> Parts:
     """Read a folder or a named dataset, or without `data` the demo set. Samples are frames or, if `sparse`, lists.
@@ -124,11 +127,12 @@ def load_events(
     bad_files = BadFiles(skip_bad)
     notes: dict[str, str] = {}
     remarks: list[str] = []
-    if data is None:
+    root = None if data is None else locate(data, EVENT_SETS)
+    if root is None:
         sensor = sensor or (34, 34)
         sources = _from_demo(binning_kwargs(time_steps, sensor, size, window))
     else:
-        files_by_split = class_folders(locate(data, EVENT_SETS), is_recording, READERS, classes)
+        files_by_split = class_folders(root, is_recording, READERS, classes)
         all_files = [file for files in files_by_split.values() for file in files]
         sensor, notes = survey_recordings(all_files, sensor, bad_files)
         if window:
@@ -143,7 +147,9 @@ def load_events(
     datasets = {}
     for split, source in sources.items():
         datasets[split] = dataset_class(source.events, labels[split], source.names, shape)
-    train, val, test = train_val_test_split(datasets, val_fraction, seed, fold=fold)
+    splitter = Splitter(val_fraction, seed, fold, group, table)
+    inputs = {split: source.events for split, source in sources.items()}
+    splits = splitter.split(datasets, inputs, root, labels=labels["train"], classes=classes)
 
     name = "demo set of generated moving digits" if data is None else data
     description = f"{name}: {time_steps} frames of {height}x{width} events"
@@ -151,9 +157,19 @@ def load_events(
         description += f" that cover a time of {window.duration:g}" + ("" if start is None else f" from {start:g}")
     if (height, width) != sensor:
         description += f" (binned from {sensor[0]}x{sensor[1]})"
-    description += f", {len(classes)} classes{describe_fold(datasets, fold)}"
+    description += f", {len(classes)} classes{splits.description}"
     return EventParts(
-        train, val, test, shape, classes, description, notes, bad_files.causes, sensor=sensor, remarks=remarks
+        splits.train,
+        splits.val,
+        splits.test,
+        shape,
+        classes,
+        description,
+        notes,
+        bad_files.causes,
+        sensor=sensor,
+        remarks=remarks + splits.remarks,
+        corrections=splits.corrections,
     )
 
 

@@ -9,8 +9,6 @@ from typing import Any, Protocol
 import numpy as np
 from torch.utils.data import Dataset
 
-from .splitting import Fold, choose_fold, choose_fraction
-
 
 class SizedDataset(Protocol):
     """Any map-style dataset with a length, such as a `TensorDataset` or the readers' own `Samples`."""
@@ -60,6 +58,7 @@ class Parts:
     `notes` describe the files as they were before decoding. `skipped` maps each file that was left out to the reason.
     `remarks` are warnings about data that was repaired, passed over or missing. `corrections` say how this data is
     read or split otherwise than in format version 1, so that a run of that version can go on with it.
+    `value_ranges` has the values that became 0 and 1 in images deeper than 8 bits.
     """
 
     train: SizedDataset
@@ -72,49 +71,15 @@ class Parts:
     skipped: Mapping[str, str] = field(default_factory=dict)
     remarks: Sequence[str] = field(default=(), kw_only=True)
     corrections: Sequence[str] = field(default=(), kw_only=True)
+    value_ranges: Sequence[tuple[float, float]] = field(default=(), kw_only=True)
 
     @property
     def facts(self) -> dict[str, Any]:
         """What is needed to rebuild and use a trained model when the data is no longer there."""
-        return {"shape": list(self.shape), "classes": list(self.classes)}
-
-
-def train_val_test_split(
-    datasets: Mapping[str, Samples],
-    val_fraction: float,
-    seed: int,
-    *,
-    fold: Fold | None = None,
-    augmented: Samples | None = None,
-    groups: np.ndarray | None = None,
-) -> tuple[Samples, Samples | None, Samples | None]:
-    """Return the three splits. If `datasets` has no "val", a seeded `val_fraction` of "train" is held out for it.
-
-    With a `fold`, that fold of "train" is held out instead, and "val" is not used. `augmented` is the training split
-    with its augmentations, which validation never sees. Samples with the same entry in `groups` end up in the same
-    split.
-    """
-    plain = datasets["train"]
-    train = augmented or plain
-    test = datasets.get("test")
-    if fold:
-        is_val = choose_fold(len(plain), fold, groups)
-    elif "val" not in datasets and val_fraction > 0:
-        is_val = choose_fraction(len(plain), val_fraction, seed, groups)
-    else:
-        return train, datasets.get("val"), test
-    return train.select(np.flatnonzero(~is_val)), plain.select(np.flatnonzero(is_val)), test
-
-
-def describe_fold(datasets: Mapping[str, Samples], fold: Fold | None) -> str:
-    """Return what a `fold` adds to the description of the data."""
-    if not fold:
-        return ""
-    number, num_folds = fold
-    text = f"; validating on fold {number}/{num_folds} of the training split"
-    if "val" in datasets:
-        text += f", so the data's own {len(datasets['val']):,} validation sample(s) are not used"
-    return text
+        facts = {"shape": list(self.shape), "classes": list(self.classes)}
+        if self.value_ranges:
+            return facts | {"value_ranges": [list(value_range) for value_range in self.value_ranges]}
+        return facts
 
 
 def digest(*items: Any) -> str:

@@ -33,7 +33,8 @@ from .formats.images import (
 from .formats.mask_encoding import MaskEncoding, choose_mask_encoding, class_indices, decode_mask, fit_mask
 from .formats.masks import MaskSource, MaskSummary, format_value, parse_value, summarize_mask
 from .full_size_masks import FullSizeMasks
-from .parts import Parts, Samples, describe_fold, digest, train_val_test_split
+from .parts import Parts, Samples, digest
+from .splitter import Splitter
 from .splitting import Fold
 
 NEW_DICE = "Dice is now measured against the masks at their own size, and a class that a mask lacks earns nothing."
@@ -111,6 +112,8 @@ def load_segmentation(
     val_fraction: float = 0.2,
     fold: Fold | None = None,
     seed: int = 0,
+    group: str | None = None,
+    table: str | Path | None = None,
     skip_bad: bool = False,
 ) -> SegmentationParts:
     """Read a folder, or without `data` the demo set. `channels` and `classes` default to what the data has.
@@ -156,19 +159,21 @@ def load_segmentation(
         full_size_masks = FullSizeMasks.read(masks_by_sample, survey.encoding)
         erased_objects = find_erased_objects(survey.masks_with_objects, size, margin, survey.encoding)
 
-    train, val, test = train_val_test_split(datasets, val_fraction, seed, fold=fold)
+    inputs = {split: dataset.images for split, dataset in datasets.items()}
+    root = None if data is None else locate(data, {})
+    splits = Splitter(val_fraction, seed, fold, group, table).split(datasets, inputs, root)
     num_raters = len(datasets["train"].masks)
     name = "demo set of generated chest phantoms" if data is None else data
     description = f"{name}: {survey.channels}x{size[0]}x{size[1]} images, {survey.encoding}"
     if num_raters > 1:
         description += f", {num_raters} raters"
     return SegmentationParts(
-        train,
-        val,
-        test,
+        splits.train,
+        splits.val,
+        splits.test,
         shape=(survey.channels, *size),
         classes=survey.encoding.classes,
-        description=description + describe_fold(datasets, fold),
+        description=description + splits.description,
         notes=survey.notes | {"masks": str(survey.encoding)},
         skipped=bad_files.causes,
         encoding=survey.encoding,
@@ -177,8 +182,8 @@ def load_segmentation(
         full_size_masks=full_size_masks,
         has_empty_masks=survey.has_empty_masks,
         erased_objects=erased_objects,
-        remarks=[*survey.remarks, str(erased_objects)] if erased_objects else survey.remarks,
-        corrections=_corrections(survey, size, margin),
+        remarks=[*survey.remarks, *splits.remarks] + ([str(erased_objects)] if erased_objects else []),
+        corrections=[*_corrections(survey, size, margin), *splits.corrections],
     )
 
 

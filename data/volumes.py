@@ -1,8 +1,8 @@
 """Volumes, the subjects that they belong to, and the targets that a table lists for those subjects."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 
 from . import demo
-from .errors import DataError, format_counts, listing
+from .errors import DataError, format_counts
 from .files.bad_files import BadFiles
 from .files.cache import Arrays
-from .files.folders import entries, normalize_name, split_folders, unify_spellings
+from .files.file_tables import find_row, find_table, folder_of
+from .files.folders import split_folders, unify_spellings
 from .files.sources import locate
 from .formats.scans import BIDS_SUBJECT, SUFFIX, TRAILER, Scan, Shape, decode_scan, find_scans, fit
-from .formats.tables import SUFFIXES, Table, Target
-from .parts import Parts, Samples, describe_fold, digest, train_val_test_split
+from .formats.tables import Table, Target
+from .parts import Parts, Samples, digest
+from .splitter import Splitter, find_leaks, require_no_leaks
 from .splitting import Fold
+from .subjects import NO_GROUPS, Grouping, group_by_path, is_column, tells_apart
 
 MAX_NAMES_IN_REMARK = 5
 
@@ -64,15 +67,17 @@ def load_volumes(
 ) -> VolumeParts:
     """Read a folder or a stacked `.npy`, or without `data` the demo set. No subject ends up in two splits.
 
-    `targets` and `group` are columns of `table`, which defaults to the table beside the data. `pattern` selects files.
-    With `itk`, NRRD, MHA and DICOM series are read too.
+    `targets` are columns of `table`, which defaults to the table beside the data, and `Splitter` explains `group`.
+    `pattern` selects files. With `itk`, NRRD, MHA and DICOM series are read too.
     """
+    splitter = Splitter(val_fraction, seed, fold, group, table)
     if data is None:
-        return _from_demo(size, targets, val_fraction, fold, seed)
+        return _from_demo(size, targets, splitter)
     root = locate(data, {}, lone={".npy"})
     folders = split_folders(root) if root.is_dir() else {"train": root}
     all_scans, split_of_scan, too_short = _find_all_scans(folders, pattern, itk)
-    subject_table = _find_table(root, table, needed=bool(targets or group))
+    used_columns = [*targets, group] if group and is_column(group) else list(targets)
+    subject_table = _find_table(root, table, needed=bool(used_columns))
     columns = [subject_table.target(name) for name in targets] if subject_table else []
 
     # Decode the scans, and keep those that are readable.
@@ -84,32 +89,34 @@ def load_volumes(
     bad_files.settle(*split_sizes)
 
     # Look up each scan's subject and targets.
-    used_columns = [*targets, group] if group else list(targets)
     all_rows, remarks = _match_rows(all_scans, root, subject_table, used_columns)
     remarks += _remark(list(map(str, too_short)), "DICOM series have too few slices, and were passed over")
     rows = [all_rows[index] for index in readable]
     subjects = _subjects(scans, root, subject_table, rows, group)
-    _require_disjoint_splits(subjects, split_of_scan)
+    require_no_leaks(find_leaks(subjects.tolist(), split_of_scan.tolist()))
     values, target_remarks = _target_values(columns, rows)
 
     volumes = Volumes(voxels, size, values, [str(scan) for scan in scans])
     datasets = {split: volumes.select(np.flatnonzero(split_of_scan == split)) for split in folders}
-    train_subjects = subjects[split_of_scan == "train"]
-    train, val, test = train_val_test_split(datasets, val_fraction, seed, fold=fold, groups=train_subjects)
+    is_train = split_of_scan == "train"
+    patients = [scan.patient or None for scan in compress(scans, is_train)]
+    known = [Grouping(patients, "DICOM's PatientID")] if tells_apart(patients) and group != NO_GROUPS else []
+    splits = splitter.split(datasets, dict.fromkeys(folders, voxels), root, subjects=subjects[is_train], known=known)
 
     trailers = voxels.stacked()[:, -len(TRAILER) :]
     description = f"{data}: {len(scans)} volumes of {len(set(subjects))} subjects, at {_format_size(size)}"
     return VolumeParts(
-        train,
-        val,
-        test,
+        splits.train,
+        splits.val,
+        splits.test,
         shape=(1, *size),
         classes=(),
-        description=description + describe_fold(datasets, fold),
+        description=description + splits.description,
         notes=_describe_scans(trailers),
         skipped=bad_files.causes,
         targets=[target for target, _ in columns],
-        remarks=remarks + target_remarks + _repair_remarks(scans, trailers) + _format_remarks(scans),
+        remarks=remarks + target_remarks + _repair_remarks(scans, trailers) + _format_remarks(scans) + splits.remarks,
+        corrections=splits.corrections,
     )
 
 
@@ -125,7 +132,7 @@ def name_subjects(scans: list[Scan], root: Path, group: str | None, table_file: 
     except DataError:
         if table_file:
             raise
-    return _subjects(scans, root, table=None, rows=[None] * len(scans), group=None).tolist()
+    return _subjects(scans, root, table=None, rows=[None] * len(scans), group=group).tolist()
 
 
 def unlisted_remarks(scans: list[Scan], root: Path, table_file: str) -> list[str]:
@@ -136,9 +143,7 @@ def unlisted_remarks(scans: list[Scan], root: Path, table_file: str) -> list[str
     return _remark(names, f"scan(s) have no row in {table_file}")
 
 
-def _from_demo(
-    size: Shape, target_names: Sequence[str], val_fraction: float, fold: Fold | None, seed: int
-) -> VolumeParts:
+def _from_demo(size: Shape, target_names: Sequence[str], splitter: Splitter) -> VolumeParts:
     volumes, columns = demo.brains()
     unknown = set(target_names) - set(columns)
     if unknown:
@@ -148,12 +153,12 @@ def _from_demo(
     voxels = Arrays.of([fit(volume, size).ravel() for volume in volumes])
     names = [f"demo[{row}]" for row in range(len(volumes))]
     datasets = {"train": Volumes(voxels, size, values, names)}
-    train, val, test = train_val_test_split(datasets, val_fraction, seed, fold=fold)
+    splits = splitter.split(datasets, {"train": voxels}, root=None)
 
     classes_of_column = {"age": (), "sex": ("F", "M")}
     targets = [Target(name, classes_of_column[name]) for name in target_names]
-    description = f"demo set of generated brain phantoms, at {_format_size(size)}{describe_fold(datasets, fold)}"
-    return VolumeParts(train, val, test, shape=(1, *size), classes=(), description=description, targets=targets)
+    description = f"demo set of generated brain phantoms, at {_format_size(size)}{splits.description}"
+    return VolumeParts(splits.train, splits.val, splits.test, (1, *size), (), description, targets=targets)
 
 
 def _find_all_scans(
@@ -174,15 +179,7 @@ def _find_table(root: Path, table_file: str | Path | None, needed: bool) -> Tabl
     """Return the table in `table_file` or, if one is `needed`, the table beside the data."""
     if table_file:
         return Table(Path(table_file).expanduser())
-    if not needed:
-        return None
-    folder = _folder_of(root)
-    files = [file for file in entries(folder) if file.suffix.lower() in SUFFIXES]
-    preferred = [file for file in files if file.stem.lower() in ("participants", root.stem.lower())]
-    files = preferred or files
-    if len(files) != 1:
-        raise DataError(f"Found {len(files)} tables of subjects (.csv or .tsv) in {folder}. Name one with --table.")
-    return Table(files[0])
+    return find_table(root) if needed else None
 
 
 def _match_rows(
@@ -200,7 +197,7 @@ def _match_rows(
         return list(range(len(scans))), []
 
     row_of_id = table.index(columns)
-    rows = [_find_row(scan, root, row_of_id) for scan in scans]
+    rows = [find_row(scan.file.relative_to(folder_of(root)), scan.stem, row_of_id) for scan in scans]
     if all(row is None for row in rows):
         raise DataError(
             f"No scan's name or folder starts with an id from {table.file}: compare {scans[0].file.name!r} with "
@@ -214,37 +211,23 @@ def _match_rows(
     return rows, remarks
 
 
-def _find_row(scan: Scan, root: Path, row_of_id: dict[str, int]) -> int | None:
-    for name in _possible_ids(scan, root):
-        row = row_of_id.get(normalize_name(name))
-        if row is not None:
-            return row
-    return None
-
-
-def _possible_ids(scan: Scan, root: Path) -> Iterator[str]:
-    """Yield the ids that a table might use for a scan, the most specific first."""
-    path = scan.file.relative_to(_folder_of(root))
-    yield path.as_posix()
-    yield path.name
-    for name in (scan.stem, *reversed(path.parts[:-1])):
-        word_ends = [match.start() for match in re.finditer(r"[-_. ]|$", name)]
-        for end in reversed(word_ends):
-            yield name[:end]
-            yield name[:end].removeprefix("sub-")
-
-
 def _subjects(
     scans: list[Scan], root: Path, table: Table | None, rows: list[int | None], group: str | None
 ) -> np.ndarray:
     """Return each scan's subject: its `group`, else BIDS's sub-NAME, its id in the table, its patient or its path."""
     has_patients = len({scan.patient for scan in scans} - {""}) > 1  # Anonymizing may give all of them one id.
-    groups = table.column(group) if table and group else None
+    groups: Sequence[str | None] = [None] * len(scans)
+    if group == NO_GROUPS:
+        groups = [str(scan).removeprefix(str(folder_of(root))).lstrip("/\\") for scan in scans]
+    elif group and not is_column(group):
+        groups = group_by_path(group, [scan.file for scan in scans], root).subjects
+    elif group and table:
+        cells = table.column(group)
+        groups = [None if row is None else cells[row] for row in rows]
     subjects: list[str] = []
-    for scan, row in zip(scans, rows, strict=True):
-        path = str(scan).removeprefix(str(_folder_of(root)))
+    for scan, row, group_name in zip(scans, rows, groups, strict=True):
+        path = str(scan).removeprefix(str(folder_of(root)))
         bids_match = BIDS_SUBJECT.search(path)
-        group_name = groups[row] if groups and row is not None else None
         if group_name:
             subjects.append(group_name)
         elif bids_match and scan.row is None:
@@ -256,17 +239,6 @@ def _subjects(
         else:
             subjects.append(SUFFIX.sub("", path).lstrip("/\\"))
     return np.array(unify_spellings(subjects))
-
-
-def _require_disjoint_splits(subjects: np.ndarray, split_of_scan: np.ndarray) -> None:
-    first_split_of: dict[str, str] = {}
-    leaks = set()
-    for subject, split in zip(subjects, split_of_scan, strict=True):
-        first_split = first_split_of.setdefault(subject, split)
-        if split != first_split:
-            leaks.add(f"{subject}: {first_split} and {split}")
-    if leaks:
-        raise DataError(f"Some subjects are in two splits, which would flatter the scores:{listing(sorted(leaks))}")
 
 
 def _target_values(columns: list[tuple[Target, np.ndarray]], rows: list[int | None]) -> tuple[np.ndarray, list[str]]:
@@ -323,10 +295,6 @@ def _remark(names: list[str], what: str) -> list[str]:
     if len(names) > MAX_NAMES_IN_REMARK:
         shown += f" and {len(names) - MAX_NAMES_IN_REMARK} more"
     return [f"{len(names)} {what}: {shown}."]
-
-
-def _folder_of(root: Path) -> Path:
-    return root if root.is_dir() else root.parent
 
 
 def _format_size(size: Shape) -> str:

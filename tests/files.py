@@ -2,6 +2,7 @@
 
 import nibabel
 import numpy as np
+import pydicom
 from PIL import Image
 
 
@@ -11,6 +12,15 @@ def save(path, pixels, **settings):
         np.save(path, pixels)
     else:
         (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **settings)
+
+
+def dicom(path, pixels, photometric="MONOCHROME2", **tags):
+    scan = pydicom.Dataset()
+    scan.SOPClassUID = pydicom.uid.ComputedRadiographyImageStorage
+    scan.set_pixel_data(pixels, photometric, 8 * pixels.itemsize)
+    scan.update(tags)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scan.save_as(path, enforce_file_format=True)
 
 
 def noise(seed, *shape):

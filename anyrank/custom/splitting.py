@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from anyrank.data import DataError
-from anyrank.data.splitting import choose_fold, choose_fraction
+from anyrank.data.splitting import choose_validation
 from anyrank.trainers import Options, UsageError
 from anyrank.trainers.options import parse_fold
 
@@ -14,13 +14,11 @@ from anyrank.trainers.options import parse_fold
 def held_out_indices(num_samples: int, groups: Sequence[Any] | None, options: Options) -> tuple[list[int], list[int]]:
     """Return the indices to train on and those to validate on, both in order. --fold overrides --val-fraction."""
     names = None if groups is None else _group_names(groups, num_samples)
+    fold = parse_fold(options.fold) if options.fold else None
     try:
-        if options.fold:
-            is_val = choose_fold(num_samples, parse_fold(options.fold), names, group_word="group")
-        elif options.val_fraction:
-            is_val = choose_fraction(num_samples, options.val_fraction, options.seed, names, group_word="group")
-        else:
-            is_val = np.zeros(num_samples, bool)
+        is_val = choose_validation(
+            num_samples, options.val_fraction, options.seed, fold=fold, groups=names, group_word="group"
+        )
     except DataError as error:
         raise UsageError(str(error)) from None
     return np.flatnonzero(~is_val).tolist(), np.flatnonzero(is_val).tolist()

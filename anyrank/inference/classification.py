@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from anyrank.data.formats.arrays import Stored, decode_stack, is_stack
-from anyrank.data.formats.images import fit, misfit, read_planes
+from anyrank.data.formats.images import ValueRanges, fit, misfit, read_planes
 from anyrank.trainers import UsageError
 
 from .inputs import find_images
@@ -31,7 +31,7 @@ def classify_images(
     names: dict[Any, object] = {}
     for text in request.inputs:
         if is_stack(Path(text).expanduser(), trained.facts["shape"]):
-            stacks[text] = _read_stack(text, channels)
+            stacks[text] = _read_stack(text, channels, trained.value_ranges)
             names |= {(text, row): f"{text}[{row}]" for row in range(len(stacks[text]))}
     other_inputs = [text for text in request.inputs if text not in stacks]
     if other_inputs:
@@ -39,7 +39,7 @@ def classify_images(
 
     def read(image: Path | StackedImage) -> np.ndarray:
         if isinstance(image, Path):
-            return read_planes(image)
+            return read_planes(image, trained.value_ranges)
         stack, row = image
         return stacks[stack][row]
 
@@ -65,9 +65,9 @@ def write_class_scores(
     return f"Wrote {len(rows)} prediction(s) to {file}"
 
 
-def _read_stack(name: str, channels: int) -> np.ndarray:
+def _read_stack(name: str, channels: int, value_ranges: ValueRanges) -> np.ndarray:
     try:
-        stack = decode_stack(Stored(Path(name).expanduser()))
+        stack = decode_stack(Stored(Path(name).expanduser()), value_ranges[0] if value_ranges else None)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read {name}: {error}.") from None
     problem = misfit(stack.shape[1], channels)

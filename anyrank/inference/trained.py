@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from anyrank.data.formats.images import ValueRanges
+from anyrank.data.scaling import stored_ranges
 from anyrank.trainers import Options
 
 OptionsT = TypeVar("OptionsT", bound=Options)
@@ -19,6 +21,12 @@ class Trained(Generic[OptionsT]):
     model: nn.Module
     options: OptionsT
     facts: dict[str, Any]  # What the run knew of its data, such as the "shape" of an input and the "classes".
+
+    @property
+    def value_ranges(self) -> ValueRanges:
+        """How to scale images that are deeper than 8 bits: as --value-range says, or else as in training."""
+        given = self.options.given_ranges() if hasattr(self.options, "given_ranges") else None
+        return stored_ranges(self.facts) if given is None else given
 
     def as_input(self, array: np.ndarray) -> Tensor:
         """Return `array` on the model's device. If it holds floats, they get the dtype of the weights."""

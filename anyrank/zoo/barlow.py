@@ -20,7 +20,7 @@ from anyrank.inference.trained import Trained
 from anyrank.models import TwinNet, barlow_terms, cross_correlation, linear_probe, spread, y_aware_loss
 from anyrank.trainers import CoupledLoss, Probe, Recipe, Terms, UsageError, rand, warn
 
-from .common import Batch, Facts, StateDict, as_rgb, data_fields, reader_kwargs, warn_of
+from .common import Batch, Facts, StateDict, as_rgb, data_fields, reader_kwargs
 from .model import ZooModel
 from .options import BarlowOptions
 
@@ -34,8 +34,6 @@ def load_data(options: BarlowOptions, _facts: Facts) -> VolumeParts:
         options.data,
         size=options.size,
         targets=options.target,
-        table=options.table,
-        group=options.group,
         pattern=options.pattern,
         itk=options.itk,
         **reader_kwargs(options),
@@ -47,7 +45,6 @@ def network(options: BarlowOptions, facts: Facts) -> TwinNet:
 
 
 def recipe(options: BarlowOptions, data: VolumeParts) -> Recipe:
-    warn_of(data.remarks)
     if options.loss == "y-aware" and (not data.targets or len(data.targets[0].classes) > 2):
         raise UsageError("--loss y-aware needs a quantity, such as age, as the first --target.")
     model = network(options, data.facts)

@@ -1,7 +1,7 @@
 """What the zoo's models share."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from anyrank.data import Parts
+from anyrank.data.scaling import RangeChoice, stored_ranges
 from anyrank.inference.masks import overlay
-from anyrank.trainers import Cases, Grid, Options, Terms
+from anyrank.trainers import Cases, Grid, Terms
 from anyrank.trainers.errors import RecipeWarning
 from anyrank.trainers.options import parse_fold
+
+from .options.base import ImageOptions, ZooOptions
 
 Batch = tuple[Tensor, Tensor]
 Facts = dict[str, Any]
@@ -22,14 +25,31 @@ StateDict = Mapping[str, Tensor]
 MAX_CLASSES_IN_CONFUSION_MATRIX = 40
 
 
-def reader_kwargs(options: Options) -> dict[str, Any]:
+def reader_kwargs(options: ZooOptions) -> dict[str, Any]:
     """Return the arguments that every reader in `anyrank.data` takes."""
     fold = parse_fold(options.fold) if options.fold else None
-    return {"val_fraction": options.val_fraction, "fold": fold, "seed": options.seed, "skip_bad": options.skip_bad}
+    return {
+        "val_fraction": options.val_fraction,
+        "fold": fold,
+        "seed": options.seed,
+        "group": options.group,
+        "table": options.table,
+        "skip_bad": options.skip_bad,
+    }
+
+
+def value_ranges(options: ImageOptions, facts: Facts) -> RangeChoice:
+    """Return how to scale images that are deeper than 8 bits: as --value-range says, or else as in training."""
+    given = options.given_ranges()
+    if given is not None:
+        return given
+    return stored_ranges(facts) if facts else "auto"
 
 
 def data_fields(data: Parts) -> dict[str, Any]:
-    """Return the fields of a recipe that come from its data."""
+    """Return the fields of a recipe that come from its data, and warn of what the reader has remarked."""
+    for remark in data.remarks:  # A run shows each of these once, and keeps them in its summary.
+        warnings.warn(remark, RecipeWarning, stacklevel=1)
     return {
         "train": data.train,
         "val": data.val,
@@ -39,12 +59,6 @@ def data_fields(data: Parts) -> dict[str, Any]:
         "skipped": data.skipped,
         "_corrections": data.corrections,
     }
-
-
-def warn_of(remarks: Iterable[str]) -> None:
-    """A run shows each of these once, and keeps them in its summary."""
-    for remark in remarks:
-        warnings.warn(remark, RecipeWarning, stacklevel=1)
 
 
 def classification_terms(scores: Tensor, labels: Tensor, training: bool) -> Terms:

@@ -35,6 +35,7 @@ from .common import (
     draw_confusion_matrix,
     numbered_classes,
     reader_kwargs,
+    value_ranges,
 )
 from .layers import Layer, parse_layers
 from .model import ZooModel
@@ -70,6 +71,7 @@ def load_data(options: HebbianOptions, facts: Facts) -> Parts:
         channels=facts["shape"][0] if facts else options.channels,
         classes=facts.get("classes"),
         transforms=options.transforms,
+        value_ranges=value_ranges(options, facts),
         **reader_kwargs(options),
     )
     size = tuple(facts["shape"][1:]) if facts else options.size

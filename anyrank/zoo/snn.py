@@ -43,7 +43,7 @@ from .common import (
     numbered_classes,
     preview_image,
     reader_kwargs,
-    warn_of,
+    value_ranges,
 )
 from .model import ZooModel
 from .options import SNNOptions
@@ -62,6 +62,7 @@ def load_data(options: SNNOptions, facts: Facts) -> Parts:
             size=tuple(facts["shape"][1:]) if facts else options.size,
             channels=facts["shape"][0] if facts else None,
             classes=facts.get("classes"),
+            value_ranges=value_ranges(options, facts),
             **reader_kwargs(options),
         )
     trained_sensor = tuple(facts["sensor"]) if facts else None
@@ -128,7 +129,6 @@ def class_scores(outputs: Tensor, options: SNNOptions) -> Tensor:
 
 
 def recipe(options: SNNOptions, data: Parts) -> Recipe:
-    warn_of(data.remarks)
     criterion = (SPIKE_LOSSES | MEMBRANE_LOSSES)[options.loss]
     limits = {name: getattr(options, name) for name in ("shift", "rotate", "zoom", "erase")}
 

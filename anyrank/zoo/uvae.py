@@ -16,7 +16,7 @@ from anyrank.models import UVAE, ProbabilisticUNet, dice, kl_divergence, predict
 from anyrank.trainers import Captioned, Cases, Pictures, Recipe, Terms, UsageError, rand, randn
 
 from . import uvae_probabilistic
-from .common import Facts, StateDict, data_fields, file_names, numbered_classes, reader_kwargs, warn_of
+from .common import Facts, StateDict, data_fields, file_names, numbered_classes, reader_kwargs
 from .model import ZooModel
 from .options import UVAEOptions
 from .uvae_predict import predict
@@ -66,7 +66,6 @@ def recipe(options: UVAEOptions, data: SegmentationParts) -> Recipe:
         raise UsageError(
             f"{data.erased_objects} Pass that, or cut the images into tiles. A smaller --size is taken if you give it."
         )
-    warn_of(data.remarks)
     scores = MaskScores(options, data)
     shared_fields = {
         "model": network(options, data.facts),

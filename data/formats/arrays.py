@@ -14,9 +14,11 @@ from ..errors import DataError
 from ..files.folders import entries, split_named_in
 from .idx import read_idx
 from .limits import cut_short, require_within
+from .value_range import Range, find_extremes, robust_range, scale
 
 SUFFIXES = {".npy", ".npz"}
 IDX = re.compile(r"[-._]idx\d[-._]ubyte(\.gz)?$", re.IGNORECASE)
+MEASURED_IMAGES = 2000  # So many images of a stack are enough to find its range.
 # These words in an array's name tell what it holds.
 IMAGE_WORDS = {"images", "image", "imgs", "x", "data"}
 LABEL_WORDS = {"labels", "label", "y", "targets"}
@@ -136,8 +138,8 @@ def is_stack(file: Path, shape: tuple[int, int, int]) -> bool:
     return channels not in (1, 3, shape[0])
 
 
-def decode_stack(stored: Stored) -> np.ndarray:
-    """Return uint8 images (count, channels, height, width). Values in [0, 1] or [0, 255] keep their brightness."""
+def read_stack(stored: Stored) -> np.ndarray:
+    """Return images (count, channels, height, width), with the values that the file has."""
     images = read_array(stored)
     if images.ndim == 2:  # Each row may be a flattened square image.
         side = math.isqrt(images.shape[1])
@@ -150,14 +152,33 @@ def decode_stack(stored: Stored) -> np.ndarray:
     else:
         axis = 1 + channel_axis(images.shape[1:])
         images = np.moveaxis(images, axis, 1)
+    return images
 
+
+def measure_stack(stored: Stored) -> np.ndarray:
+    """Return the robust range of a stack. It is 0 to 0 if the values lie in [0, 1] or [0, 255], and so need none."""
+    images = read_stack(stored)
+    if _fits_a_byte(images):
+        return np.zeros(2)
+    if not np.isfinite(images).all():
+        raise ValueError("it holds NaN or infinite values")
+    measured = images[:: 1 + len(images) // MEASURED_IMAGES]
+    return np.array(robust_range([find_extremes(np.moveaxis(image, 0, 2)) for image in measured]))
+
+
+def decode_stack(stored: Stored, value_range: Range | None = None) -> np.ndarray:
+    """Return images on the scale from 0 to 255. Without a `value_range`, [0, 1] and [0, 255] keep their brightness."""
+    images = read_stack(stored)
     if images.dtype == np.uint8:
         return images
-    fits_a_byte = images.min() >= 0 and images.max() <= 255  # This is false if there is a NaN.
-    if not fits_a_byte:
-        return np.stack([to_bytes(image) for image in images])
-    scale = 255 if images.max() <= 1 else 1
-    return np.round(images * scale).astype(np.uint8)
+    if value_range or not _fits_a_byte(images):
+        return np.stack([scale(image, value_range) for image in images])
+    factor = 255 if images.max() <= 1 else 1
+    return np.round(images * factor).astype(np.uint8)
+
+
+def _fits_a_byte(images: np.ndarray) -> bool:
+    return images.dtype == np.uint8 or (images.min() >= 0 and images.max() <= 255)  # This is false for a NaN.
 
 
 def decode_labels(stored: Stored) -> np.ndarray:
@@ -181,17 +202,6 @@ def channel_axis(shape: tuple[int, ...]) -> int:
     if shape[0] in (1, 3) and shape[2] not in (1, 3):
         return 0
     return 2
-
-
-def to_bytes(pixels: np.ndarray) -> np.ndarray:
-    """Return an image as uint8. Any other dtype is scaled so that its lowest value is 0 and its highest is 255."""
-    if pixels.dtype == np.uint8:
-        return pixels
-    pixels = pixels.astype(np.float64)
-    if not np.isfinite(pixels).all():
-        raise ValueError("it holds NaN or infinite values")
-    value_range = np.ptp(pixels) or 1
-    return np.round((pixels - pixels.min()) * 255 / value_range).astype(np.uint8)
 
 
 def _is_one_hot(rows: np.ndarray) -> bool:

@@ -1,9 +1,13 @@
-"""Image files as uint8 arrays (channels, height, width). A "plane" is one channel of an image."""
+"""Image files as arrays (channels, height, width) from 0 to 255. A "plane" is one channel of an image.
 
+The arrays are uint8. Only an image that is deeper than 8 bits, and is scaled by a value range, is float32.
+"""
+
+import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +17,14 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from ..errors import format_counts
 from . import arrays, dicom
 from .limits import LIMITS, require_within
+from .value_range import Extremes, Range, find_extremes, scale
 
 PILLOW_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 SUFFIXES = PILLOW_SUFFIXES | arrays.SUFFIXES | dicom.SUFFIXES
 Size = tuple[int, int]
+ValueRanges = Sequence[Range]  # One for each file of an image, and so just one unless it has `ChannelFiles`.
+LUMA = np.array([0.299, 0.587, 0.114])  # Pillow's weights of red, green and blue in gray.
+MEASURED = 5  # See `measure_image`.
 
 
 class ChannelFiles(NamedTuple):
@@ -66,15 +74,25 @@ def open_image(file: Path) -> Image.Image | np.ndarray:
         raise ValueError("it is not an image that Pillow knows") from None
 
 
-def read_planes(file: ImageSource) -> np.ndarray:
-    """Return an image as uint8 (channels, height, width), at its original size."""
-    if isinstance(file, ChannelFiles):
-        parts = [read_planes(part) for part in file.files]
-        if len({part.shape[1:] for part in parts}) > 1:
-            raise ValueError("the files of its channels differ in size")
-        return np.concatenate(parts)
-    pixels = arrays.to_bytes(_read_pixels(file))
-    return np.atleast_3d(pixels).transpose(2, 0, 1)
+def read_planes(file: ImageSource, value_ranges: ValueRanges = ()) -> np.ndarray:
+    """Return an image at its original size. Without `value_ranges`, a deep one is stretched by its own range."""
+    parts = []
+    for index, pixels in enumerate(_read_parts(file)):
+        value_range = value_ranges[index % len(value_ranges)] if value_ranges else None
+        parts.append(scale(pixels, value_range).transpose(2, 0, 1))
+    return np.concatenate(parts)
+
+
+def _read_parts(file: ImageSource) -> list[np.ndarray]:
+    """Return (height, width, channels) for each file of an image."""
+    parts = [np.atleast_3d(_read_pixels(part)) for part in files_of(file)]
+    if len({part.shape[:2] for part in parts}) > 1:
+        raise ValueError("the files of its channels differ in size")
+    return parts
+
+
+def files_of(image: ImageSource) -> tuple[Path, ...]:
+    return image.files if isinstance(image, ChannelFiles) else (image,)
 
 
 def place(native: Size, size: Size, margin: int | None) -> tuple[slice, slice]:
@@ -101,14 +119,16 @@ def resize_plane(
     height, width = result[rows, columns].shape
     image = Image.fromarray(plane).resize((width, height), resample)
     if equalize:
-        image = ImageOps.equalize(image)
+        image = ImageOps.equalize(Image.fromarray(scale(np.asarray(image), value_range=None)))
     result[rows, columns] = image
     return result
 
 
 def fit(planes: np.ndarray, size: Size, channels: int, equalize: bool = False, margin: int | None = None) -> np.ndarray:
     """Resize an image, convert between grayscale and color if necessary, and optionally equalize each channel."""
-    if len(planes) == 3 and channels == 1:
+    if len(planes) == 3 and channels == 1 and planes.dtype != np.uint8:
+        planes = (LUMA[:, None, None] * planes).sum(0, keepdims=True).astype(np.float32)
+    elif len(planes) == 3 and channels == 1:
         gray = Image.fromarray(planes.transpose(1, 2, 0)).convert("L")
         planes = np.asarray(gray)[None]
     problem = misfit(len(planes), channels)
@@ -127,25 +147,42 @@ def misfit(image_channels: int, channels: int) -> str | None:
 
 
 def decode_image(
-    file: ImageSource, size: Size, channels: int, equalize: bool = False, margin: int | None = None
+    file: ImageSource,
+    size: Size,
+    channels: int,
+    equalize: bool = False,
+    margin: int | None = None,
+    value_ranges: ValueRanges = (),
 ) -> np.ndarray:
-    return fit(read_planes(file), size, channels, equalize, margin)
+    planes = fit(read_planes(file, value_ranges), size, channels, equalize, margin)
+    return planes.astype(np.float32) if value_ranges else planes  # A deep set may hold images of 8 bits too.
 
 
 def measure_image(file: ImageSource) -> np.ndarray:
-    """Return channels, height, width, and the lowest and highest value. Gray stored as RGB counts as one channel."""
-    if isinstance(file, ChannelFiles):
-        planes = read_planes(file)
-        return np.array([*planes.shape, planes.min(), planes.max()], np.float64)
-    pixels = np.atleast_3d(_read_pixels(file))
-    lowest = pixels.min()
-    highest = pixels.max()
+    """Return channels, height, width, and the lowest and highest value. Gray stored as RGB counts as one channel.
+
+    After these `MEASURED` numbers come the `Extremes` of each of the image's files, which are NaN for one of 8 bits.
+    """
+    parts = _read_parts(file)
+    lowest = np.min([part.min() for part in parts])
+    highest = np.max([part.max() for part in parts])
     if not np.isfinite([lowest, highest]).all():
         raise ValueError("it holds NaN or infinite values")
-    height, width, channels = pixels.shape
-    if channels == 3 and (pixels == pixels[..., :1]).all():
+    first = parts[0]
+    channels = sum(part.shape[2] for part in parts)
+    if len(parts) == 1 and channels == 3 and (first == first[..., :1]).all():
         channels = 1
-    return np.array([channels, height, width, lowest, highest], np.float64)
+    numbers = [channels, *first.shape[:2], lowest, highest]
+    for part in parts:
+        numbers += [np.nan] * len(Extremes._fields) if part.dtype == np.uint8 else find_extremes(part)
+    return np.array(numbers, np.float64)
+
+
+def deep_extremes(measure: Sequence[float]) -> dict[int, Extremes]:
+    """Return the extremes in a result of `measure_image`, by the index of each file that is deeper than 8 bits."""
+    step = len(Extremes._fields)
+    rows = [measure[start : start + step] for start in range(MEASURED, len(measure), step)]
+    return {index: Extremes(*row) for index, row in enumerate(rows) if not math.isnan(row[0])}
 
 
 def most_channels(measures: Collection[list[float]]) -> int:
@@ -163,8 +200,8 @@ def most_common_size(measures: Collection[list[float]]) -> Size:
 def describe_images(measures: Collection[list[float]]) -> dict[str, str]:
     """Return notes on the sizes and the values among the results of `measure_image`."""
     sizes = [f"{channels:.0f}x{height:.0f}x{width:.0f}" for channels, height, width, *_ in measures]
-    lowest = min(low for *_, low, _ in measures)
-    highest = max(high for *_, high in measures)
+    lowest = min(low for _, _, _, low, *_ in measures)
+    highest = max(high for _, _, _, _, high, *_ in measures)
     return {"sizes": format_counts(sizes), "values": f"{lowest:g} to {highest:g}"}
 
 

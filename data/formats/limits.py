@@ -11,16 +11,16 @@ LIMITS = {
     "bytes unpacked": 2**38,
     "files": 2**23,
 }
-# About how much memory a decoder needs at its peak. For pixels, that is the decoder of colored masks.
-BYTES_EACH = {"pixels": 56, "voxels": 40, "events": 96, "bytes of arrays": 2}
+# About how much memory a decoder needs at its peak.
+BYTES_EACH = {"pixels": 20, "voxels": 40, "events": 96, "bytes of arrays": 2}
 
 
-def require_within(count: int, unit: str, bytes_each: int | None = None) -> None:
+def require_within(count: int, unit: str) -> None:
     """Refuse an input that is too large. In a decoding thread, also wait until there is memory for it."""
     if count > LIMITS[unit]:
         raise ValueError(f"it has {count:,} {unit}, and the limit is {LIMITS[unit]:,}")
     if unit in BYTES_EACH:
-        memory.reserve(count * (bytes_each or BYTES_EACH[unit]))
+        memory.reserve(count * BYTES_EACH[unit])
 
 
 def cut_short(promised_bytes: int) -> ValueError:

@@ -28,7 +28,7 @@ class BarlowOptions(ZooOptions):
     table: Annotated[str | None, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC, Tag.PATH] = None
     """The table of subjects (default: participants.tsv, or the only table beside the data)."""
     group: str | None = None
-    """The table's column that tells which scans are of one subject (default: its ids)."""
+    """What tells one subject's scans: a column of --table (default: its ids), folder, a pattern, or none."""
     pattern: str | None = None
     """Use only files that match this, such as '*_T2w.nii.gz'."""
     itk: Annotated[bool, Tag.MAY_CHANGE] = False

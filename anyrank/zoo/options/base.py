@@ -1,9 +1,11 @@
 """What the options of all zoo models share."""
 
+import math
 import re
 from typing import Annotated, Any
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PlainSerializer,
@@ -32,6 +34,25 @@ OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
+def _parse_value_range(text: str) -> tuple[tuple[float, float], ...] | None:
+    if text == "auto":
+        return None
+    if text == "each":
+        return ()
+    try:
+        low, high = map(float, text.split(":"))
+    except ValueError:
+        raise ValueError("expected LOW:HIGH such as 0:4095, auto or each") from None
+    if not -math.inf < low < high < math.inf:
+        raise ValueError("LOW must be below HIGH")
+    return ((low, high),)
+
+
+def _check_value_range(text: str) -> str:
+    _parse_value_range(text)
+    return text
+
+
 class ZooOptions(Options):
     """The base of a zoo model's options. The model's name is stored with its weights.
 
@@ -41,6 +62,20 @@ class ZooOptions(Options):
 
     model: Annotated[str, Tag.SHAPES_NETWORK]
     """What to train."""
+    group: Annotated[str | None, Tag.DATA_SPECIFIC] = None
+    """What keeps samples on one side of a split: a column of --table, folder, a pattern such as '^(.*?)_', or none."""
+    table: Annotated[str | None, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC, Tag.PATH] = None
+    """The table that lists the samples or their subjects (default: the one beside the data)."""
     # The built-in models take all their noise from the samples' keys, so their `defaults` turn the dry run off.
     rehearse: bool = True
     """Start with a dry run on a few samples, which makes dropout per-sample and warns of what depends on the ranks."""
+
+
+class ImageOptions(ZooOptions):
+    """The base for a model that reads images."""
+
+    value_range: Annotated[str, AfterValidator(_check_value_range)] = "auto"
+    """For images deeper than 8 bits: LOW:HIGH, auto for one robust range for the set, or each for each one's own."""
+
+    def given_ranges(self) -> tuple[tuple[float, float], ...] | None:
+        return _parse_value_range(self.value_range)

@@ -154,7 +154,7 @@ def test_all_threads_together_keep_to_the_budget(share, requests, most, cache, t
 
     def decode(_file):
         for _ in range(requests):
-            require_within(int(share * memory.BUDGET_BYTES / BYTES_EACH["pixels"]), "pixels")
+            require_within(int(share * memory.BUDGET_BYTES / BYTES_EACH["voxels"]), "voxels")
         running.add(threading.get_ident())
         time.sleep(0.02)
         counts.append(len(running))

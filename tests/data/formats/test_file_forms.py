@@ -13,7 +13,7 @@ import numpy as np
 import pydicom
 import pytest
 import torch
-from files import image_folders, mask_folders, nifti, noise, save, square, volume
+from files import dicom, image_folders, mask_folders, nifti, noise, save, square, volume
 from PIL import Image
 from pydicom import uid
 from torch.utils.data import default_collate
@@ -35,15 +35,6 @@ def tensors(parts):
 def assert_same(first, second):
     torch.testing.assert_close(tensors(first), tensors(second), atol=0, rtol=0)
     assert first.classes == second.classes
-
-
-def dicom(path, pixels, photometric="MONOCHROME2", **tags):
-    scan = pydicom.Dataset()
-    scan.SOPClassUID = uid.ComputedRadiographyImageStorage
-    scan.set_pixel_data(pixels, photometric, 8 * pixels.itemsize)
-    scan.update(tags)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scan.save_as(path, enforce_file_format=True)
 
 
 def turned(path, pixels):
