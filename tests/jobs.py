@@ -23,7 +23,8 @@ import torch
 from safetensors.torch import load_file
 
 from anyrank import cli
-from anyrank.checking.scripts.processes import PRELOADED_MODULES
+from anyrank.checking.sandbox.sandbox import PRELOADED_MODULES
+from anyrank.checking.scripts import RUNTIME
 from anyrank.trainers.distributed.launch import is_alive
 from anyrank.trainers.guards import guards
 
@@ -38,6 +39,7 @@ guards.BUDGET_SECONDS_PER_DOUBLING = 0
 
 # `anyrank check` starts a script's processes from the same server.
 PRELOADED_MODULES += [
+    RUNTIME,
     *("torch._dynamo", "torch.distributed.tensor", "torchvision", "wandb", "numba", "pytest"),
     *("anyrank.trainers.job", "anyrank.data", "anyrank.models"),
     "datasets",  # If this is installed, Accelerate imports it on every rank, which takes a second.

@@ -1,13 +1,22 @@
 """Running `anyrank check` on scripts, and reading the findings that their comments expect."""
 
+import json
 import re
+import subprocess
 import textwrap
 from pathlib import Path
 
+import pytest
 from jobs import DEADLINE
 
 from anyrank.checking.report import format_result
 from anyrank.checking.scripts.checker import check_script
+from anyrank.checking.scripts.records import Settings
+
+needs_namespaces = pytest.mark.skipif(
+    subprocess.run("unshare -Urmpfn --mount-proc true", shell=True, capture_output=True).returncode != 0,
+    reason="needs a system that allows user namespaces",
+)
 
 # These names are at hand in every script that a test writes.
 PREAMBLE = """\
@@ -55,8 +64,15 @@ def write_script(folder, text, name="script.py"):
     return script
 
 
+def write_notebook(path, *cells):
+    made = [{"cell_type": "markdown", "source": ["# A title"]}]
+    made += [{"cell_type": "code", "source": cell.splitlines(keepends=True)} for cell in cells]
+    path.write_text(json.dumps({"nbformat": 4, "cells": made}))
+    return path
+
+
 def check(script, *args, timeout=DEADLINE, **options):
-    return check_script(Path(script), [str(arg) for arg in args], timeout, **options)
+    return check_script(Settings(Path(script), tuple(map(str, args)), timeout=timeout, **options))
 
 
 def marked(script):

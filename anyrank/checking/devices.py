@@ -168,6 +168,8 @@ class PretendGPUs(TorchFunctionMode, ABC):
             return self._move(name, args[0], [*args[1:], *kwargs.values()], kwargs)
         if name in ("pin_memory", "is_pinned"):
             return self._pretend_pinning(name, args[0])
+        if name == "numpy" and kwargs.get("force"):  # This copies the tensor to the CPU first.
+            name = "cpu"
         self.before_operation(name, tensors)
         return self._run(function, name, args, kwargs, tensors)
 

@@ -15,9 +15,10 @@ WIDTH = 110
 LINES_OF_OUTPUT = 15
 
 
-def format_findings(findings: Sequence[Finding]) -> str:
+def format_findings(result: Result) -> str:
     """The report on a recipe."""
-    return "\n\n".join([*map(_format_finding, findings), _count(findings)])
+    sections = [_format_finding(finding) for finding in result.findings]
+    return "\n\n".join([*sections, *_format_held_back(result), _count(result.findings)])
 
 
 def format_result(result: Result) -> str:
@@ -26,7 +27,8 @@ def format_result(result: Result) -> str:
     if any(result.peak_bytes.values()):
         sections.append(_format_memory(result))
     if result.failure:
-        sections.append(_format_failure(result.failure, result.output))
+        sections.append(_format_failure(result.failure, result.advice, result.output))
+    sections += _format_held_back(result)
     if result.exercised:
         sections.append(_format_list(f"Exercised, with {result.shape}:", result.exercised))
     sections.append(_format_list("Not exercised:", result.not_exercised))
@@ -53,11 +55,12 @@ def format_json(result: Result) -> str:
         "surplus_on_gpu_0": [_locate(each.location) | {"bytes": each.bytes} for each in result.surplus],
         "exercised": result.exercised,
         "not_exercised": result.not_exercised,
+        "held_back": result.held_back,
     }
     if result.failure:
         failure = result.failure
         described = {"type": failure.type_name, "message": failure.message, "traceback": failure.details}
-        report["failure"] = _locate(failure.location) | described
+        report["failure"] = _locate(failure.location) | described | {"advice": result.advice or None}
     return json.dumps(report, indent=2)
 
 
@@ -107,6 +110,10 @@ def _format_list(title: str, items: list[str]) -> str:
     return "\n".join([title, *(line for item in items for line in _wrap(item, first_indent="  - "))])
 
 
+def _format_held_back(result: Result) -> list[str]:
+    return [_format_list("Held back, and not sent:", result.held_back)] if result.held_back else []
+
+
 def _format_memory(result: Result) -> str:
     peaks = ", ".join(f"GPU {gpu} held {_format_bytes(size)}" for gpu, size in result.peak_bytes.items())
     lines = [f"Tensors at their peak: {peaks}."]
@@ -127,16 +134,23 @@ def _format_bytes(size: float) -> str:
 
 def _describe(failure: Failure) -> str:
     where = f" at {failure.location}" if failure.location else ""
-    reasons = {"no training": "never trained", "a timeout": f"ran out of time{where}"}
+    reasons = {
+        "no training": "never trained",
+        "no GPU": "never used a GPU",
+        "a timeout": f"ran out of time{where}",
+        "too many steps": "was stopped before its end",
+        "an early end": "did not reach its end",
+    }
     return reasons.get(failure.type_name, f"failed{where}")
 
 
-def _format_failure(failure: Failure, output: str) -> str:
+def _format_failure(failure: Failure, advice: str, output: str) -> str:
     lines = _heading(failure.location, f"the script stopped: {failure.type_name}")
     if failure.type_name == "SystemExit" or not failure.details:
         lines += _wrap(f"It exited with {failure.message}." if failure.details else failure.message)
     else:
         lines += textwrap.indent(failure.details, "    ").splitlines()
+    lines += _wrap(advice)
     last_lines = [line for line in output.splitlines() if line.strip()][-LINES_OF_OUTPUT:]
     if last_lines:
         lines += ["    Its last output:", *(f"    | {line[:200]}" for line in last_lines)]

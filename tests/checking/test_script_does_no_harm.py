@@ -1,15 +1,25 @@
 """A checked script changes none of the user's files, stays offline, and leaves no process behind."""
 
+import errno
+import json
 import os
 import select
 import signal
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
 from jobs import ANYRANK, CPU_ONLY, command
-from scripts import assert_ran_to_its_end, check, write_script
+from scripts import assert_ran_to_its_end, check, needs_namespaces, write_notebook, write_script
 
+from anyrank.checking.report import format_result
+from anyrank.checking.sandbox import linux, sandbox
+from anyrank.checking.sandbox.plan import Permissions, Protection
+from anyrank.commands.check import run_check
+from anyrank.trainers import UsageError
 from anyrank.trainers.distributed.launch import is_alive
 
 # Each script changes the user's files in some way, and asserts that it sees its own changes.
@@ -93,21 +103,38 @@ CHANGES = {
     sqlite3.connect("runs.db").execute("create table runs (name)")
     assert {"picture.png", "data.tar", "runs.db"} <= set(os.listdir())
     """,
-    "a write that cannot be redirected": """
-    import io
+    "native code": """
+    import ctypes, torchvision
+    from PIL import Image
     train()
-    try:
-        io.FileIO("best.pt", "w")
-    except PermissionError as error:
-        assert "anyrank check" in str(error)
+    libc = ctypes.CDLL(None)
+    assert libc.truncate(b"best.pt", 1) == libc.unlink(b"log.txt") == libc.rename(b"data/a.txt", b"data/b.txt") == 0
+    assert Path("best.pt").read_text() == "o" and os.listdir("data") == ["b.txt"]
+    torchvision.io.write_png(torch.zeros(3, 2, 2, dtype=torch.uint8), "data/b.txt")
+    assert Image.open("data/b.txt").size == (2, 2)
+    """,
+    "the caches": """
+    torch.save(train().state_dict(), Path(torch.hub.get_dir()).parent / "a.txt")
+    assert "bias" in torch.load(Path(os.environ["TORCH_HOME"], "a.txt"), map_location="cpu")
+    """,
+    "a folder that the script finds from its own place": """
+    train()
+    file = Path(__file__).parent / "data/a.txt"
+    file.write_text("new")
+    assert Path("data/a.txt").read_text() == "new"
+    """,
+    "a large file": """
+    train()
+    np.memmap("large.bin", np.uint8, "r+").fill(1)
+    assert np.fromfile("large.bin", np.uint8).all()
     """,
     "other programs": """
     os.system("rm -r data; mkdir out")
     subprocess.run(["rm", "best.pt"], check=True)
     os.popen("echo new > log.txt").close()
     rows, columns = os.popen("stty size").read().split()
-    assert int(subprocess.check_output(["nproc"])) >= 1
-    subprocess.run("nproc > log.txt", shell=True)
+    subprocess.run([sys.executable, "-m", "pip", "install", "--no-index", "nothing"], check=True)
+    assert not os.path.exists("data") and not os.path.exists("best.pt") and Path("log.txt").read_text() == "new\\n"
     torch.save(train(), "out/model.pt")
     """,
     "a forked child": """
@@ -130,6 +157,8 @@ def project(tmp_path, monkeypatch):
     for name in ("best.pt", "log.txt", "data/a.txt", "data/b.txt"):
         (tmp_path / name).write_text("old")
     (tmp_path / "neighbour.py").write_text("x = 1")
+    (tmp_path / "large.bin").write_bytes(bytes(2**21))
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "data"))
     (tmp_path / "link").symlink_to("best.pt")
     monkeypatch.chdir(tmp_path)
     return tmp_path
@@ -142,19 +171,183 @@ def contents(folder):
     }
 
 
-@pytest.mark.parametrize("case", CHANGES)
-def test_the_users_files_stay_as_they_were(case, project):
-    script = write_script(project, f"\n    HOME = Path({str(project)!r})" + CHANGES[case])
+@pytest.fixture
+def only_landlock(monkeypatch):
+    """As in a container that forbids user namespaces."""
+    try:
+        version = linux.call("landlock_create_ruleset", None, 0, 1)
+    except (OSError, AttributeError):
+        version = 0
+    if version < 3:
+        pytest.skip("needs the Landlock of Linux 6.2")
+    monkeypatch.setattr("anyrank.checking.sandbox.namespaces.map_ids", refuse)
+
+
+def refuse(*args):
+    raise OSError(errno.EPERM, "Operation not permitted")
+
+
+def check_without_change(project, text, home=None):
+    script = write_script(project, f"\n    HOME = {home or f'Path({str(project)!r})'}" + text)
     before = contents(project)
     result = check(script)
     assert contents(project) == before
+    return result
+
+
+@needs_namespaces
+@pytest.mark.parametrize("case", CHANGES)
+def test_the_users_files_stay_as_they_were(case, project):
+    assert_ran_to_its_end(check_without_change(project, CHANGES[case]))
+
+
+@needs_namespaces
+def test_files_outside_the_working_folder_stay_too(project, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
+    text = """
+    shutil.rmtree(HOME / "data")
+    torch.save(train(), HOME / "best.pt")
+    os.replace(HOME / "log.txt", "log.txt")
+    assert not (HOME / "data").exists() and Path("log.txt").read_text() == "old"
+    """
+    assert_ran_to_its_end(check_without_change(project, text))
+    assert not any(Path.cwd().iterdir())
+
+
+@pytest.mark.parametrize("case", [case for case in CHANGES if case != "other programs"])
+def test_without_namespaces_the_script_works_in_a_copy_of_its_folder(case, project, only_landlock):
+    assert_ran_to_its_end(check_without_change(project, CHANGES[case], home="Path.cwd()"))
+
+
+def test_without_namespaces_any_other_write_fails_and_commands_are_skipped(project, only_landlock):
+    text = """
+    os.system("rm best.pt")
+    assert os.path.exists("best.pt")
+    torch.save(train(), HOME / "best.pt")
+    """
+    result = check_without_change(project, text)
+    assert result.status == 2
+    assert "--allow-writes" in format_result(result)
+    assert "These commands, which were skipped: `rm best.pt`." in result.not_exercised
+
+
+def test_without_namespaces_two_ranks_train_and_save_where_an_argument_says(project, only_landlock):
+    text = """
+    rank = join()
+    model = train(DDP(nn.Linear(4, 3).cuda()))
+    if rank == 0: torch.save(model.state_dict(), sys.argv[1].removeprefix("--out="))
+    """
+    result = check(write_script(project, text), f"--out={project}/best.pt")
     assert_ran_to_its_end(result)
+    assert "Saving, to a scratch folder: best.pt." in result.exercised
+    assert (project / "best.pt").read_text() == "old"
 
 
-def test_the_report_names_the_files_and_the_commands_that_were_kept_from_the_user(project):
+def test_where_nothing_can_protect_the_files_the_check_runs_only_if_asked_to(project, monkeypatch):
+    start = sandbox._start
+    monkeypatch.setattr(
+        sandbox, "_start", lambda plan, *args: (start if plan.protection is Protection.NONE else refuse)(plan, *args)
+    )
+    script = write_script(project, 'train()\nPath("best.pt").write_text("new")')
+    with pytest.raises(UsageError, match=r"has not run.*--allow-writes"):
+        check(script)
+    assert (project / "best.pt").read_text() == "old"
+    assert_ran_to_its_end(check(script, permissions=Permissions(writes=True)))
+    assert (project / "best.pt").read_text() == "new"
+
+
+@needs_namespaces
+@pytest.mark.slow
+def test_a_folder_with_a_disk_mounted_inside_it_and_a_scratch_folder_on_an_overlay(project, tmp_path_factory):
+    """A container has both. The kernel takes neither the one as a lower folder, nor the other as an upper one."""
+    text = """
+    torch.save(train(), "best.pt")
+    np.memmap("large.bin", np.uint8, "r+").fill(1)
+    Path("data/new.txt").write_text(Path("data/c.txt").read_text())
+    """
+    write_script(project, text)
+    layers = tmp_path_factory.mktemp("layers")
+    steps = [
+        f"(cd {layers} && mkdir a b c tmp && mount -t overlay -o userxattr,lowerdir=a,upperdir=b,workdir=c x tmp)",
+        "mount -t tmpfs x data && echo old > data/c.txt",
+        f"TMPDIR={layers}/tmp {sys.executable} -m anyrank check script.py",
+        'test "$(ls data)" = c.txt',
+    ]
+    before = contents(project)
+    command("unshare", "-Urm", "sh", "-c", " && ".join(steps), cwd=project).wait()
+    assert contents(project) == before
+
+
+@needs_namespaces
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs to make files of another user")
+def test_a_folder_of_another_user_can_be_written_to_as_well(project, tmp_path_factory, monkeypatch):
+    """Only root can take other users into a namespace. Anyone else has to copy their folders by hand."""
+
+    def map_only_own_ids(pid):
+        for name in ("uid_map", "gid_map"):
+            Path(f"/proc/{pid}/{name}").write_text("0 0 1")
+
+    monkeypatch.setattr("anyrank.checking.sandbox.namespaces.map_ids", map_only_own_ids)
+    for path in (project / "data", project / "data/a.txt"):
+        os.chown(path, 0, 1234)
+    text = """
+    torch.save(train(), "data/a.txt")
+    Path("data/new.txt").write_text("new")
+    """
+    assert_ran_to_its_end(check_without_change(project, text))
+
+
+@needs_namespaces
+def test_a_script_cannot_signal_the_users_other_processes(project):
+    with subprocess.Popen(["sleep", "600"]) as bystander:
+        try:
+            assert_ran_to_its_end(check(write_script(project, f"os.system('kill {bystander.pid}')\ntrain()")))
+            assert bystander.poll() is None
+        finally:
+            bystander.kill()
+
+
+@needs_namespaces
+def test_the_report_names_the_files_and_the_commands(project):
     result = check(write_script(project, CHANGES["other programs"]))
     assert "Saving, to a scratch folder: out/model.pt." in result.exercised
-    assert any("`rm -r data; mkdir out`, `rm best.pt`" in line for line in result.not_exercised)
+    assert any(
+        "without the pretend GPUs: `rm -r data; mkdir out`, `rm best.pt`" in each for each in result.not_exercised
+    )
+    assert any("skipped" in each and "pip install" in each for each in result.not_exercised)
+
+
+@needs_namespaces
+def test_a_notebooks_shell_lines_run_without_harm(project):
+    cells = ["name = 'data'\n!rm -r {name}", "%%bash\necho new > log.txt", "lines = !cat log.txt"]
+    last = "assert lines == ['new'] and not os.path.exists('data')\ntrain()"
+    notebook = write_notebook(project / "train.ipynb", write_script(project, "").read_text(), *cells, last)
+    before = contents(project)
+    assert_ran_to_its_end(check(notebook))
+    assert contents(project) == before
+
+
+RECIPE = """
+import anyrank
+def recipe():
+    {}
+    return anyrank.Recipe(model=nn.Linear(4, 3), train=make_data(), loss=lambda model, batch: model(batch[0])[:, 0])
+"""
+
+
+def test_a_recipe_changes_no_file_either(project, capsys):
+    write_script(project, RECIPE.format('torch.save([1], "best.pt"); assert torch.load("best.pt") == [1]'))
+    before = contents(project)
+    assert run_check(["script.py", "--format", "json"], "") == 0
+    assert json.loads(capsys.readouterr().out)["findings"] == []
+    assert contents(project) == before
+
+
+@pytest.mark.parametrize("line", ["sys.exit(0)", "os._exit(0)", "time.sleep(600)"])
+def test_a_recipe_that_exits_or_hangs_has_not_been_checked(line, project):
+    write_script(project, RECIPE.format(line))
+    with pytest.raises(UsageError, match="incomplete"):
+        run_check(["script.py", "--timeout", "2" if "sleep" in line else "100"], "")
 
 
 @pytest.mark.slow
@@ -198,14 +391,25 @@ time.sleep(0.3)
 """
 
 
+@pytest.mark.parametrize("allows_writes", [False, True])
 @pytest.mark.parametrize("ending", ["raise OSError", "time.sleep(600)"])
-def test_no_process_is_left(ending, project):
+def test_no_process_is_left(ending, allows_writes, project, monkeypatch):
     check(write_script(project, "train()"))  # The first check starts the server, which would use up the time below.
-    result = check(write_script(project, STARTS_PROCESSES + ending), timeout=2)
-    ids = [int(line.split()[1]) for line in result.output.splitlines()]
-    assert len(ids) == 2
+    before = set(psutil.Process().children(recursive=True))
+    seen = set()
+    exit_codes = sandbox.Sandbox.exit_codes
+
+    def note_processes(self):
+        seen.update(set(psutil.Process().children(recursive=True)) - before)
+        return exit_codes(self)
+
+    monkeypatch.setattr(sandbox.Sandbox, "exit_codes", note_processes)
+    script = write_script(project, STARTS_PROCESSES + ending)
+    result = check(script, timeout=3, permissions=Permissions(writes=allows_writes))
+    assert result.output.count("process") == 2
+    assert len(seen) >= 3
     assert result.status == 2
-    assert not [pid for pid in ids if psutil.pid_exists(pid) and is_alive(psutil.Process(pid))]
+    assert not list(filter(is_alive, seen))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from jobs import ANYRANK, ROOT, command
-from scripts import assert_ran_to_its_end, check, marked, write_script
+from scripts import assert_ran_to_its_end, check, marked, write_notebook, write_script
 
 from anyrank.checking.report import format_json, format_result
 from anyrank.checking.scripts.records import Launcher
@@ -37,6 +37,24 @@ FAILURES = {
     ),
     "only inference": ("[nn.Linear(4, 3).cuda()(x.cuda()) for x, _ in make_loader()]", "never trained"),
     "an early exit": ("sys.exit()", "never trained"),
+    "training on the CPU": (
+        "model = nn.Linear(4, 3)\ntorch.ones(1).cuda()\nmodel(torch.ones(4)).sum().backward()\nsgd(model).step()",
+        "never used a GPU",
+    ),
+    "a crash that is only logged": (
+        "try:\n    train()\n    {}['accuracy']  # here\nexcept Exception as error:\n    print(error)",
+        "KeyError",
+    ),
+    "a crash in a thread": (
+        "def run():\n    train()\n    time.sleep(0.3)\n    1 / 0  # here\nthreading.Thread(target=run).start()",
+        "ZeroDivisionError",
+    ),
+    "a crash in a child that nobody waits for": (
+        "def run():\n    time.sleep(0.5)\n    1 / 0  # here\ntrain()\n"
+        "mp.get_context('fork').Process(target=run).start()",
+        "ZeroDivisionError",
+    ),
+    "becoming another program": ("train()\ntime.sleep(0.7)\nos.execvp('true', ['true'])", "did not reach its end"),
 }
 
 
@@ -106,10 +124,63 @@ def test_a_few_steps_lead_to_the_end_of_a_long_script(case, tmp_path):
     assert int(result.exercised[0].split()[1]) <= 6
 
 
-def test_a_loop_that_cannot_be_shortened_is_stopped(tmp_path):
-    result = check(write_script(tmp_path, "list(map(train, itertools.repeat(None)))"))
-    assert result.status == 0
-    assert "The end of the script: it was stopped after 60 steps." in result.not_exercised
+def test_a_loop_that_cannot_be_shortened_is_stopped_and_leaves_the_check_incomplete(tmp_path):
+    script = write_script(tmp_path, "list(map(train, [None] * 25))")
+    result = check(script)
+    assert result.status == 2
+    assert "stopped after 60 steps. Raise --max-steps" in result.failure.message
+    assert_ran_to_its_end(check(script, max_steps=100))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("train()\nwhile True: torch.ones(1).cuda()", "ran out of time"),
+        ("for _ in range(200): train(); time.sleep(0.2)\n{}['accuracy']", "KeyError: 'accuracy'"),
+    ],
+    ids=["a long evaluation", "a crash that a longer run does not reach"],
+)
+def test_a_script_that_runs_out_of_time_after_training_has_status_2(text, expected, tmp_path):
+    check(write_script(tmp_path, "train()"))  # The first check starts the server, which would use up the time below.
+    result = check(write_script(tmp_path, text), timeout=5)
+    assert result.status == 2
+    assert expected in format_result(result)
+    assert "Raise --timeout" in " ".join(format_result(result).split())
+
+
+SOUND = {
+    "an optional import": "try:\n    import missing\nexcept Exception:\n    pass\ntrain()",
+    "leaving the loop with an exception": (
+        "class Done(Exception): pass\ntry:\n    train()\n    raise Done\nexcept Exception:\n    pass"
+    ),
+    "os._exit": "train()\nos._exit(0)",
+    "a pool that is left open": "import concurrent.futures as f\npool = f.ThreadPoolExecutor()\npool.submit(train)",
+    "a picture of a GPU tensor": """
+    from torchvision.transforms.functional import to_pil_image
+    weight = train().weight
+    to_pil_image(weight.detach()[None])
+    assert weight.numpy(force=True).shape == (3, 4)
+    """,
+    "a gather into a flat tensor": """
+    rank = join()
+    train(DDP(nn.Linear(4, 3).cuda()))
+    flat = torch.empty(12, device="cuda")
+    dist.all_gather_into_tensor(flat, torch.full((2, 3), float(rank), device="cuda"))
+    assert flat.tolist() == [0] * 6 + [1] * 6
+    """,
+    "asking nvidia-smi": """
+    assert len(subprocess.check_output(["nvidia-smi", "-L"]).splitlines()) == 2
+    assert int(os.popen("nvidia-smi --list-gpus | wc -l").read()) == 2
+    query = "nvidia-smi --query-gpu=index,memory.free --format=csv,noheader,nounits"
+    assert subprocess.getoutput(query) == "0, 40960\\n1, 40960"
+    train()
+    """,
+}
+
+
+@pytest.mark.parametrize("case", SOUND)
+def test_a_sound_script_has_status_0(case, tmp_path):
+    assert_ran_to_its_end(check(write_script(tmp_path, SOUND[case])))
 
 
 @pytest.mark.parametrize(
@@ -156,13 +227,6 @@ def test_the_script_gets_its_arguments_and_the_chosen_launcher(tmp_path):
     train()
     """
     assert_ran_to_its_end(check(write_script(tmp_path, text), "--format", "a b", launcher=Launcher.PYTHON))
-
-
-def write_notebook(path, *cells):
-    made = [{"cell_type": "markdown", "source": ["# A title"]}]
-    made += [{"cell_type": "code", "source": cell.splitlines(keepends=True)} for cell in cells]
-    path.write_text(json.dumps({"nbformat": 4, "cells": made}))
-    return path
 
 
 def test_a_notebook_is_checked_by_cell_and_line(tmp_path):
@@ -222,8 +286,7 @@ def test_a_file_with_a_recipe_is_still_checked_as_a_recipe(text, has_arguments, 
         (["broken.ipynb"], "not a Jupyter notebook"),
     ],
 )
-def test_a_wrong_command_is_refused(args, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("signal.signal", lambda *args: None)
+def test_a_wrong_command_is_refused(args, message, tmp_path):
     write_script(tmp_path, "")
     (tmp_path / "broken.ipynb").write_text("[]")
     with pytest.raises(UsageError, match=message):
@@ -256,7 +319,11 @@ def test_a_lightning_script(tmp_path):
             self.weights = torch.ones(3)  # fault: plain attribute
         def training_step(self, batch): return F.cross_entropy(self.layer(batch[0]), batch[1], self.weights)
         def configure_optimizers(self): return sgd(self)
-    lightning.Trainer(max_epochs=2, precision="16-mixed").fit(Module(), DataLoader(make_data(), batch_size=10))
+        def validation_step(self, batch): self.log("score", self.layer(batch[0]).mean(), sync_dist=True)
+    loaders = [DataLoader(make_data(1000), batch_size=10) for _ in range(2)]
+    trainer = lightning.Trainer(max_epochs=500, precision="16-mixed", check_val_every_n_epoch=100)
+    trainer.fit(Module(), *loaders)
+    assert "score" in trainer.callback_metrics
     """
     script = write_script(tmp_path, text)
     result = check(script)
@@ -271,10 +338,11 @@ def test_a_script_with_the_hugging_face_trainer(tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
     model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2))
     data = [dict.fromkeys(["input_ids", "labels"], torch.arange(start, start + 8) % 47) for start in range(400)]
-    arguments = TrainingArguments("out", fp16=True, eval_strategy="epoch", save_strategy="epoch", report_to="none")
+    arguments = TrainingArguments("out", fp16=True, eval_strategy="steps", max_steps=10**5, report_to="none")
     trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data)
     trainer.train()
     trainer.save_model()
+    assert any("eval_loss" in row for row in trainer.state.log_history)
     """
     result = check(write_script(tmp_path, text))
     assert_ran_to_its_end(result)

@@ -3,3 +3,7 @@
 The modules here start the script's processes and read what those have recorded. The modules in `runtime/` run inside
 the processes, beside the script.
 """
+
+RUNTIME = f"{__name__}.runtime.main"
+DEFAULT_TIMEOUT = 120
+DEFAULT_MAX_STEPS = 60

@@ -1,15 +1,14 @@
 """Checking a script: finding out how it wants to be started, and telling its own failures from the check's doing."""
 
 import itertools
-import tempfile
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from anyrank.trainers.distributed.launch import refuse_on_windows
 from anyrank.trainers.findings import Finding
 
+from ..sandbox.outputs import folders_at
+from ..sandbox.sandbox import scratch_folder
 from .across_ranks import compare_ranks
 from .faults import SECOND_GPU, ScriptFaults
 from .processes import Attempt, run_once
@@ -34,23 +33,23 @@ CAUSED_BY_SHORTENING = {
 }
 
 
-def check_script(script: Path, args: Sequence[str], timeout: float, launcher: Launcher = Launcher.UNKNOWN) -> Result:
-    refuse_on_windows("Checking a script")
-    read_cells(script)  # A file that cannot be read is refused before any process starts.
-    with tempfile.TemporaryDirectory(prefix="anyrank-", ignore_cleanup_errors=True) as folder:
-        return _Checker(Path(folder).resolve(), timeout).check(script, tuple(args), launcher)
+def check_script(settings: Settings) -> Result:
+    read_cells(settings.script)  # A file that cannot be read is refused before any process starts.
+    values = [arg.rpartition("=")[2] for arg in settings.args]
+    settings = replace(settings, outputs=frozenset(folders_at([settings.script, *values])))
+    with scratch_folder() as scratch:
+        return _Checker(scratch, settings.timeout).check(settings)
 
 
 class _Checker:
     def __init__(self, scratch: Path, timeout: float) -> None:
         self.scratch = scratch
-        self.timeout = timeout
         self.deadline = time.monotonic() + timeout
         self.faults = ScriptFaults()
         self._attempt_numbers = itertools.count()
 
-    def check(self, script: Path, args: tuple[str, ...], launcher: Launcher) -> Result:
-        attempt = self._run_with_right_launcher(Settings(script, args, self.scratch, launcher))
+    def check(self, settings: Settings) -> Result:
+        attempt = self._run_with_right_launcher(settings)
         self._collect_findings(attempt)
 
         if attempt.failure and any("DataParallel" in record.tools for record in attempt.records):
@@ -61,11 +60,18 @@ class _Checker:
 
         has_several_gpus = any(record.rank is not None or "DataParallel" in record.tools for record in attempt.records)
         findings = [each for each in self.faults.all() if not (has_several_gpus and each.kind == SECOND_GPU)]
-        return summarize(attempt, findings, self.timeout, is_failure_in_doubt=is_failure_in_doubt)
+        return summarize(attempt, findings, is_failure_in_doubt=is_failure_in_doubt)
 
     def _run(self, settings: Settings) -> Attempt:
         """Each run has a scratch folder of its own, so that it does not resume from another's checkpoint."""
-        return run_once(replace(settings, scratch=self.scratch / str(next(self._attempt_numbers))), self.deadline)
+        attempt = run_once(settings, self.scratch / str(next(self._attempt_numbers)), self.deadline)
+        if attempt.has_refused_write:  # The sandbox can take most such writes if it is told of them.
+            paths = {path for record in attempt.records for path in record.changed_paths}
+            outputs = settings.outputs | paths | folders_at(paths)
+            if outputs != settings.outputs:
+                retry = self._run(replace(settings, outputs=outputs))
+                return attempt if retry.timed_out else retry
+        return attempt
 
     def _run_with_right_launcher(self, settings: Settings) -> Attempt:
         plain = self._run(settings)

@@ -1,24 +1,21 @@
 """Running a script once, in processes that are all gone afterwards."""
 
 import importlib
-import multiprocessing
 import os
 import pickle
 import signal
-import sys
 import time
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.process import BaseProcess
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import psutil
-
+from ..sandbox.plan import Protection
+from ..sandbox.sandbox import Sandbox, is_refused_write, run_in_sandbox
+from . import RUNTIME
 from .records import GPU_COUNT, Ending, Failure, Launcher, Record, Settings
 
-RUNTIME = f"{__package__}.runtime.main"
-PRELOADED_MODULES = [RUNTIME]
 SECONDS_FOR_OTHER_RANKS = 10  # After one rank has stopped or failed, the others get this long to do so too.
 
 
@@ -30,6 +27,8 @@ class Attempt:
     records: list[Record]
     output: str
     timed_out: bool
+    protection: Protection
+    held_back: list[str]  # The uploads.
 
     @property
     def ranks(self) -> list[Record]:
@@ -52,92 +51,65 @@ class Attempt:
         failures = [record.failure for record in self.records if record.failure]
         return min(failures, key=lambda failure: failure.time, default=None)
 
+    @property
+    def has_refused_write(self) -> bool:
+        """Whether it may be the sandbox that has made the script fail."""
+        return self.failure is not None and is_refused_write(self.protection, self.failure.message)
+
     def ended_with(self, ending: Ending) -> bool:
         return any(record.ending is ending for record in self.records)
 
 
-def run_once(settings: Settings, deadline: float) -> Attempt:
-    for folder in ("records", "tmp", "files"):
-        (settings.scratch / folder).mkdir(parents=True)
+def run_once(settings: Settings, scratch: Path, deadline: float) -> Attempt:
+    folder = scratch / "records"
+    folder.mkdir(parents=True)
     count = GPU_COUNT if settings.launcher is Launcher.TORCHRUN else 1
     threads = max(1, (os.cpu_count() or 1) // count)
 
-    processes = []
-    try:
-        for rank in range(count):
-            process = _context().Process(target=_run_main, args=(settings, rank, dict(os.environ), threads))
-            process.start()
-            processes.append(process)
-        is_over = _wait(settings, processes, deadline)
-        exit_codes = [process.exitcode for process in processes]
-    finally:
-        for process in processes:
-            _kill_with_descendants(process)
+    functions = [partial(_run_main, settings, index, threads) for index in range(count)]
+    with run_in_sandbox(functions, scratch, settings.permissions, settings.outputs) as sandbox:
+        is_over = _wait(sandbox, folder, deadline)
+        exit_codes = sandbox.exit_codes()
 
-    records = list(_read_records(settings).values())
-    for code in exit_codes:
-        if code is not None and code != 0:
-            reason = signal.Signals(-code).name if code < 0 else f"status {code}"
-            location = records[0].location if records else None
-            records.append(Record(ending=Ending.FAILED, failure=Failure("an exit", reason, location, time=time.time())))
-    outputs = sorted((settings.scratch / "records").glob("output-*.txt"))
+    records = _read_records(folder)
+    for code in filter(None, exit_codes):
+        reason = signal.Signals(-code).name if code < 0 else f"status {code}"
+        location = records[0].location if records else None
+        records.append(Record(ending=Ending.FAILED, failure=Failure("an exit", reason, location, time=time.time())))
+    outputs = sorted(folder.glob("output-*.txt"))
     output = outputs[0].read_text(errors="replace") if outputs else ""
-    return Attempt(settings, records, output, timed_out=not is_over)
-
-
-def _context() -> Any:
-    """On Linux, a server imports torch once for all the runs of a check. Forking is not safe on macOS."""
-    if sys.platform != "linux":
-        return multiprocessing.get_context("spawn")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED_MODULES)
-    return context
+    return Attempt(settings, records, output, not is_over, sandbox.plan.protection, sandbox.held_back)
 
 
 def _run_main(*args: Any) -> None:
     importlib.import_module(RUNTIME).main(*args)
 
 
-def _wait(settings: Settings, processes: list[BaseProcess], deadline: float) -> bool:
+def _wait(sandbox: Sandbox, folder: Path, deadline: float) -> bool:
     """Wait until the script has ended or been stopped. Return False if the time ran out first."""
     stopped_at = None
     while time.monotonic() < deadline:
         time.sleep(0.03)
-        records = _read_records(settings)
-        running = [each for each in processes if each.is_alive() and not records.get(each.pid, Record()).ending]
-        endings = {record.ending for record in records.values()}
+        records = _read_records(folder)
+        exit_codes = sandbox.exit_codes()
+        alive = {index for index, code in enumerate(exit_codes) if code is None}
+        running = alive - {record.top_level_index for record in records if record.ending}
+        endings = {record.ending for record in records}
         if not running or endings & {Ending.NEEDS_PYTHON, Ending.NEEDS_TORCHRUN}:
             return True
 
         # The script may well go on after a helper process of its own has failed.
-        vital = [record for record in records.values() if record.is_top_level or record.rank is not None]
+        vital = [record for record in records if record.is_top_level or record.rank is not None]
         has_failed = any(record.ending is Ending.FAILED for record in vital)
-        has_died = any(process.exitcode for process in processes)
-        if has_failed or has_died or Ending.STOPPED in endings:
+        if has_failed or any(exit_codes) or Ending.STOPPED in endings:
             stopped_at = stopped_at or time.monotonic()
-            are_ranks_running = any(each.rank is not None and each.ending is None for each in records.values())
+            are_ranks_running = any(each.rank is not None and each.ending is None for each in records)
             if not are_ranks_running or time.monotonic() > stopped_at + SECONDS_FOR_OTHER_RANKS:
                 return True
     return False
 
 
-def _read_records(settings: Settings) -> dict[int | None, Record]:
-    """Return the latest record of each process, by its id."""
-    files = sorted((settings.scratch / "records").glob("*.pickle"))
-    return {int(file.stem): pickle.loads(file.read_bytes()) for file in files}
-
-
-def _kill_with_descendants(process: BaseProcess) -> None:
-    """A descendant may have left the process group, and a member of the group may have lost its parent."""
-    assert process.pid is not None
-    descendants = []
-    if process.is_alive():
-        with suppress(psutil.Error):
-            descendants = psutil.Process(process.pid).children(recursive=True)
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    for descendant in descendants:
-        with suppress(psutil.Error):
-            descendant.kill()
-    process.kill()
-    process.join()
+def _read_records(folder: Path) -> list[Record]:
+    """Return the latest record of each process, in the order of their ids."""
+    files = sorted(folder.glob("*.pickle"), key=lambda file: int(file.stem))
+    return [pickle.loads(file.read_bytes()) for file in files]

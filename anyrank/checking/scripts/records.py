@@ -5,7 +5,10 @@ from enum import Enum, IntEnum, auto
 from pathlib import Path
 from typing import NamedTuple
 
+from anyrank.checking.sandbox.plan import Permissions
 from anyrank.trainers.findings import Finding, SourceLocation
+
+from . import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT
 
 GPU_COUNT = 2
 
@@ -30,8 +33,11 @@ class Settings:
 
     script: Path
     args: tuple[str, ...]
-    scratch: Path
-    launcher: Launcher
+    launcher: Launcher = Launcher.UNKNOWN
+    timeout: float = DEFAULT_TIMEOUT
+    max_steps: int = DEFAULT_MAX_STEPS  # This ends a loop that a library runs, and that cannot be shortened.
+    permissions: Permissions = field(default_factory=Permissions)
+    outputs: frozenset[Path] = frozenset()  # Where the script is known to write.
     may_change_launcher: bool = False  # Whether torchrun is only a guess.
     shorten: Shorten = Shorten.ALL_LOOPS
     replicates: bool = True  # If not, DataParallel keeps to its first GPU.
@@ -98,7 +104,7 @@ class WeightState(NamedTuple):
 class Record:
     """What one process has seen. It is saved twice a second, so that a process that hangs leaves one too."""
 
-    is_top_level: bool = False  # Whether `check` started it, as opposed to the script.
+    top_level_index: int | None = None  # Its number among the processes that `check` started, as opposed to the script.
     rank: int | None = None
     group: str = ""  # The same for all ranks that have joined one another.
     own_gpu: int | None = None
@@ -111,13 +117,16 @@ class Record:
     findings: list[Finding] = field(default_factory=list)
     tools: set[str] = field(default_factory=set)  # Such as "DataParallel" and "GradScaler".
     steps: int = 0
+    trains_on_gpu: bool = False
     finished_epochs: int = 0
     validation_batches: int = 0
     was_shortened: bool = False
     lines_run: set[tuple[str, int]] = field(default_factory=set)
+    commands: list[str] = field(default_factory=list)
     skipped_commands: list[str] = field(default_factory=list)
     skipped_compilers: set[str] = field(default_factory=set)
-    written_files: dict[str, SourceLocation | None] = field(default_factory=dict)
+    written_files: dict[Path, SourceLocation | None] = field(default_factory=dict)
+    changed_paths: set[Path] = field(default_factory=set)  # With those that it has only tried to change.
 
     peak_bytes: dict[int, int] = field(default_factory=dict)  # By GPU.
     peak_bytes_by_line: dict[tuple[int, SourceLocation | None], int] = field(default_factory=dict)
@@ -128,3 +137,7 @@ class Record:
     draws: dict[tuple[str, SourceLocation | None], Draw] = field(default_factory=dict)  # By generator and line.
     model_inputs: dict[int, tuple[int, SourceLocation | None]] = field(default_factory=dict)  # Checksums, by step.
     weights: dict[tuple[int, int], WeightState] = field(default_factory=dict)  # By weight, and its number of updates.
+
+    @property
+    def is_top_level(self) -> bool:
+        return self.top_level_index is not None

@@ -9,17 +9,28 @@ from typing import NamedTuple
 
 from anyrank.trainers.findings import Finding, SourceLocation
 
+from ..sandbox.sandbox import REFUSED_WRITE
 from .processes import Attempt
 from .records import GPU_COUNT, Ending, Failure, Launcher, Record
 from .source import CELL_SEPARATOR, does_something, read_cells
 
-SECONDS_UNTIL_STUCK = 20
 SURPLUS_LINES = 3
 MOST_LISTED = 6
 ONE_GPU = "one GPU"
 NEVER_TRAINED = (
     "No optimizer took a step, and no weight was changed in place. Give the script the arguments with which it trains, "
     "after --. If the file holds a recipe, name that as FILE.py:FUNCTION."
+)
+NEVER_USED_A_GPU = (
+    "It trained on the CPU, so nothing was checked. Give it the arguments with which it uses its GPUs, after --. The "
+    "pretend GPUs are known to torch.cuda and nvidia-smi, but not to NVML or other libraries."
+)
+MAY_BE_FROM_SHORTENING = (
+    "The loops had been shortened, which may be the cause, and a longer run did not get there in time. Raise "
+    "--timeout, or pass smaller settings."
+)
+MAY_BE_FROM_HOLDING_BACK = (
+    "The cause may be an upload that was held back. Turn the script's uploads off, or pass --allow-uploads."
 )
 ALWAYS_LEFT_OUT = "Real GPUs: CUDA kernels, NCCL, rounding in half precision, speed, and whether the model fits."
 
@@ -34,7 +45,9 @@ class Result:
     findings: list[Finding]
     shape: str = ""  # How the script uses its GPUs.
     failure: Failure | None = None  # Why the script could not be checked to its end.
+    advice: str = ""  # What to do if the check itself may have caused the failure.
     output: str = ""
+    held_back: list[str] = field(default_factory=list)  # The uploads.
     peak_bytes: dict[int, int] = field(default_factory=dict)
     surplus: list[Surplus] = field(default_factory=list)  # The lines that put more on GPU 0 than on any other.
     exercised: list[str] = field(default_factory=list)
@@ -51,23 +64,24 @@ class Result:
         return 2 if self.failure else 0
 
 
-def summarize(attempt: Attempt, findings: list[Finding], timeout: float, *, is_failure_in_doubt: bool) -> Result:
+def summarize(attempt: Attempt, findings: list[Finding], *, is_failure_in_doubt: bool) -> Result:
     lines_with_errors = {finding.location for finding in findings if finding.is_error}
     kept = [finding for finding in findings if finding.is_error or finding.location not in lines_with_errors]
     result = Result(sorted(kept, key=lambda finding: finding.location or ("", 0)), _describe_shape(attempt))
-    result.failure = None if is_failure_in_doubt else _find_failure(attempt, timeout)
+    result.failure = _find_failure(attempt)
     result.output = attempt.output
     result.peak_bytes, result.surplus = _count_memory(attempt.records)
     if result.shape == ONE_GPU:
         result.surplus = []
     result.exercised = _list_exercised(attempt)
-    result.not_exercised = _list_not_exercised(attempt, timeout)
-    if is_failure_in_doubt and attempt.failure:
-        result.not_exercised.insert(
-            0,
-            f"The script from {attempt.failure.location} on. That line failed with {attempt.failure.type_name} after "
-            "the loops had been shortened, and a longer run did not get there in time.",
-        )
+    result.not_exercised = _list_not_exercised(attempt)
+    result.held_back = list(dict.fromkeys(attempt.held_back))
+    if is_failure_in_doubt:
+        result.advice = MAY_BE_FROM_SHORTENING
+    if attempt.failure and attempt.held_back:
+        result.advice = MAY_BE_FROM_HOLDING_BACK
+    if attempt.has_refused_write:
+        result.advice = REFUSED_WRITE
     return result
 
 
@@ -88,18 +102,30 @@ def _describe_shape(attempt: Attempt) -> str:
     return {0: "the CPU alone", 1: ONE_GPU}.get(len(used), "several GPUs in one process")
 
 
-def _find_failure(attempt: Attempt, timeout: float) -> Failure | None:
+def _find_failure(attempt: Attempt) -> Failure | None:
+    """Return None only if the script has trained on the pretend GPUs, and has then run to its end."""
     if attempt.failure:
         return attempt.failure
+    located = [record for record in attempt.records if record.ending is not Ending.FINISHED and record.location]
+    location = min(located, key=lambda record: record.idle_seconds, default=Record()).location
     if attempt.timed_out:
-        running = [record for record in attempt.records if record.ending is None and record.location]
-        latest = min(running, key=lambda record: record.idle_seconds, default=Record())
-        if attempt.steps < 2 or latest.idle_seconds > min(SECONDS_UNTIL_STUCK, timeout / 4):
-            message = f"It was still on this line after {timeout:g} s. Raise --timeout, or pass smaller settings."
-            return Failure("a timeout", message, latest.location)
+        message = (
+            f"It was still running after {attempt.settings.timeout:g} s. Raise --timeout, or pass smaller settings."
+        )
+        return Failure("a timeout", message, location)
     if attempt.steps == 0:
         return Failure("no training", NEVER_TRAINED, None)
-    return None
+    if not any(record.trains_on_gpu for record in attempt.records):
+        return Failure("no GPU", NEVER_USED_A_GPU, None)
+    if _has_reached_the_end(attempt):
+        return None
+    if attempt.steps >= attempt.settings.max_steps:
+        message = (
+            f"It has a loop that cannot be shortened, and was stopped after {attempt.steps} steps. Raise --max-steps, "
+            "or pass smaller settings."
+        )
+        return Failure("too many steps", message, location)
+    return Failure("an early end", "One of its processes was killed, or has become another program.", location)
 
 
 def _count_memory(records: list[Record]) -> tuple[dict[int, int], list[Surplus]]:
@@ -131,7 +157,8 @@ def _list_exercised(attempt: Attempt) -> list[str]:
     if validation_batches:
         exercised.append(f"Validation: {validation_batches} batch(es).")
     if files:
-        exercised.append(f"Saving, to a scratch folder: {_join(files)}.")
+        where = "" if attempt.settings.permissions.writes else ", to a scratch folder"
+        exercised.append(f"Saving{where}: {_join(files)}.")
     if features:
         exercised.append(f"Also: {_join(features)}.")
     if _has_reached_the_end(attempt):
@@ -140,20 +167,21 @@ def _list_exercised(attempt: Attempt) -> list[str]:
 
 
 def _has_reached_the_end(attempt: Attempt) -> bool:
-    top_level = [record for record in attempt.records if record.is_top_level]
-    return bool(top_level) and all(record.ending is Ending.FINISHED for record in top_level) and not attempt.failure
+    vital = [record for record in attempt.records if record.is_top_level or record.rank is not None]
+    has_finished = bool(vital) and all(record.ending is Ending.FINISHED for record in vital)
+    return has_finished and not attempt.failure and not attempt.timed_out
 
 
-def _list_not_exercised(attempt: Attempt, timeout: float) -> list[str]:
+def _list_not_exercised(attempt: Attempt) -> list[str]:
     left_out = []
     if attempt.timed_out:
-        left_out.append(f"The end of the script: it was stopped after {timeout:g} s. --timeout gives it longer.")
+        left_out.append(f"The end of the script: it was stopped after {attempt.settings.timeout:g} s.")
     elif not _has_reached_the_end(attempt) and not attempt.failure:
         left_out.append(f"The end of the script: it was stopped after {attempt.steps} steps.")
     if not any(record.validation_batches for record in attempt.records):
         left_out.append("Validation over a DataLoader.")
     if not any(record.written_files for record in attempt.records):
-        left_out.append("Saving.")
+        left_out.append("Saving with torch.save, safetensors or Python's open.")
     if not attempt.settings.replicates:
         left_out.append("DataParallel after the line that failed. The rest ran on one GPU.")
 
@@ -162,7 +190,10 @@ def _list_not_exercised(attempt: Attempt, timeout: float) -> list[str]:
         left_out.append(f"These lines of {attempt.settings.script.name}: {_join(lines, most=40)}.")
     commands = [f"`{command}`" for record in attempt.records for command in record.skipped_commands]
     if commands:
-        left_out.append(f"These commands, which could have changed your files: {_join(commands)}.")
+        left_out.append(f"These commands, which were skipped: {_join(commands)}.")
+    commands = [f"`{command}`" for record in attempt.records for command in record.commands]
+    if commands:
+        left_out.append(f"The inside of these commands, which ran without the pretend GPUs: {_join(commands)}.")
     compilers = [name for record in attempt.records for name in sorted(record.skipped_compilers)]
     if compilers:
         left_out.append(f"Compiling and exporting, with {_join(compilers)}. The model ran as it is.")

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import reduce_tensor
 
 from anyrank.checking.devices import Placement, parse_device, placement_of, real_devices, set_placement
+from anyrank.checking.patching import wrap
 from anyrank.trainers.findings import user_location
 
 from .gpus import gpus
 from .memory import Allocation
-from .patching import wrap
 from .recorder import recorder
 
 _loaded_onto: list[int] = []  # The GPUs onto which the present call of torch.load has put something.

@@ -38,6 +38,8 @@ OTHER_COLLECTIVES = (
     "scatter",
     "scatter_object_list",
 )
+# For these, NCCL only counts the elements of the two tensors, where gloo compares their shapes.
+INTO_ONE_TENSOR = ("all_gather_into_tensor", "all_gather_single", "reduce_scatter_tensor", "reduce_scatter_single")
 JOIN = "the end of `with model.join()`"
 
 
@@ -79,6 +81,12 @@ class Collectives:
         training.exchanges += name in EXCHANGES
         if not self.meet(call, arguments.get("group")):
             return _skip(name, arguments)
+        if name in INTO_ONE_TENSOR:
+            with real_devices():
+                output, source = list(arguments)[:2]
+                arguments[output] = arguments[output].view(-1)
+                arguments[source] = arguments[source].reshape(-1)
+            return self.run_unchecked(real, **arguments)
         return self.run_unchecked(real, *args, **kwargs)
 
     def run_unchecked(self, function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from anyrank.checking.devices import asking_frame, placement_of, tensors_in
+from anyrank.checking.patching import replace, when_imported, wrap
 from anyrank.trainers.findings import is_user_frame
 
 from .gpus import gpus
-from .patching import replace, when_imported, wrap
 from .recorder import recorder
 
 

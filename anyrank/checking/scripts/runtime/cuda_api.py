@@ -18,18 +18,18 @@ from anyrank.checking.devices import (
     parse_device,
     set_placement,
 )
+from anyrank.checking.patching import replace, returning, wrap
 from anyrank.checking.recipe_gpu import cuda_tensor_types
 from anyrank.checking.scripts.records import GPU_COUNT
 from anyrank.trainers.findings import user_location
 
 from . import memory
 from .gpus import gpus
-from .patching import replace, returning, wrap
+from .nvidia_smi import GPU_NAME, MEBIBYTES
 from .recorder import recorder
 from .second_gpu import second_gpu
 
-GPU_NAME = "Pretend GPU"
-TOTAL_MEMORY = 40 * 2**30
+TOTAL_MEMORY = MEBIBYTES * 2**20
 # The rest of torch is told that there is no GPU, since it would go on to call into CUDA.
 TORCH_MODULES_THAT_SEE_GPUS = ("torch.nn.parallel", "torch._utils", "torch.distributed.algorithms")
 DO_NOTHING = (

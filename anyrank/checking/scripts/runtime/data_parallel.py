@@ -24,6 +24,7 @@ from anyrank.checking.devices import (
     placement_of,
     real_devices,
 )
+from anyrank.checking.patching import replace, wrap
 from anyrank.trainers.dry_run.snapshot import Attribute, attributes_of
 from anyrank.trainers.findings import (
     LIBRARY_PATHS,
@@ -37,7 +38,6 @@ from anyrank.trainers.findings import (
 from . import memory
 from .gpus import gpus
 from .lost_state import watch_lost_state
-from .patching import replace, wrap
 from .recorder import recorder
 from .second_gpu import mark_unregistered_tensors
 from .wrappers import bypasses, get_attribute_of_wrapper

@@ -18,11 +18,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
 from anyrank.checking.devices import gpu_of, parse_device, placement_of, real_devices
+from anyrank.checking.patching import replace, returning
 from anyrank.trainers.findings import SourceLocation, attribute_location, user_location
 
 from .collectives import JOIN, collectives
 from .gpus import gpus
-from .patching import replace, returning
 from .recorder import recorder
 from .second_gpu import location_outside_model, mark_unregistered_tensors
 from .training import training

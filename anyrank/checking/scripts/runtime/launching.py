@@ -6,10 +6,10 @@ import sys
 from typing import Any
 
 from anyrank.checking.devices import module_of
+from anyrank.checking.patching import wrap
 from anyrank.checking.scripts.records import GPU_COUNT, Ending, Launcher
 from anyrank.trainers.findings import is_user_frame, recipe_frames
 
-from .patching import wrap
 from .recorder import recorder
 
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")

@@ -7,15 +7,14 @@ from typing import Any, NoReturn
 
 import torch.multiprocessing
 
+from anyrank.checking.patching import replace, returning, when_imported, wrap
 from anyrank.checking.scripts.records import GPU_COUNT
 
 from .launching import ask_for_torchrun, torchrun_variables
-from .patching import replace, returning, when_imported, wrap
 from .recorder import recorder
 
 
 def install() -> None:
-    scratch = recorder.settings.scratch
     os.environ.update(
         MPLBACKEND="agg",  # plt.show() would wait for a window to be closed.
         WANDB_MODE="offline",
@@ -25,7 +24,7 @@ def install() -> None:
         USE_HUB_KERNELS="NO",  # transformers would look for CUDA kernels, which a pretend GPU cannot run.
     )
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_ARTIFACT_DIR"):
-        os.environ[name] = str(scratch / "tmp")
+        os.environ[name] = str(recorder.plan.temporary_folder)
 
     when_imported("wandb", _keep_wandb_offline)
     when_imported("wandb.apis.public.api", lambda api: replace(api.Api, __init__=_refusal("wandb's online API")))
@@ -41,7 +40,7 @@ def _keep_wandb_offline(wandb: ModuleType) -> None:
     def init(real: Any, *args: Any, **kwargs: Any) -> Any:
         mode = "disabled" if "disabled" in (kwargs.get("mode"), os.environ.get("WANDB_MODE")) else "offline"
         os.environ["WANDB_MODE"] = mode
-        return real(*args, **kwargs | {"mode": mode, "dir": str(recorder.settings.scratch / "tmp")})
+        return real(*args, **kwargs | {"mode": mode, "dir": str(recorder.plan.temporary_folder)})
 
     wrap(wandb, "init", init)
     replace(wandb, login=returning(True))

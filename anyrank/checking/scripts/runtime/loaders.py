@@ -23,12 +23,12 @@ from torch.utils.data._utils import worker as worker_module
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from anyrank.checking.devices import Placement, asking_frame, module_of, placement_of, set_placement, tensors_in
+from anyrank.checking.patching import wrap
 from anyrank.checking.scripts.records import Draw, Loop, Shorten
 from anyrank.trainers.findings import is_user_frame, recipe_frames, user_location
 
 from . import loops, randomness
 from .gpus import Worker, gpus
-from .patching import wrap
 from .recorder import checksum, recorder
 from .training import training
 

@@ -4,20 +4,21 @@ import itertools
 import multiprocessing
 import multiprocessing.spawn
 import os
-import signal
 import sys
-import tempfile
 import threading
 import zlib
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import psutil
 import torch
 import torch._dynamo  # It inspects torch while it loads, and must see the real one.
 
+from anyrank.checking.patching import replace, wrap
+from anyrank.checking.sandbox.plan import Plan
+from anyrank.checking.sandbox.routing import route_sockets
 from anyrank.checking.scripts.records import Launcher, Settings
 
 from . import (
@@ -26,53 +27,50 @@ from . import (
     cuda_api,
     data_parallel,
     ddp,
+    endings,
     launching,
     libraries,
     loaders,
     programs,
     randomness,
     rewriting,
+    trainers,
 )
 from .collectives import collectives
-from .files import file_redirection
+from .files import file_watcher
 from .gpus import gpus
-from .patching import replace, wrap
 from .process_group import process_group
 from .recorder import recorder
-from .script import recording_the_end, run_script
+from .script import run_script
 from .second_gpu import second_gpu
 from .training import training
 from .wrappers import bypasses
 
 
-def main(settings: Settings, rank: int, environment: dict[str, str], threads: int) -> None:
+def main(settings: Settings, rank: int, threads: int, plan: Plan) -> None:
     """Run the script in a process that `check` has started, and then wait to be killed."""
-    os.setsid()  # Everything that the script starts can now be found by its process group.
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    _send_output_to(settings, rank)
-
-    os.environ.clear()
-    os.environ.update(environment, TMPDIR=str(settings.scratch / "tmp"), OMP_NUM_THREADS=str(threads))
+    _send_output_to(plan.scratch / "records" / f"output-{rank}.txt")
+    os.environ["OMP_NUM_THREADS"] = str(threads)
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # The script has two GPUs, whatever this machine has.
     if settings.launcher is Launcher.TORCHRUN:
         os.environ.update(launching.torchrun_variables(rank))
-    tempfile.tempdir = None
     torch.set_num_threads(threads)
     multiprocessing.set_start_method(None, force=True)
     multiprocessing.current_process().name = "MainProcess"
-    sys.argv = [str(settings.script), *settings.args]
+    sys.argv = [str(plan.inside(settings.script)), *map(plan.inside_argument, settings.args)]
     sys.path.insert(0, str(settings.script.parent))
 
-    set_up(settings, seed=rank, is_top_level=True)
-    with suppress(BaseException), recording_the_end():
+    set_up(settings, plan, seed=rank, top_level_index=rank)
+    with suppress(BaseException), endings.recording_the_end():
         run_script("__main__")
+        endings.wait_for_threads_and_children()
     recorder.stop()
 
 
-def set_up(settings: Settings, seed: int, is_top_level: bool = False) -> None:
+def set_up(settings: Settings, plan: Plan, seed: int, top_level_index: int | None = None) -> None:
     _hide_real_gpus()
     sys.dont_write_bytecode = True
-    recorder.start(settings, is_top_level=is_top_level)
+    recorder.start(settings, plan, top_level_index)
     randomness.seed_all(zlib.crc32(f"rank {seed}".encode()))  # Ranks that set no seed differ, and a check repeats.
 
     # The pretend GPUs.
@@ -92,8 +90,10 @@ def set_up(settings: Settings, seed: int, is_top_level: bool = False) -> None:
     randomness.install()
     loaders.install()
     rewriting.install()
-    # Keeping the script from doing harm.
-    file_redirection.install()
+    trainers.install()
+    # Its dealings with the world outside, and the ways in which it can end.
+    file_watcher.install()
+    endings.install()
     programs.install()
     libraries.install()
 
@@ -122,13 +122,13 @@ def _run_thread(real: Any, thread: threading.Thread) -> None:
 
 
 def _run_process(real: Any, process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
-    process.run = recording_the_end()(process.run)  # type: ignore[method-assign]
+    process.run = endings.recording_the_end()(process.run)  # type: ignore[method-assign]
     return real(process, *args, **kwargs)
 
 
 def _after_fork() -> None:
     gpus.is_forked_after_start = gpus.is_started
-    recorder.start(recorder.settings, is_top_level=False)
+    recorder.start(recorder.settings, recorder.plan)
 
 
 def _prepare_spawned_process(real: Any, name: str) -> dict[str, Any]:
@@ -142,27 +142,21 @@ class _SetUpWhenUnpickled:
         self.seed = seed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return set_up, (recorder.settings, self.seed)
+        return _set_up_spawned_process, (recorder.settings, recorder.plan, self.seed)
+
+
+def _set_up_spawned_process(settings: Settings, plan: Plan, seed: int) -> None:
+    route_sockets()
+    set_up(settings, plan, seed)
 
 
 _spawned_count = itertools.count(1)
 
 
-def _send_output_to(settings: Settings, rank: int) -> None:
-    with (settings.scratch / "records" / f"output-{rank}.txt").open("w") as output:
+def _send_output_to(file: Path) -> None:
+    with file.open("w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
-
-
-def _die_with_parent() -> None:
-    """After `kill -9`, the `check` command cannot end the script's processes itself."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
-    os.killpg(0, signal.SIGKILL)

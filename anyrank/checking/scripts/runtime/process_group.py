@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from anyrank.checking.devices import asking_frame, module_of, real_devices
+from anyrank.checking.patching import replace, returning, wrap
 from anyrank.checking.scripts.records import GPU_COUNT, Ending, Launcher
 from anyrank.trainers.findings import user_location
 
 from .launching import ask_for_torchrun
-from .patching import replace, returning, wrap
 from .recorder import recorder
 
 
@@ -71,7 +71,7 @@ class ProcessGroup:
 
     def _open_store(self) -> dist.Store:
         """A script may join several groups in turn. Each gets its own part of the store."""
-        store = dist.FileStore(str(recorder.settings.scratch / "records" / "store"), -1)
+        store = dist.FileStore(str(recorder.plan.scratch / "records" / "store"), -1)
         group_number = (store.add(f"joined/{self.world_size}", 1) - 1) // self.world_size
         recorder.record.group = f"{self.world_size}/{group_number}"
         return dist.PrefixStore(recorder.record.group, store)

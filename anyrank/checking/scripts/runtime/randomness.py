@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from anyrank.checking.devices import asking_frame, real_devices
+from anyrank.checking.patching import wrap
 from anyrank.checking.scripts.records import Draw
 from anyrank.trainers.findings import SourceLocation, is_user_frame, user_location
 
 from .gpus import gpus
-from .patching import wrap
 from .recorder import recorder
 
 NOISE = {"rand", "randn", "rand_like", "randn_like", "randint_like", "normal", "bernoulli", "poisson"}

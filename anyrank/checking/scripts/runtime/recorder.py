@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 
 from anyrank.checking.devices import real_devices, tensors_in
+from anyrank.checking.sandbox.plan import Plan
 from anyrank.checking.scripts.faults import ScriptFaults
 from anyrank.checking.scripts.records import Ending, Failure, Record, Settings
 from anyrank.trainers.findings import Finding, SourceLocation, is_user_frame
@@ -23,13 +24,15 @@ SECONDS_BETWEEN_SAVES = 0.5
 
 class Recorder(ScriptFaults):
     settings: Settings
+    plan: Plan
     record: Record
 
-    def start(self, settings: Settings, *, is_top_level: bool) -> None:
+    def start(self, settings: Settings, plan: Plan, top_level_index: int | None = None) -> None:
         """Begin a new record. A forked child calls this too, since it inherits its parent's record but no thread."""
         super().__init__()
         self.settings = settings
-        self.record = Record(is_top_level=is_top_level)
+        self.plan = plan
+        self.record = Record(top_level_index)
         self.last_operation_time = time.monotonic()
         self.on_end: Callable[[Ending], None] = lambda ending: None
         self._lock = threading.Lock()
@@ -44,7 +47,7 @@ class Recorder(ScriptFaults):
     def end(self, ending: Ending, failure: Failure | None = None) -> None:
         if self.record.ending is None:
             self.on_end(ending)
-            self.record.failure = failure
+            self.record.failure = self.record.failure or failure
             self.record.ending = ending
             self.save()
 
@@ -58,7 +61,7 @@ class Recorder(ScriptFaults):
             time.sleep(60)
 
     def save(self) -> None:
-        file = self.settings.scratch / "records" / f"{os.getpid()}.pickle"
+        file = self.plan.scratch / "records" / f"{os.getpid()}.pickle"
         with self._lock:
             unfinished = file.with_suffix(".tmp")
             unfinished.write_bytes(pickle.dumps(self.record))

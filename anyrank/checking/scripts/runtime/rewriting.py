@@ -9,20 +9,25 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
+from anyrank.checking.patching import wrap
 from anyrank.checking.scripts.source import Cell, does_something
 from anyrank.trainers.findings import LIBRARY_PATHS
 
+from .endings import note_caught_exception, note_try
 from .loops import shorten
-from .patching import wrap
 from .recorder import recorder
 
 SHORTEN = "__anyrank_shorten__"
 NOTE_LINE = "__anyrank_note_line__"
+NOTE_TRY = "__anyrank_note_try__"
+NOTE_EXCEPT = "__anyrank_note_except__"
 
 
 def install() -> None:
     setattr(builtins, SHORTEN, shorten)
     setattr(builtins, NOTE_LINE, lambda filename, line: recorder.record.lines_run.add((filename, line)))
+    setattr(builtins, NOTE_TRY, note_try)
+    setattr(builtins, NOTE_EXCEPT, note_caught_exception)
     wrap(SourceFileLoader, "get_code", _get_code)
 
 
@@ -39,7 +44,7 @@ def _get_code(real: Any, loader: SourceFileLoader, name: str) -> CodeType:
 
 
 def _compile_with_short_loops(tree: ast.Module, filename: str) -> CodeType:
-    tree = ast.fix_missing_locations(_ShortenLoops().visit(tree))
+    tree = ast.fix_missing_locations(_ShortenLoops().visit(_NoteCatchAlls().visit(tree)))
     return compile(tree, filename, "exec", dont_inherit=True)
 
 
@@ -60,6 +65,18 @@ class _NoteLines(_Rewriter):
             return node
         note = ast.Expr(_call(NOTE_LINE, ast.Constant(self.filename), ast.Constant(node.lineno)))
         return [ast.copy_location(note, node), node]
+
+
+class _NoteCatchAlls(_Rewriter):
+    """`try: train() except Exception: log()` would make a crash look like a good end."""
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        self.generic_visit(node)
+        for handler in node.handlers:
+            if handler.type is None or ast.unparse(handler.type) in ("Exception", "BaseException"):
+                for body, function in ((node.body, NOTE_TRY), (handler.body, NOTE_EXCEPT)):
+                    body.insert(0, ast.copy_location(ast.Expr(_call(function, ast.Constant(node.lineno))), body[0]))
+        return node
 
 
 class _ShortenLoops(_Rewriter):

@@ -1,23 +1,16 @@
-"""Running a script or a notebook as `__main__`, and noting how it ended."""
+"""Running a script or a notebook as `__main__`."""
 
 import ast
 import builtins
 import os
+import subprocess
 import sys
-import time
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
-from anyrank.checking.devices import module_of
-from anyrank.checking.scripts.records import Ending, Failure
 from anyrank.checking.scripts.source import read_cells
-from anyrank.trainers.findings import SourceLocation, error_location, is_user_frame
 
-from .loaders import validation_scores
 from .programs import skip_command
 from .recorder import recorder
 from .rewriting import compile_script
@@ -27,7 +20,7 @@ def run_script(module_name: str) -> None:
     """A process that the script spawns runs the script again, under the name `__mp_main__`."""
     script = recorder.settings.script
     module = ModuleType(module_name)
-    vars(module).update(__file__=str(script), __builtins__=builtins)
+    vars(module).update(__file__=str(recorder.plan.inside(script)), __builtins__=builtins)
     if script.suffix == ".ipynb":
         shell = NotebookShell(vars(module))
         vars(module).update(get_ipython=lambda: shell, display=print)
@@ -61,51 +54,22 @@ class NotebookShell:
             *flags, path = line.split()
             with Path(path).open("a" if "-a" in flags else "w") as file:
                 file.write(cell)
+        elif name in ("bash", "sh"):
+            subprocess.run([name, "-c", cell], check=True)
         else:
             skip_command(f"%%{name} {line}".strip())
 
     def system(self, command: str) -> None:
-        skip_command(command)
+        os.system(self._expand(command))
 
     def getoutput(self, command: str) -> list[str]:
-        skip_command(command)
-        return []
+        return subprocess.getoutput(self._expand(command)).splitlines()
 
+    def _expand(self, command: str) -> str:
+        """Put the notebook's variables in place of {name} and $name. As in IPython, a failure changes nothing."""
+        from IPython.utils.text import DollarFormatter
 
-@contextmanager
-def recording_the_end() -> Iterator[None]:
-    try:
-        yield
-    except SystemExit as error:
-        if error.code in (0, None):
-            _finish()
-        else:
-            # mp.spawn and Hydra catch the exception, and exit while they handle it.
-            _fail(error.__context__ or error)
-        raise
-    except BaseException as error:
-        _fail(error)
-        raise
-    else:
-        _finish()
-
-
-def _finish() -> None:
-    validation_scores.judge()
-    recorder.end(Ending.FINISHED)
-
-
-def _is_plumbing(frame: FrameType) -> bool:
-    return module_of(frame).startswith(("anyrank.checking", "contextlib"))
-
-
-def _fail(error: BaseException) -> None:
-    # The user's frames tell the story, and the last frame tells where a library gave up.
-    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if not _is_plumbing(frame)]
-    shown = [entry for entry in frames if is_user_frame(entry[0]) or entry is frames[-1]]
-    details = [*traceback.StackSummary.extract(shown).format(), *traceback.format_exception_only(error)]
-    location = error_location(error)
-    if isinstance(error, SyntaxError) and error.filename:
-        location = SourceLocation(error.filename, error.lineno or 1)
-    failure = Failure(type(error).__name__, str(error), location, "".join(details), time.time())
-    recorder.end(Ending.FAILED, failure)
+        try:
+            return DollarFormatter().vformat(command, args=[], kwargs=self.namespace)
+        except Exception:
+            return command

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from anyrank.checking.attributes import tensors_and_modules_in
 from anyrank.checking.devices import Placement, asking_frame, module_of, placement_of, set_placement, storage_of
+from anyrank.checking.patching import wrap
 from anyrank.trainers.dry_run.snapshot import attributes_of
 from anyrank.trainers.findings import LIBRARY_PATHS, SourceLocation, is_user_frame, recipe_frames, user_location
 
 from .memory import made_at
-from .patching import wrap
 from .recorder import recorder
 
 

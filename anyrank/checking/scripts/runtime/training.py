@@ -3,15 +3,18 @@
 Most scripts take a step with an optimizer. A Hebbian rule changes its weights in place, which counts as a step too.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from anyrank.checking.devices import asking_frame, storage_of
+from anyrank.checking.devices import asking_frame, is_on_gpu, storage_of
 from anyrank.checking.scripts.records import Ending, Shorten, WeightState
 from anyrank.trainers.findings import SourceLocation, is_user_frame, user_location
 
@@ -19,7 +22,7 @@ from .gpus import gpus
 from .recorder import checksum, recorder
 from .second_gpu import location_outside_model
 
-MAX_STEPS = 60  # Loops that a library runs, such as Lightning's epochs, cannot be shortened. This limit ends them.
+STEPS_WITH_RECORDED_INPUTS = 60
 
 # These operations take an input first, and weights after it.
 LAYERS = {
@@ -59,6 +62,8 @@ class Training:
         self.exchanges = 0  # The script's own collectives that combine values of all ranks.
         self._running_optimizers = 0  # One may call another, as ZeroRedundancyOptimizer does.
         self._weight_count = 0
+        self._is_limited = True
+        self._limited_steps = 0
 
     def install(self) -> None:
         gpus.operation_hooks.append(self._before_operation)
@@ -74,6 +79,12 @@ class Training:
     def work(self) -> int:
         """This grows whenever the script trains, also between the steps of gradient accumulation."""
         return self.steps + self.backwards
+
+    @contextmanager
+    def without_step_limit(self) -> Iterator[None]:
+        """This is for a loop that is known to end soon by itself."""
+        with patch.object(self, "_is_limited", False):
+            yield
 
     def name_weights(self, model: nn.Module) -> None:
         for name, parameter in model.named_parameters():
@@ -95,13 +106,15 @@ class Training:
                 weight = weight_of(parameter)
                 weight.has_optimizer = True
                 weight.stepped_at = location
-                self._count_update(weight)
+                self._count_update(weight, parameter)
         self.optimizer_steps += 1
         self._count_step()
-        if self.optimizer_steps >= MAX_STEPS and recorder.settings.shorten == Shorten.ALL_LOOPS:
+        self._limited_steps += self._is_limited
+        if self._limited_steps >= recorder.settings.max_steps and recorder.settings.shorten == Shorten.ALL_LOOPS:
             recorder.stop()
 
-    def _count_update(self, weight: Weight) -> None:
+    def _count_update(self, weight: Weight, tensor: Tensor) -> None:
+        recorder.record.trains_on_gpu |= is_on_gpu(tensor)
         if weight.number is None:
             weight.number = self._weight_count
             self._weight_count += 1
@@ -125,6 +138,8 @@ class Training:
 
     def _before_layer(self, weights: list[Tensor], inputs: list[Tensor]) -> None:
         self.layer_calls += 1
+        if not recorder.record.trains_on_gpu:  # The optimizer may keep its own copy of the weights on the CPU.
+            recorder.record.trains_on_gpu = any(tensor.grad_fn and is_on_gpu(tensor) for tensor in inputs)
         is_rank = recorder.record.rank is not None
         for tensor in weights:
             weight = weight_of(tensor)
@@ -135,7 +150,8 @@ class Training:
                 self._record_weight(weight, tensor)
 
         # An input that no layer has computed comes from the batch.
-        if is_rank and inputs and inputs[0].grad_fn is None and torch.is_grad_enabled() and self.steps < MAX_STEPS:
+        is_from_batch = bool(inputs) and inputs[0].grad_fn is None and torch.is_grad_enabled()
+        if is_rank and is_from_batch and self.steps < STEPS_WITH_RECORDED_INPUTS:
             earlier, location = recorder.record.model_inputs.get(self.steps, (0, location_outside_model()))
             recorder.record.model_inputs[self.steps] = (hash((earlier, checksum(inputs) or 0)), location)
 
@@ -158,7 +174,7 @@ class Training:
             storage_of(value).pretend_weight = weight  # Assigning to `data` gives the tensor another storage.
         weight.changed_by_hand_at = user_location()
         if weight.is_used and not weight.has_optimizer and self.optimizer_steps == 0:
-            self._count_update(weight)
+            self._count_update(weight, tensor)
             if weight.updates > self.steps:
                 self._count_step()
 
