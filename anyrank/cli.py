@@ -40,7 +40,7 @@ def train(args: Sequence[str]) -> int:
 
 def inspect(args: Sequence[str]) -> int:
     """Show what a model would read from its data, list the files that cannot be used, and draw some samples."""
-    options, _ = parse_command(
+    options, extra = parse_command(
         args,
         command="inspect",
         description=inspect.__doc__,
@@ -52,11 +52,11 @@ def inspect(args: Sequence[str]) -> int:
             "seed": None,
             "out": "The picture (default: MODEL-samples.png).",
         },
-        extra={},
+        extra={"--overwrite": OVERWRITE},
     )
     from .commands.inspect import inspect_data
 
-    return inspect_data(options)
+    return inspect_data(options, overwrite=extra.overwrite)
 
 
 def evaluate(args: Sequence[str]) -> int:

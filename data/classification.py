@@ -1,4 +1,4 @@
-"""Labelled images, from arrays or from one folder per class."""
+"""Labelled images, from arrays, from one folder per class, or from files that a table lists."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,8 @@ from . import demo
 from .errors import DataError
 from .files.bad_files import BadFiles
 from .files.cache import Arrays, decode_once
-from .files.folders import class_folders, number_classes
+from .files.class_files import ClassFiles, find_class_files
+from .files.folders import number_classes
 from .files.sources import IMAGE_SETS, locate
 from .formats.arrays import Stored, decode_labels, decode_stack, find_labelled, measure_stack
 from .formats.images import (
@@ -94,15 +95,26 @@ def load_images(
     seed: int = 0,
     group: str | None = None,
     table: str | Path | None = None,
+    label: str | None = None,
     skip_bad: bool = False,
 ) -> Parts:
     """Read a folder, a .npz or a named dataset, or without `data` the demo set. `transforms` apply only to training.
 
-    `value_ranges`, such as [(0, 4095)], scale images that are deeper than 8 bits. `Splitter` explains `group`.
+    `value_ranges`, such as [(0, 4095)], scale images that are deeper than 8 bits. `label` is the column of `table`
+    that has the classes, where that is not plain. `Splitter` explains `group`.
     """
     bad_files = BadFiles(skip_bad)
     root = None if data is None else locate(data, IMAGE_SETS, lone={".npz"})
-    sources, scaling = _find_sources(root, channels, classes, value_ranges, bad_files)
+    found = ClassFiles()
+    if root is None:
+        sources, scaling = _from_demo(), Scaling()
+    elif stored := find_labelled(root):
+        sources, scaling = _from_arrays(stored, value_ranges)
+    else:
+        found = find_class_files(root, is_image, SUFFIXES, classes, bad_files, table=table, label=label)
+        sources, scaling = _from_folders(found.by_split, channels, value_ranges, bad_files)
+    if label and not found.by_split:
+        raise DataError("--label is for image files that a table lists, and this data has labels of its own.")
     class_names = {split: source.class_names for split, source in sources.items()}
     labels, classes = number_classes(class_names, classes, data)
 
@@ -137,26 +149,10 @@ def load_images(
         description=description + splits.description,
         notes=describe_images(measures),
         skipped=bad_files.causes,
-        remarks=[*scaling.remarks, *splits.remarks],
-        corrections=[*scaling.corrections, *splits.corrections],
+        remarks=[*found.remarks, *scaling.remarks, *splits.remarks],
+        corrections=[*found.corrections, *scaling.corrections, *splits.corrections],
         value_ranges=scaling.ranges,
     )
-
-
-def _find_sources(
-    root: Path | None,
-    channels: int | None,
-    known_classes: Sequence[str] | None,
-    value_ranges: RangeChoice,
-    bad_files: BadFiles,
-) -> tuple[dict[str, _Source], Scaling]:
-    """Return the source of each split, and how its values are scaled."""
-    if root is None:
-        return _from_demo(), Scaling()
-    stored = find_labelled(root)
-    if stored:
-        return _from_arrays(stored, value_ranges)
-    return _from_folders(root, channels, known_classes, value_ranges, bad_files)
 
 
 def _from_demo() -> dict[str, _Source]:
@@ -168,13 +164,8 @@ def _from_demo() -> dict[str, _Source]:
 
 
 def _from_folders(
-    root: Path,
-    channels: int | None,
-    known_classes: Sequence[str] | None,
-    value_ranges: RangeChoice,
-    bad_files: BadFiles,
+    files_by_split: dict[str, dict[Path, str]], channels: int | None, value_ranges: RangeChoice, bad_files: BadFiles
 ) -> tuple[dict[str, _Source], Scaling]:
-    files_by_split = class_folders(root, is_image, SUFFIXES, known_classes)
     all_files = [file for files in files_by_split.values() for file in files]
     measures = bad_files.survey(all_files, measure_image)
     channels = channels or most_channels(measures.values())

@@ -16,6 +16,16 @@ def listing(lines: Sequence[object], most: int = 50) -> str:
     return "".join(f"\n  {line}" for line in shown)
 
 
+def remark_on(names: Sequence[str], what: str, most: int = 5) -> list[str]:
+    """Return a list with one remark on `names`, or an empty list if there are no names."""
+    if not names:
+        return []
+    shown = ", ".join(names[:most])
+    if len(names) > most:
+        shown += f" and {len(names) - most} more"
+    return [f"{len(names)} {what}: {shown}."]
+
+
 def format_counts(values: Iterable[str], most: int = 6) -> str:
     """Return the most common values with their counts, such as "28x28 (900), 32x32 (100)"."""
     counts = Counter(values)

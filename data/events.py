@@ -1,4 +1,4 @@
-"""Event-camera recordings, from `[SPLIT/]CLASS/FILE`."""
+"""Event-camera recordings, from `[SPLIT/]CLASS/FILE` or from files that a table lists."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ from . import demo
 from .errors import DataError, format_counts
 from .files.bad_files import BadFiles
 from .files.cache import Arrays, decode_once
-from .files.folders import class_folders, number_classes
+from .files.class_files import ClassFiles, find_class_files
+from .files.folders import number_classes
 from .files.sources import EVENT_SETS, locate
 from .formats.event_files import READERS, is_recording, read_events
 from .formats.images import Size
@@ -114,6 +115,7 @@ def load_events(
     seed: int = 0,
     group: str | None = None,
     table: str | Path | None = None,
+    label: str | None = None,
     skip_bad: bool = False,
 ) -> Parts:
     """Read a folder or a named dataset, or without `data` the demo set. Samples are frames or, if `sparse`, lists.
@@ -127,12 +129,14 @@ def load_events(
     bad_files = BadFiles(skip_bad)
     notes: dict[str, str] = {}
     remarks: list[str] = []
+    found = ClassFiles()
     root = None if data is None else locate(data, EVENT_SETS)
     if root is None:
         sensor = sensor or (34, 34)
         sources = _from_demo(binning_kwargs(time_steps, sensor, size, window))
     else:
-        files_by_split = class_folders(root, is_recording, READERS, classes)
+        found = find_class_files(root, is_recording, READERS, classes, bad_files, table=table, label=label)
+        files_by_split = found.by_split
         all_files = [file for files in files_by_split.values() for file in files]
         sensor, notes = survey_recordings(all_files, sensor, bad_files)
         if window:
@@ -168,8 +172,8 @@ def load_events(
         notes,
         bad_files.causes,
         sensor=sensor,
-        remarks=remarks + splits.remarks,
-        corrections=splits.corrections,
+        remarks=found.remarks + remarks + splits.remarks,
+        corrections=found.corrections + splits.corrections,
     )
 
 

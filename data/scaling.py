@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +19,10 @@ RangeChoice = Literal["auto"] | ValueRanges
 
 FAINT_SHARE = 0.01  # An image is faint if it fills less of the range than this.
 SET_RANGE_CORRECTION = "Images deeper than 8 bits are now scaled by one range for the set, and not each by its own."
-WINDOW_CORRECTION = "DICOM images with a window now keep the brightness that it gives them, and are not stretched."
+DICOM_CORRECTIONS = (
+    "DICOM images with a window now keep the brightness that it gives them, and are not stretched.",
+    "DICOM files without a preamble are now read.",
+)
 
 
 @dataclass(frozen=True)
@@ -63,8 +67,7 @@ def choose_scaling(
         remarks = _remark_on_misfits(extremes_by_file[first_file], *ranges[first_file % len(ranges)])
 
     corrections = [SET_RANGE_CORRECTION] if ranges else []
-    if _has_windows([file for image in measures for file in files_of(image)]):
-        corrections.append(WINDOW_CORRECTION)
+    corrections += _dicom_corrections([file for image in measures for file in files_of(image)])
     return Scaling(ranges, remarks, corrections)
 
 
@@ -80,13 +83,16 @@ def _remark_on_misfits(images: Sequence[Extremes], low: float, high: float) -> l
     ]
 
 
-def _has_windows(files: Sequence[Path]) -> bool:
+def _dicom_corrections(files: Sequence[Path]) -> list[str]:
     dicom_files = [file for file in files if is_dicom(file)]
     if not dicom_files:
-        return False
-    windows, _ = decode_readable(dicom_files, _read_has_window)
-    return bool(windows.values.any())
+        return []
+    traits, _ = decode_readable(dicom_files, _read_traits)
+    applies = traits.values.reshape(-1, len(DICOM_CORRECTIONS)).any(0)
+    return list(compress(DICOM_CORRECTIONS, applies))
 
 
-def _read_has_window(file: Path) -> np.ndarray:
-    return np.array([has_window(open_dicom(file, stop_before_pixels=True))])
+def _read_traits(file: Path) -> np.ndarray:
+    """Return which of the `DICOM_CORRECTIONS` apply to a file."""
+    scan = open_dicom(file, stop_before_pixels=True)
+    return np.array([has_window(scan), scan.preamble is None])

@@ -12,7 +12,7 @@ import numpy as np
 
 from .errors import DataError
 from .files.cache import Arrays, decode_readable
-from .files.file_tables import find_table, folder_of, plain_stem, rows_of_files, tables_in
+from .files.file_tables import SUBJECT_COLUMN, find_table, folder_of, plain_stem, rows_of_files, tables_in
 from .files.folders import SPLIT_OF_NAME, normalize_name
 from .files.subject_names import Subjects
 from .formats.dicom import is_dicom, read_identity
@@ -21,7 +21,6 @@ from .parts import digest
 
 NO_GROUPS = "none"
 BY_FOLDER = "folder"
-SUBJECT_COLUMN = re.compile(r"(patient|subject|participant|lesion)[-_ ]?(id)?", re.IGNORECASE)
 
 
 class Grouping(NamedTuple):

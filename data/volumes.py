@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import demo
-from .errors import DataError, format_counts
+from .errors import DataError, format_counts, remark_on
 from .files.bad_files import BadFiles
 from .files.cache import Arrays
 from .files.file_tables import find_row, find_table, folder_of
@@ -23,8 +23,6 @@ from .parts import Parts, Samples, digest
 from .splitter import Splitter, find_leaks, require_no_leaks
 from .splitting import Fold
 from .subjects import NO_GROUPS, Grouping, group_by_path, is_column, tells_apart
-
-MAX_NAMES_IN_REMARK = 5
 
 
 class Volumes(Samples):
@@ -90,7 +88,7 @@ def load_volumes(
 
     # Look up each scan's subject and targets.
     all_rows, remarks = _match_rows(all_scans, root, subject_table, used_columns)
-    remarks += _remark(list(map(str, too_short)), "DICOM series have too few slices, and were passed over")
+    remarks += remark_on(list(map(str, too_short)), "DICOM series have too few slices, and were passed over")
     rows = [all_rows[index] for index in readable]
     subjects = _subjects(scans, root, subject_table, rows, group)
     require_no_leaks(find_leaks(subjects.tolist(), split_of_scan.tolist()))
@@ -140,7 +138,7 @@ def unlisted_remarks(scans: list[Scan], root: Path, table_file: str) -> list[str
     table = _find_table(root, table_file, needed=True)
     rows, _ = _match_rows(scans, root, table, columns=[])
     names = [scan.file.name for scan, row in zip(scans, rows, strict=True) if row is None]
-    return _remark(names, f"scan(s) have no row in {table_file}")
+    return remark_on(names, f"scan(s) have no row in {table_file}")
 
 
 def _from_demo(size: Shape, target_names: Sequence[str], splitter: Splitter) -> VolumeParts:
@@ -206,8 +204,8 @@ def _match_rows(
     scans_without_row = [scan.file.name for scan, row in zip(scans, rows, strict=True) if row is None]
     unused_rows = set(row_of_id.values()) - set(rows)
     ids_without_scan = [table.ids[row] for row in sorted(unused_rows)]
-    remarks = _remark(scans_without_row, f"scan(s) have no row in {table.file}")
-    remarks += _remark(ids_without_scan, "row(s) have no scan")
+    remarks = remark_on(scans_without_row, f"scan(s) have no row in {table.file}")
+    remarks += remark_on(ids_without_scan, "row(s) have no scan")
     return rows, remarks
 
 
@@ -273,8 +271,8 @@ def _repair_remarks(scans: list[Scan], trailers: np.ndarray) -> list[str]:
             not_finite.append(f"{scan} ({num_not_finite:.0f})")
         if lowest == highest:
             constant.append(str(scan))
-    remarks = _remark(not_finite, "scan(s) have NaN or infinite voxels, which were set to the scan's lowest value")
-    remarks += _remark(constant, "scan(s) are constant, and were set to zero")
+    remarks = remark_on(not_finite, "scan(s) have NaN or infinite voxels, which were set to the scan's lowest value")
+    remarks += remark_on(constant, "scan(s) are constant, and were set to zero")
     return remarks
 
 
@@ -284,17 +282,7 @@ def _format_remarks(scans: list[Scan]) -> list[str]:
     if len(names) == len(scans):
         return []
     what = "scan(s) are in NRRD, MHA or DICOM, and the rest are not. If they are copies, leave them out with --no-itk"
-    return _remark(names, what)
-
-
-def _remark(names: list[str], what: str) -> list[str]:
-    """Return a list with one remark on `names`, or an empty list if there are no names."""
-    if not names:
-        return []
-    shown = ", ".join(names[:MAX_NAMES_IN_REMARK])
-    if len(names) > MAX_NAMES_IN_REMARK:
-        shown += f" and {len(names) - MAX_NAMES_IN_REMARK} more"
-    return [f"{len(names)} {what}: {shown}."]
+    return remark_on(names, what)
 
 
 def _format_size(size: Shape) -> str:

@@ -23,6 +23,13 @@ def dicom(path, pixels, photometric="MONOCHROME2", **tags):
     scan.save_as(path, enforce_file_format=True)
 
 
+def strip_dicom_header(path, implicit_vr=True):
+    """Save a DICOM file again as an old scanner would: without the preamble and the file's own header."""
+    scan = pydicom.Dataset(pydicom.dcmread(path))
+    pydicom.dcmwrite(path, scan, implicit_vr=implicit_vr, little_endian=True)
+    assert b"DICM" not in path.read_bytes()
+
+
 def noise(seed, *shape):
     return np.random.RandomState(seed).randint(0, 256, shape, np.uint8)
 

@@ -1,5 +1,6 @@
 """`anyrank inspect`: what the trainer will see of some data."""
 
+import io
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -8,14 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image, PngImagePlugin
 from torch import Tensor
 
 from anyrank.data import Parts
 from anyrank.data.errors import listing
 from anyrank.data.parts import digest
-from anyrank.inference.masks import save_png
 from anyrank.trainers import Options, UsageError
 from anyrank.trainers.batching.rng import seeded_for_building
+from anyrank.trainers.checkpoint.run_folder import write_file
 from anyrank.trainers.metrics.pictures import image_grid
 from anyrank.trainers.recipe import sample_name
 from anyrank.zoo import ZOO
@@ -24,12 +26,17 @@ from anyrank.zoo.model import ZooModel
 DRAWN_SAMPLES = 32
 MIN_TILE_SIDE = 96
 LABEL_WIDTH = 12
+SHEET_KEY = "anyrank inspect"  # Under this key, a sheet holds a hash of its pixels.
 
 
-def inspect_data(options: Options) -> int:
+def inspect_data(options: Options, *, overwrite: bool = False) -> int:
     """Print what the data holds, and draw some samples. Returns 1 if there are duplicates or unusable files."""
     if options.model not in ZOO:
         raise UsageError("inspect reads the zoo's data. For your own recipe, use `anyrank check`.")
+    picture_file = _picture_file(options)
+    may_replace = overwrite or (options.out is None and _is_earlier_sheet(picture_file))
+    if picture_file.exists() and not may_replace:
+        raise UsageError(f"{picture_file} exists. Choose another --out, or pass --overwrite.")
     zoo_model = ZOO[options.model].load()
     reading_options = options.model_copy(update={"skip_bad": True, **zoo_model.without_augmentation})
     with seeded_for_building(options.seed):
@@ -51,8 +58,7 @@ def inspect_data(options: Options) -> int:
     for label, faults in (("duplicates", duplicates), ("unusable", unusable)):
         lines.append((label, f"{len(faults)}{listing(faults, len(faults))}" if faults else "none"))
 
-    picture_file = _picture_file(options)
-    save_png(image_grid(_previews(data.train, zoo_model)), picture_file)
+    _save_sheet(image_grid(_previews(data.train, zoo_model)), picture_file)
     lines.append(("sheet", str(picture_file)))
 
     for label, text in lines:
@@ -75,7 +81,8 @@ class _SplitSummary:
         read_unpadded = getattr(dataset, "plain", dataset.__getitem__)
         for index in range(len(dataset)):
             inputs, target = read_unpadded(index)
-            self.name_by_contents.setdefault(digest(inputs.numpy()), sample_name(dataset, index))
+            if inputs.min() < inputs.max():  # Blank samples are no copies of one another.
+                self.name_by_contents.setdefault(digest(inputs.numpy()), sample_name(dataset, index))
             values = zoo_model.input_values(inputs)
             self.lowest = min(self.lowest, values.min().item())
             self.highest = max(self.highest, values.max().item())
@@ -127,3 +134,20 @@ def _picture_file(options: Options) -> Path:
     if options.out is None:
         return Path(f"{options.model}-samples.png")
     return options.out if options.out.suffix.lower() == ".png" else options.out / "samples.png"
+
+
+def _save_sheet(sheet: Image.Image, file: Path) -> None:
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text(SHEET_KEY, digest(np.asarray(sheet)))
+    png = io.BytesIO()
+    sheet.save(png, "PNG", pnginfo=notes)
+    write_file(file, png.getvalue())
+
+
+def _is_earlier_sheet(file: Path) -> bool:
+    """Return whether this command drew the picture, and nobody has drawn on it since."""
+    try:
+        with Image.open(file) as image:
+            return SHEET_KEY in image.info and image.info[SHEET_KEY] == digest(np.asarray(image))
+    except (OSError, Image.DecompressionBombError):
+        return False

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from anyrank.data.files.class_files import find_masks
 from anyrank.data.formats.arrays import Stored, decode_stack, is_stack
 from anyrank.data.formats.images import ValueRanges, fit, misfit, read_planes
-from anyrank.trainers import UsageError
+from anyrank.trainers import UsageError, warn
 
 from .inputs import find_images
 from .request import PredictRequest
@@ -35,7 +36,11 @@ def classify_images(
             names |= {(text, row): f"{text}[{row}]" for row in range(len(stacks[text]))}
     other_inputs = [text for text in request.inputs if text not in stacks]
     if other_inputs:
-        names |= find_images(other_inputs, request, channels)
+        files = find_images(other_inputs, request, channels)
+        masks = find_masks(list(files))
+        names |= {file: name for file, name in files.items() if file not in masks}
+        if masks:
+            warn(f"{len(masks)} file(s) are the masks of images, and were passed over, such as {min(masks)}.")
 
     def read(image: Path | StackedImage) -> np.ndarray:
         if isinstance(image, Path):

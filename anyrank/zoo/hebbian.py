@@ -70,6 +70,7 @@ def load_data(options: HebbianOptions, facts: Facts) -> Parts:
         options.data,
         channels=facts["shape"][0] if facts else options.channels,
         classes=facts.get("classes"),
+        label=options.label,
         transforms=options.transforms,
         value_ranges=value_ranges(options, facts),
         **reader_kwargs(options),

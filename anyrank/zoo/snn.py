@@ -62,6 +62,7 @@ def load_data(options: SNNOptions, facts: Facts) -> Parts:
             size=tuple(facts["shape"][1:]) if facts else options.size,
             channels=facts["shape"][0] if facts else None,
             classes=facts.get("classes"),
+            label=options.label,
             value_ranges=value_ranges(options, facts),
             **reader_kwargs(options),
         )
@@ -75,6 +76,7 @@ def load_data(options: SNNOptions, facts: Facts) -> Parts:
             sensor=options.sensor or trained_sensor,
             size=options.size,
             classes=facts.get("classes"),
+            label=options.label,
             sparse=True,
             **reader_kwargs(options),
         )

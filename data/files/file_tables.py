@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 
 from ..errors import DataError
-from ..formats.tables import SUFFIXES, Table
+from ..formats.tables import SUFFIXES, Table, read_text
 from .folders import entries, normalize_name
 
 ANY_SUFFIX = re.compile(r"\.[a-zA-Z]\w{1,5}(\.gz)?$")
+SUBJECT_COLUMN = re.compile(r"(patient|subject|participant|lesion)[-_ ]?(id)?", re.IGNORECASE)
 
 
 def plain_stem(file: PurePath) -> str:
@@ -59,6 +60,7 @@ class FileIndex:
 
     def __init__(self, files: Sequence[Path]) -> None:
         self.files = files
+        self.suffixes = tuple({file.suffix.lower() for file in files if file.suffix[1:].isalpha()})
         self.by_name: dict[str, list[int]] = {}
         for index, file in enumerate(files):
             for name in {normalize_name(file.name), plain_stem(file)}:
@@ -74,6 +76,14 @@ class FileIndex:
             found = [index for index in found if self._part(index, depth) == folder] or found
         return found
 
+    def names_a_file(self, cell: str) -> bool:
+        """Return whether `cell` is the name of one of the files, or of such a file that is missing."""
+        return _split_path(cell)[-1] in self.by_name or cell.lower().endswith(self.suffixes)
+
+    def is_mentioned_in(self, text_file: Path) -> bool:
+        words = re.split(r"[\s,;]+", read_text(text_file))
+        return any(self.names_a_file(word.strip('"')) for word in words if not word.isdecimal())
+
     def _part(self, index: int, depth: int) -> str | None:
         parts = self.files[index].parts
         return normalize_name(parts[-depth]) if depth <= len(parts) else None
@@ -82,12 +92,11 @@ class FileIndex:
         """Return the column that names the most files, or None if none names any."""
         counts = []
         for title, *cells in zip(table.header, *table.rows, strict=True):
-            distinct = set(cells)
-            num_named = sum(_split_path(cell)[-1] in self.by_name for cell in distinct)
+            named = [cell for cell in set(cells) if _split_path(cell)[-1] in self.by_name]
             # A column of row numbers fits files that are numbered. It has no title, and its cells have no suffix.
-            counts.append((num_named, any("." in cell for cell in distinct), bool(title)))
+            counts.append((sum("." in cell for cell in named), len(named), bool(title)))
         best = max(range(len(counts)), key=counts.__getitem__)
-        return best if counts[best][0] else None
+        return best if counts[best][1] else None
 
 
 def _split_path(cell: str) -> list[str]:

@@ -82,34 +82,6 @@ def split_folders(root: Path) -> dict[str, Path]:
     return folders or {"train": root}
 
 
-def class_folders(
-    root: Path, wanted: Callable[[Path], bool], suffixes: Collection[str], known_classes: Sequence[str] | None
-) -> dict[str, dict[Path, str]]:
-    """Return each split's files in `[SPLIT/]CLASS/FILE`, with their class names.
-
-    `root` may also be the folder of a single one of the `known_classes`.
-    """
-    root_name = normalize_name(root.name)
-    if known_classes and root_name in known_classes and not subfolders(root):
-        files = list(files_under(root, wanted))
-        if files:
-            return {"train": dict.fromkeys(files, root_name)}
-
-    files_by_split = {}
-    for split, folder in split_folders(root).items():
-        class_of_file = {}
-        for class_folder in subfolders(folder):
-            for file in files_under(class_folder, wanted):
-                class_of_file[file] = normalize_name(class_folder.name)
-        if not class_of_file:
-            raise NoSamples(
-                f"Found no samples in {folder}. Expected a folder for each class, "
-                f"holding files that end in {', '.join(sorted(suffixes))}."
-            )
-        files_by_split[split] = class_of_file
-    return files_by_split
-
-
 def number_classes(
     class_names: Mapping[str, Collection[str]], known_classes: Sequence[str] | None, source: object
 ) -> tuple[dict[str, np.ndarray], list[str]]:
@@ -126,6 +98,9 @@ def number_classes(
     else:
         if len(all_names) < 2:
             raise DataError(f"{source} has one class, {all_names.pop()!r}. Expected two or more.")
+        untrained = set(map(normalize_name, all_names)) - set(map(normalize_name, set(class_names["train"])))
+        if untrained:
+            raise DataError(f"{source} has no training samples of the class {min(untrained)!r}, but holds some out.")
         classes = sorted(all_names, key=_class_order)
 
     label_of = {normalize_name(name): label for label, name in enumerate(classes)}

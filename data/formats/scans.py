@@ -37,7 +37,8 @@ class Scan(NamedTuple):
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return self.slices or (self.file,)
+        """All files whose contents make the scan, so that the cache notices a change in any of them."""
+        return self.slices or (self.file, *_voxel_files(self.file))
 
     @property
     def needs_itk(self) -> bool:
@@ -49,6 +50,18 @@ class Scan(NamedTuple):
     @property
     def stem(self) -> str:
         return SUFFIX.sub("", self.file.name)
+
+
+def _voxel_files(header: Path) -> list[Path]:
+    """Return the files in which a header keeps its voxels, or for Analyze also their orientation."""
+    name = header.name.lower()
+    if name.endswith((".hdr", ".hdr.gz")):
+        stem = SUFFIX.sub("", header.name)
+        endings = (".img", ".IMG", ".img.gz", ".IMG.GZ", ".mat", ".MAT")
+        return [file for ending in endings if (file := header.with_name(stem + ending)).exists()]
+    if header.suffix.lower() in itk_volumes.SUFFIXES:
+        return itk_volumes.detached_files(header)
+    return []
 
 
 def is_volume(file: Path) -> bool:
@@ -167,7 +180,7 @@ def _stack_rows(file: Path) -> range | list[None]:
 
 def _read_voxels(scan: Scan) -> np.ndarray:
     if scan.needs_itk:
-        return itk_volumes.read_volume(scan.files)
+        return itk_volumes.read_volume(scan.slices or [scan.file])
     if scan.file.suffix.lower() == ".npy":
         voxels = read_array(Stored(scan.file))
         if scan.row is not None:

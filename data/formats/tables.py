@@ -5,7 +5,7 @@ import difflib
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,9 +36,10 @@ class Target(NamedTuple):
 
 
 class Table:
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, is_data: Callable[[str], bool] = lambda cell: False) -> None:
+        """If a cell of the first row `is_data`, the table has no header, and its columns are called 1, 2 and so on."""
         self.file = file
-        rows, self.delimiter = _read_rows(file)
+        rows, self.delimiter, self.has_header = _read_rows(file, is_data)
         self.header, *self.rows = rows
         id_column = self._find_id_column()
         self._drop_units_and_totals(id_column)
@@ -63,18 +64,21 @@ class Table:
         if others and is_only_row_without_id and all(_parse_number(cell) is None for cell in first):
             self.rows = others
 
-    def column(self, name: str) -> list[str | None]:
-        """Return a column's cells, with None for missing values. The case of `name` need not match."""
+    def find_column(self, name: str) -> int:
+        """The case of `name` need not match."""
         lowercase_header = [normalize_name(title).lower() for title in self.header]
         lowercase_name = normalize_name(name).lower()
         if name in self.header:
-            index = self.header.index(name)
-        elif lowercase_name in lowercase_header:
-            index = lowercase_header.index(lowercase_name)
-        else:
-            similar = difflib.get_close_matches(name, self.header, 1)
-            fix = f"Did you mean {similar[0]!r}?" if similar else f"It has {', '.join(self.header)}."
-            raise DataError(f"{self.file} has no column {name!r}. {fix}")
+            return self.header.index(name)
+        if lowercase_name in lowercase_header:
+            return lowercase_header.index(lowercase_name)
+        similar = difflib.get_close_matches(name, self.header, 1)
+        fix = f"Did you mean {similar[0]!r}?" if similar else f"It has {', '.join(self.header)}."
+        raise DataError(f"{self.file} has no column {name!r}. {fix}")
+
+    def column(self, name: str) -> list[str | None]:
+        """Return a column's cells, with None for missing values."""
+        index = self.find_column(name)
         cells = unify_spellings(row[index] for row in self.rows)
         return [None if cell.lower() in MISSING else cell for cell in cells]
 
@@ -153,17 +157,25 @@ def read_text(file: Path) -> str:
     return UnicodeDammit(file.read_bytes(), user_encodings=ENCODINGS).unicode_markup or ""
 
 
-def _read_rows(file: Path) -> tuple[list[list[str]], str]:
-    """Return the header and the rows, all of the same length and without blank rows and titles, and the delimiter."""
+def _read_rows(file: Path, is_data: Callable[[str], bool]) -> tuple[list[list[str]], str, bool]:
+    """Return the header and the rows, the delimiter, and whether the header is the file's own.
+
+    All rows have the same length. Blank rows and titles are left out.
+    """
     try:
         text = re.sub(r"\Asep=.\r?\n", "", read_text(file))  # Excel may name the delimiter in a first line.
         candidates = {delimiter: _parse_csv(text, delimiter) for delimiter in DELIMITERS}
+        if file.suffix.lower() == ".txt" and not any(map(_count_split_rows, candidates.values())):
+            candidates = {" ": _parse_csv(text, " ")}
     except (OSError, csv.Error) as error:
         raise DataError(f"Cannot read the table {file}: {reason_for(error)}.") from error
     # The right delimiter is the one that splits the most rows.
-    delimiter = max(DELIMITERS, key=lambda each: _count_split_rows(candidates[each]))
+    delimiter = max(candidates, key=lambda each: _count_split_rows(candidates[each]))
     rows = candidates[delimiter]
-    rows = rows[_find_header(rows) :]
+    rows = rows[_find_header(rows, is_data) :]
+    has_header = not (rows and any(map(is_data, rows[0])))
+    if not has_header:
+        rows.insert(0, [str(number + 1) for number in range(len(rows[0]))])
     if rows:
         _require_closed_quotes(file, text, delimiter, width=len(rows[0]))
     if len(rows) < 2:
@@ -178,7 +190,7 @@ def _read_rows(file: Path) -> tuple[list[list[str]], str]:
         if name and count > 1:
             raise DataError(f"{file} has two columns called {name!r}. Rename one.")
     padding = [""] * width
-    return [(row + padding)[:width] for row in rows], delimiter
+    return [(row + padding)[:width] for row in rows], delimiter, has_header
 
 
 def _parse_csv(text: str, delimiter: str) -> list[list[str]]:
@@ -212,16 +224,25 @@ def _count_split_rows(rows: list[list[str]]) -> int:
     return sum(len(row) > 1 for row in rows)
 
 
-def _find_header(rows: list[list[str]]) -> int:
-    """Return the index of the first row that names an id column, or else of the first with several filled cells."""
+def _find_header(rows: list[list[str]], is_data: Callable[[str], bool]) -> int:
+    """Return the index of the first row that names an id column, or else of the first with several filled cells.
+
+    If data comes first, return the first row above it that is about as wide, or else that of the data itself.
+    """
     for index, row in enumerate(rows):
         if any(cell.lower() in ID_COLUMNS for cell in row):
             return index
+        if any(map(is_data, row)):
+            wide_rows = [above for above in range(index) if 2 * _count_filled(rows[above]) > _count_filled(row)]
+            return wide_rows[0] if wide_rows else index
     for index, row in enumerate(rows):
-        filled = [cell for cell in row if cell]
-        if len(filled) > 1:
+        if _count_filled(row) > 1:
             return index
     return 0
+
+
+def _count_filled(row: list[str]) -> int:
+    return sum(map(bool, row))
 
 
 def _parse_number(cell: str) -> float | None:

@@ -9,6 +9,9 @@ from PIL import Image
 from toys import SMALL_DATA, small
 from using_runs import anyrank_
 
+from anyrank import cli
+from anyrank.trainers import UsageError
+
 
 def test_inspect_tells_counts_conventions_orphans_and_duplicates(tmp_path):
     data = shutil.copytree(SMALL_DATA["uvae"], tmp_path / "data")
@@ -45,3 +48,16 @@ def test_a_run_records_the_files_that_it_skipped(tmp_path):
     assert str(bad) in start_training(tmp_path / "out", *flags).wait(2).output
     assert "Skipped 1 file" in train(tmp_path / "out", *flags, "--skip-bad").output
     assert summary(tmp_path / "out")["skipped"] == {str(bad): "its 3 bytes are not a whole number of 5-byte events"}
+
+
+def test_inspect_replaces_only_its_own_sheet(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = ["--model", "hebbian", "--data", str(SMALL_DATA["hebbian"])]
+    assert cli.inspect(flags) == cli.inspect(flags) == 0
+    for name, out in (("hebbian-samples.png", []), ("mine.png", ["--out", "mine.png"])):
+        Image.new("L", (3, 3)).save(name)
+        with pytest.raises(UsageError, match="--overwrite"):
+            cli.inspect([*flags, *out])
+        assert np.asarray(Image.open(name)).shape == (3, 3)
+        cli.inspect([*flags, *out, "--overwrite"])
+        assert np.asarray(Image.open(name)).shape != (3, 3)

@@ -79,3 +79,10 @@ class ImageOptions(ZooOptions):
 
     def given_ranges(self) -> tuple[tuple[float, float], ...] | None:
         return _parse_value_range(self.value_range)
+
+
+class ClassifierOptions(ImageOptions):
+    """The base for a model that reads labelled files."""
+
+    label: str | None = None
+    """The column of --table that has the classes (default: the files' folders, or else a column such as label)."""

@@ -16,7 +16,7 @@ from anyrank.trainers import Tag
 from anyrank.trainers.options import Schedule
 
 from ..layers import parse_layers
-from .base import ImageOptions, OneOrMore, Size
+from .base import ClassifierOptions, OneOrMore, Size
 
 _CONV_DEFAULTS = {"hebbian_epochs": 12, "probe_every": 4, "epochs": 10, "batch_size": 32, "lr": 3e-4, "dropout": 0.5}
 HEBBIAN_PRESETS: dict[str, dict[str, Any]] = {
@@ -63,7 +63,7 @@ KROTOV_LAYER_OPTIONS = ("hidden", "p", "k", "delta", "power")
 ImageTransform = Literal["random-resized-crop", "flip", "rotate", "jitter"]
 
 
-class HebbianOptions(ImageOptions):
+class HebbianOptions(ClassifierOptions):
     """Features by a Hebbian rule, then a readout, to which --epochs, --lr and --schedule belong.
 
     --data takes mnist, fashion-mnist, cifar10, IDX or NumPy files, or a folder of [SPLIT/]CLASS/IMAGE.

@@ -12,14 +12,14 @@ from pydantic import (
 
 from anyrank.trainers import Tag
 
-from .base import ImageOptions, OneOrMore, Share, Size
+from .base import ClassifierOptions, OneOrMore, Share, Size
 
 SpikeLoss = Literal["mse_count", "ce_count", "ce_rate", "ce_max_membrane", "mse_membrane"]
 NAMED_IMAGE_SETS = ("mnist", "fashion-mnist", "cifar10")
 STILL_IMAGE_DEFAULTS = {"epochs": 5, "time_steps": 10, "beta": 0.9, "loss": "ce_count", "lr": 2e-3, "log_every": 100}
 
 
-class SNNOptions(ImageOptions):
+class SNNOptions(ClassifierOptions):
     """A spiking CNN. --data takes nmnist, or a folder of [SPLIT/]CLASS/RECORDING.
 
     With --coding, it takes still images instead: mnist, fashion-mnist, cifar10, or [SPLIT/]CLASS/IMAGE.

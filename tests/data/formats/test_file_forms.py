@@ -13,7 +13,7 @@ import numpy as np
 import pydicom
 import pytest
 import torch
-from files import dicom, image_folders, mask_folders, nifti, noise, save, square, volume
+from files import dicom, image_folders, mask_folders, nifti, noise, save, square, strip_dicom_header, volume
 from PIL import Image
 from pydicom import uid
 from torch.utils.data import default_collate
@@ -76,6 +76,8 @@ IMAGES = {
     "channels-first.npy": lambda path: save(path, np.stack([PLAIN[:, :9]] * 3)),
     "one.npz": lambda path: np.savez(path, PLAIN / 255),
     "plain.dcm": lambda path: dicom(path, PLAIN),
+    "bare.dcm": lambda path: [dicom(path, PLAIN), strip_dicom_header(path)],
+    "IM0002": lambda path: [dicom(path, DEEP), strip_dicom_header(path, implicit_vr=False)],
     "inverted.DCM": lambda path: dicom(path, 255 - PLAIN, "MONOCHROME1"),
     "IM0001": lambda path: dicom(path, 4080 - DEEP * 16, "MONOCHROME1", PresentationLUTShape="INVERSE"),
     "1.2.840.77": lambda path: dicom(path, 600 - DEEP * 2, RescaleSlope=-3, RescaleIntercept=-1000),

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from files import nifti, volume
+from files import dicom, nifti, strip_dicom_header, volume
 from pydicom.dataset import Dataset, FileMetaDataset
-from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
+from pydicom.uid import CTImageStorage, EnhancedMRImageStorage, ExplicitVRLittleEndian, generate_uid
 
 from anyrank.data import DataError, load_volumes
 
@@ -102,3 +102,69 @@ def test_a_patients_series_stay_in_one_split_and_a_localizer_is_named(tmp_path):
     parts = read(tmp_path)
     assert "4 volumes of 2 subjects" in parts.description
     assert "too few slices" in parts.remarks[0]
+
+
+@pytest.mark.parametrize(("header", "voxels"), [("a.hdr", "a.img"), ("a.mhd", "a.raw"), ("a.nhdr", "a.raw")])
+def test_new_voxels_beside_an_old_header_are_read(header, voxels, tmp_path):
+    write_itk(tmp_path / header)
+    before = read(tmp_path).train[0][0]
+    (-np.fromfile(tmp_path / voxels, np.float32)).tofile(tmp_path / voxels)
+    torch.testing.assert_close(read(tmp_path).train[0][0], -before)
+
+
+@pytest.mark.parametrize("field", ["LIST\ns0.raw\ns1.raw", "s%d.raw 0 1 1"])
+def test_new_voxels_in_one_of_several_files_are_read(field, tmp_path):
+    (tmp_path / "a.mhd").write_text(f"NDims = 3\nDimSize = 4 4 2\nElementType = MET_UCHAR\nElementDataFile = {field}\n")
+    for number in (0, 1):
+        (tmp_path / f"s{number}.raw").write_bytes(bytes(range(16)))
+    before = read(tmp_path).train[0][0]
+    (tmp_path / "s1.raw").write_bytes(bytes(16))
+    assert not read(tmp_path).train[0][0].equal(before)
+
+
+def test_a_series_without_preambles(expected, tmp_path):
+    write_series(tmp_path / "data/a")
+    for file in (tmp_path / "data/a").iterdir():
+        strip_dicom_header(file)
+    torch.testing.assert_close(read(tmp_path / "data").train[0][0], expected)
+
+
+def write_enhanced(file, heights, **tags):
+    def sequence(**fields):
+        item = Dataset()
+        item.update(fields)
+        return [item]
+
+    frames = [sequence(PlanePositionSequence=sequence(ImagePositionPatient=[0, 0, 2 * z]))[0] for z in heights]
+    shared = sequence(
+        PlaneOrientationSequence=sequence(ImageOrientationPatient=[1, 0, 0, 0, 1, 0]),
+        PixelMeasuresSequence=sequence(PixelSpacing=[1, 1], SliceThickness=2),
+    )
+    pixels = (2 * VOXELS[::-1, ::-1].T[list(heights)]).astype(np.uint16)
+    tags |= {"SharedFunctionalGroupsSequence": shared, "PerFrameFunctionalGroupsSequence": frames}
+    dicom(file, pixels, SOPClassUID=EnhancedMRImageStorage, SeriesInstanceUID="1.2.3", **tags)
+
+
+@pytest.mark.parametrize("heights", [range(8), range(7, -1, -1)])
+def test_an_enhanced_file_is_a_volume(heights, expected, tmp_path):
+    write_enhanced(tmp_path / "data/a.dcm", heights)
+    torch.testing.assert_close(read(tmp_path / "data").train[0][0], expected)
+
+
+@pytest.mark.parametrize(
+    ("files", "tags", "message"),
+    [
+        ([[0, 0, 1, 1, 2, 2]], {}, "time series"),
+        ([[0, 1, 2, 0, 1, 2]], {}, "time series"),
+        ([[3, 3, 3, 3]], {}, "time series"),
+        ([range(8), range(8)], {}, "time series"),
+        ([[0, 2, 1, 3]], {}, "not in the order"),
+        ([[0, 1, 2, 4]], {}, "4 mm before frame 4"),
+        ([range(8)], {"FrameTime": 33}, "a film"),
+    ],
+)
+def test_frames_that_are_not_one_volume_are_refused(files, tags, message, tmp_path):
+    for number, heights in enumerate(files):
+        write_enhanced(tmp_path / f"{number}.dcm", heights, **tags)
+    with pytest.raises(DataError, match=message):
+        read(tmp_path)
