@@ -20,7 +20,7 @@ RangeChoice = Literal["auto"] | ValueRanges
 FAINT_SHARE = 0.01  # An image is faint if it fills less of the range than this.
 SET_RANGE_CORRECTION = "Images deeper than 8 bits are now scaled by one range for the set, and not each by its own."
 DICOM_CORRECTIONS = (
-    "DICOM images with a window now keep the brightness that it gives them, and are not stretched.",
+    "DICOM images with a window or a palette now keep the brightness that it gives them, and are not stretched.",
     "DICOM files without a preamble are now read.",
 )
 
@@ -95,4 +95,5 @@ def _dicom_corrections(files: Sequence[Path]) -> list[str]:
 def _read_traits(file: Path) -> np.ndarray:
     """Return which of the `DICOM_CORRECTIONS` apply to a file."""
     scan = open_dicom(file, stop_before_pixels=True)
-    return np.array([has_window(scan), scan.preamble is None])
+    has_palette = scan.get("PhotometricInterpretation") == "PALETTE COLOR"
+    return np.array([has_window(scan) or has_palette, scan.preamble is None])

@@ -15,7 +15,7 @@ PERSON = re.compile(
     re.IGNORECASE,
 )
 PIECE = re.compile(r"(?<![a-z])(?:(?:slice|frame|tile|patch|crop|aug|copy)[-_ ]?|s|sl|z)\d+(?![a-z\d])", re.IGNORECASE)
-ROBOFLOW_HASH = re.compile(r"\.rf\.[0-9a-f]+$")  # Roboflow's augmented copies of an image differ only in this.
+ROBOFLOW_ENDING = re.compile(r"(_[a-zA-Z]+)?\.rf\.[0-9a-f]+$")  # Its augmented copies of an image differ only in this.
 WORD_WITH_DIGIT = re.compile(r"[^-_ ./()]*\d[^-_ ./()]*")
 LAST_NUMBER = re.compile(r"\d+\D*$")
 YEAR = re.compile(r"(?<!\d)(19|20)\d\d$")
@@ -33,7 +33,14 @@ def subjects_by_name(names: Sequence[str], labels: Sequence[int], pixels: Callab
     A name may call its subject one, as patient07_left does. Or it starts with an id, as 0006_n0_s1 does. Where the
     names leave that open, as smith_01 and terrier_01 do, the `pixels` of a sample and the next one decide.
     """
-    names = [ROBOFLOW_HASH.sub("_copy0", name) for name in names]
+    originals = [ROBOFLOW_ENDING.sub("", name) for name in names]
+    if originals != list(names):
+        rows = list({name: row for row, name in enumerate(originals)}.values())
+        distinct = [originals[row] for row in rows]
+        found = subjects_by_name(distinct, [labels[row] for row in rows], lambda index: pixels(rows[index]))
+        subject_of = dict(zip(distinct, found, strict=True))
+        return [subject_of[name] or name for name in originals]
+
     subjects: Subjects = [match[0].lower() if (match := PERSON.search(name)) else None for name in names]
     if not _has_sets(subjects, labels):
         subjects = [None] * len(names)

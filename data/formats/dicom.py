@@ -57,7 +57,7 @@ def read_identity(file: Path) -> np.ndarray:
 
 def has_window(scan: Any) -> bool:
     """Return whether a file says which of its values a viewer should show from black to white."""
-    if not str(scan.get("PhotometricInterpretation")).startswith("MONOCHROME"):
+    if not str(scan.get("PhotometricInterpretation", "MONOCHROME2")).startswith("MONOCHROME"):
         return False
     return bool(scan.get("VOILUTSequence")) or None not in (scan.get("WindowCenter"), scan.get("WindowWidth"))
 
@@ -76,6 +76,9 @@ def read_dicom(file: Path) -> np.ndarray:
     if frames > 1:
         raise ValueError(f"it holds {frames} frames. Save the one that you want")
     require_within(scan.Rows * scan.Columns, "pixels")
+    # DICOM's forerunner, ACR-NEMA, had only gray images, and so neither of these tags.
+    scan.setdefault("PhotometricInterpretation", "MONOCHROME2")
+    scan.setdefault("SamplesPerPixel", 1)
     try:
         pixels = scan.pixel_array
     except (RuntimeError, NotImplementedError) as error:
@@ -84,7 +87,8 @@ def read_dicom(file: Path) -> np.ndarray:
         raise ValueError(f"cannot decode {codec}. {reason_on_one_line}") from None
 
     if scan.PhotometricInterpretation == "PALETTE COLOR":
-        return transforms.apply_color_lut(pixels, scan)
+        colors = transforms.apply_color_lut(pixels, scan)
+        return (colors >> 8 if colors.max() > 255 else colors).astype(np.uint8)  # A palette has 8 or 16 bits.
     if pixels.ndim != 2:
         return pixels
 

@@ -155,6 +155,7 @@ def test_volumes_that_are_copies_join_their_subjects(tmp_path):
         "{p}_{side}",
         "{word}_slice{s}",
         "{word}_jpg.rf.{p}{s}abcdef",
+        "2022_0{site}_{word}_jpg.rf.{p}{s}abcdef",
         "CNV-10160{p}-{s}",
     ],
 )

@@ -37,6 +37,14 @@ def assert_same(first, second):
     assert first.classes == second.classes
 
 
+def without_the_newer_tags(path):
+    dicom(path, PLAIN)
+    scan = pydicom.dcmread(path)
+    del scan.PhotometricInterpretation, scan.SamplesPerPixel
+    scan.save_as(path)
+    strip_dicom_header(path)
+
+
 def turned(path, pixels):
     (exif := Image.Exif())[274] = 6
     save(path, np.rot90(pixels), exif=exif)
@@ -78,6 +86,7 @@ IMAGES = {
     "plain.dcm": lambda path: dicom(path, PLAIN),
     "bare.dcm": lambda path: [dicom(path, PLAIN), strip_dicom_header(path)],
     "IM0002": lambda path: [dicom(path, DEEP), strip_dicom_header(path, implicit_vr=False)],
+    "acr-nema": without_the_newer_tags,
     "inverted.DCM": lambda path: dicom(path, 255 - PLAIN, "MONOCHROME1"),
     "IM0001": lambda path: dicom(path, 4080 - DEEP * 16, "MONOCHROME1", PresentationLUTShape="INVERSE"),
     "1.2.840.77": lambda path: dicom(path, 600 - DEEP * 2, RescaleSlope=-3, RescaleIntercept=-1000),
