@@ -14,6 +14,8 @@ from torch import Tensor
 
 from .errors import ModelError
 
+SHORT_NORM = 0.9  # A row that has learned has the norm 1.
+
 
 @dataclass(frozen=True)
 class HebbianRule(ABC):
@@ -27,6 +29,17 @@ class HebbianRule(ABC):
 
         The winner is the unit with the largest current. The distance is 1 - cosine, or its counterpart in a p-norm.
         """
+
+    def catch_up(self, weight: Tensor, inputs: Tensor) -> Tensor | None:
+        """Return a further raw change for the rows that are still short, from a competition among those alone.
+
+        torch's initial rows are shorter than learned ones, so a unit that does not win early would never win.
+        """
+        is_short = (self._norms(weight) < SHORT_NORM)[:, None]
+        if weight.is_cpu and not is_short.any():  # On a GPU, asking would synchronize.
+            return None
+        change, _ = self.statistics(weight * is_short, inputs)
+        return change.to_dense() * is_short
 
     def direction(self, change: Tensor, weight: Tensor, samples: Tensor | int) -> Tensor:
         """Scale the `change` of a whole batch of `samples`. By default, its largest magnitude becomes `rate`."""
@@ -114,7 +127,7 @@ class KrotovRule(HebbianRule):
 
     p: float = 2.0
     k: int = 2
-    delta: float = 0.4
+    delta: float = 0.1  # With the 0.4 of the paper's MNIST layer, other layers learn worse features than random ones.
 
     def statistics(self, weight: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """On a CPU the change is a sparse tensor. On a GPU it is dense, since counting its rows would synchronize."""

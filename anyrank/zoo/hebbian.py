@@ -24,6 +24,7 @@ from anyrank.models import (
     linear_probe,
 )
 from anyrank.models.hebbian import output_shape
+from anyrank.models.winners import has_collapsed, summarize_wins
 from anyrank.trainers import Cases, LocalRule, Phase, Pictures, Probe, Recipe, Terms, UsageError, rand
 
 from .common import (
@@ -50,12 +51,6 @@ MAX_EPOCHS_FOR_MIN_STEPS = 50
 SMALLEST_SIDE = 8  # The preset "general" halves each side three times.
 # The initial norm of a unit's weights. Oja's rule diverges from a larger one.
 INITIAL_NORM = {"softhebb": 25, "frozen": 25, "krotov": 5, "oja": 1}
-
-# See `has_collapsed`.
-COLLAPSED_WINNING = 0.05
-COLLAPSED_TOP_SHARE = 0.8
-MIN_SAMPLES_TO_JUDGE = 20
-MIN_UNITS_TO_JUDGE = 4
 
 
 class FeatureLearning(NamedTuple):
@@ -167,7 +162,9 @@ def recipe(options: HebbianOptions, data: Parts) -> Recipe:
     def summarize(model: Net, means: Terms) -> Terms:
         scores = dict(learning.converged(model))
         if "accuracy" not in means:  # The winners change only in the Hebbian phase, which has no accuracy.
-            scores |= summarize_wins(means)
+            for name in means:
+                if name.startswith("wins"):
+                    scores |= summarize_wins(means[name], suffix=name.removeprefix("wins"))
         return scores
 
     return Recipe(
@@ -212,7 +209,7 @@ def _learn_layer_by_layer(options: HebbianOptions) -> FeatureLearning:
             rules[number] = _make_rule(layer)
     if not rules:
         return FeatureLearning(None, lambda _model: {})
-    layerwise = Layerwise({f"blocks.{number - 1}.synapses": rule for number, rule in rules.items()})
+    layerwise = Layerwise({f"blocks.{number - 1}.synapses": rule for number, rule in rules.items()}, center=False)
 
     def converged(model: HebbianStack) -> Terms:
         shares = layerwise.converged(model).values()
@@ -231,17 +228,6 @@ def _make_rule(layer: Layer) -> HebbianRule:
     if layer.rule == "oja":
         return OjaRule(rate=layer.rate)
     return SoftHebbRule(layer.inverse_temperature, rate=layer.rate)
-
-
-def summarize_wins(means: Terms) -> Terms:
-    """For each layer, return the share of units that win at all, and the share of inputs that the top unit wins."""
-    scores = {}
-    for name, share_of_unit in means.items():
-        if name.startswith("wins"):
-            suffix = name.removeprefix("wins")
-            scores[f"winning{suffix}"] = (share_of_unit > 0).double().mean()
-            scores[f"top_share{suffix}"] = share_of_unit.max()
-    return scores
 
 
 def warn_of_collapse(row: Mapping[str, Any], options: HebbianOptions, samples: int, classes: int) -> str | None:
@@ -269,15 +255,6 @@ def warn_of_collapse(row: Mapping[str, Any], options: HebbianOptions, samples: i
                 f"word of --layers, try {setting} or a lower rate. Or try fewer --hebbian-epochs."
             )
     return None
-
-
-def has_collapsed(num_winners: int, top_share: float, units: int, samples: int, classes: int) -> bool:
-    """Few winners are fine if the data has only a few clusters, but not if they cannot even tell the classes apart."""
-    if samples < MIN_SAMPLES_TO_JUDGE or units < MIN_UNITS_TO_JUDGE:
-        return False
-    possible_winners = min(units, samples)
-    has_few_winners = num_winners <= max(1, COLLAPSED_WINNING * possible_winners)
-    return has_few_winners and (top_share >= COLLAPSED_TOP_SHARE or num_winners < classes)
 
 
 def _ridge_probe(every: int, classes: int) -> Probe:

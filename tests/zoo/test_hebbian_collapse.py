@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch import nn
 
 from anyrank.data import load_images
-from anyrank.models import KrotovRule
+from anyrank.models import KrotovRule, Layerwise, SoftHebbRule
+from anyrank.models.winners import has_collapsed
 from anyrank.zoo import hebbian
 from anyrank.zoo.options import HebbianOptions
 
@@ -64,9 +66,9 @@ def test_a_collapse_in_a_stack_names_its_layer(rule, advice, data):
 
 
 def test_few_samples_or_few_clusters_are_no_collapse():
-    assert not hebbian.has_collapsed(1, 1.0, units=400, samples=5, classes=2)
-    assert not hebbian.has_collapsed(2, 0.5, units=400, samples=1000, classes=2)
-    assert hebbian.has_collapsed(2, 0.5, units=400, samples=1000, classes=10)
+    assert not has_collapsed(1, 1.0, units=400, samples=5, classes=2)
+    assert not has_collapsed(2, 0.5, units=400, samples=1000, classes=2)
+    assert has_collapsed(2, 0.5, units=400, samples=1000, classes=10)
 
 
 @pytest.mark.parametrize(
@@ -94,3 +96,45 @@ def test_a_small_dataset_gets_more_epochs_unless_they_are_given(data):
     assert epochs() == [enough, enough]
     assert epochs(epochs=2) == [enough, 2]
     assert epochs(hebbian_epochs=0) == [enough]
+
+
+def two_convolutions(between=nn.ReLU):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(1, 16, 5, stride=2), between(), nn.Conv2d(16, 48, 3, stride=2))
+
+
+@torch.no_grad()
+def learn(layerwise, model, images):
+    for batch in images.split(8):
+        for name, change in layerwise.change(model, layerwise.statistics(model, batch), len(batch)).items():
+            model.get_parameter(name).add_(change, alpha=0.04)
+    shares = {name: wins.mean(0) for name, wins in layerwise.wins(model, images).items()}
+    return {f"val/{name}": float(score) for name, score in layerwise.summarize(shares).items()}
+
+
+@pytest.mark.parametrize(("rule", "winning"), [(KrotovRule(), 0.5), (SoftHebbRule(), 0.2)])
+def test_own_convolutions_on_plain_pixels_do_not_collapse(rule, winning, data):
+    images = 0.3 + data.train.unseeded_batch(range(400))[0] / 2  # A photo has no black ground.
+    for center in (True, False):
+        model = two_convolutions()
+        layerwise = Layerwise({"0": rule, "2": rule}, center=center)
+        row = learn(layerwise, model, images)
+        warning = layerwise.diagnose(model, row, samples=len(images))
+        if center:
+            assert min(row["val/winning_0"], row["val/winning_2"]) > winning
+            assert warning is None
+        else:
+            assert "has collapsed" in warning
+
+
+def test_centering_is_the_same_however_a_batch_is_cut_and_spares_normalized_inputs():
+    images = torch.rand(4, 1, 13, 13, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    images[1] -= 0.5
+    layerwise = Layerwise({"0": KrotovRule(), "2": KrotovRule()})
+    model = two_convolutions(lambda: nn.BatchNorm2d(16)).double().eval()
+    whole = layerwise.statistics(model, images)
+    pieces = [layerwise.statistics(model, piece) for piece in images.split([1, 1, 2])]
+    torch.testing.assert_close(whole["0"], sum(piece["0"] for piece in pieces), atol=1e-10, rtol=0)
+    plain = Layerwise(layerwise.rules, center=False).statistics(model, images)
+    assert whole["2"].to_dense().equal(plain["2"].to_dense())
+    assert not whole["0"].allclose(plain["0"].to_dense())
