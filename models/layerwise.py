@@ -18,6 +18,7 @@ Terms = Mapping[str, Tensor]
 
 NORMALIZATIONS = (_NormBase, nn.GroupNorm, nn.LayerNorm)  # The first is the base of BatchNorm and InstanceNorm.
 MIN_CENTERED_FEATURES = 64  # Fewer inputs of a linear layer are rather coordinates, whose mean has a meaning.
+PLAIN_PATCH = 1e-4
 OFFSET_SHARE = 0.1  # An input is centered if its mean holds more than this share of its energy.
 
 
@@ -183,7 +184,10 @@ def _centered_rows(layer: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
     rows = _input_rows(layer, inputs - means * has_offset.view(-1, *[1] * (inputs.dim() - 1)))
     is_centered = has_offset[:, None].expand(-1, len(rows) // len(inputs)).reshape(-1, 1)
     if rows.shape[1] > 1:
-        rows = rows - rows.mean(1, keepdim=True) * is_centered
+        row_means = rows.mean(1, keepdim=True) * is_centered
+        rows = rows - row_means
+        # Nothing but rounding is left of a plain patch, and rounding must not choose its winner.
+        rows *= torch.linalg.vector_norm(rows, dim=1, keepdim=True) > PLAIN_PATCH * row_means.abs()
     return rows, is_centered
 
 

@@ -21,6 +21,7 @@ from anyrank.trainers.distributed.context import weight_dtype
 from anyrank.trainers.findings import definition_location
 from anyrank.trainers.metrics.metric_objects import RecordingMetrics
 from anyrank.trainers.recipe import COUNTERS, RecipeFunction, signature_of
+from anyrank.zoo.own_hebbian import with_winners
 
 from .datasets import with_plain_datasets
 from .float64 import Float64Mode
@@ -47,8 +48,9 @@ def adapt_recipe(recipe: Recipe, options: Options) -> Recipe:
     if not isinstance(recipe.model, nn.Module):
         raise UsageError(f"`model` must be an instance of nn.Module, not {recipe.model!r}.")
     adapter = RecipeAdapter(unwrap_model(recipe.model), in_float64=options.precision == "fp64")
+    recipe = with_winners(with_plain_datasets(recipe, options))
     return replace(
-        with_plain_datasets(recipe, options),
+        recipe,
         model=adapter.model,
         loss=recipe.loss and adapter.adapt_loss(recipe.loss),
         phases=[adapter.adapt_phase(phase) for phase in recipe.phases],

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import anyrank
 from anyrank.data import load_images
 from anyrank.models import KrotovRule, Layerwise, SoftHebbRule
 from anyrank.models.winners import has_collapsed
@@ -138,3 +139,23 @@ def test_centering_is_the_same_however_a_batch_is_cut_and_spares_normalized_inpu
     plain = Layerwise(layerwise.rules, center=False).statistics(model, images)
     assert whole["2"].to_dense().equal(plain["2"].to_dense())
     assert not whole["0"].allclose(plain["0"].to_dense())
+
+
+@pytest.mark.parametrize("center", [True, False])
+def test_an_own_recipe_gets_the_scores_and_the_warning(center, data, tmp_path):
+    images = 0.3 + data.train.unseeded_batch(range(280))[0] / 2
+    layerwise = Layerwise({"0": KrotovRule(), "2": KrotovRule()}, center=center)
+    rule = anyrank.LocalRule(statistics=layerwise.statistics, change=layerwise.change)
+    own_probe = anyrank.Probe(embed=lambda model, batch, keys: keys > 0, score=lambda train, _: {"fitted": len(train)})
+    recipe = anyrank.Recipe(
+        model=two_convolutions(),
+        train=(images[:240], torch.zeros(240)),
+        val=(images[240:], torch.zeros(40)),
+        phases=[anyrank.Phase(name="hebbian", rule=rule, lr=0.04)],
+        probe=own_probe if center else None,
+    )
+    run = anyrank.train(recipe, out=tmp_path, batch_size=8, epochs=1, wandb="disabled", threads=1)
+    row = run.history[-1]
+    assert row.get("val/fitted") == (240 if center else None)
+    assert (row["val/winning_2"] > 0.25) == center
+    assert ["has collapsed" in str(warning) for warning in run.summary["warnings"]] == [True] * (not center)
