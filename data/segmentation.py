@@ -183,7 +183,7 @@ def load_segmentation(
         has_empty_masks=survey.has_empty_masks,
         erased_objects=erased_objects,
         remarks=[*survey.remarks, *splits.remarks] + ([str(erased_objects)] if erased_objects else []),
-        corrections=[*_corrections(survey, size, margin), *splits.corrections],
+        corrections=[*survey.corrections, *_corrections(survey, size, margin), *splits.corrections],
     )
 
 
@@ -206,6 +206,7 @@ class _Survey:
     has_channel_files: bool = False
     notes: dict[str, str] = field(default_factory=dict)
     remarks: Sequence[str] = ()
+    corrections: Sequence[str] = ()
 
 
 def _survey(
@@ -261,6 +262,7 @@ def _survey(
         has_channel_files=most_files > 1,
         notes={"files": f"the masks are {found.source}", **describe_images([measures[image] for image in images])},
         remarks=found.remarks,
+        corrections=found.corrections,
     )
 
 

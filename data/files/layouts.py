@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..errors import DataError, format_counts
 from ..formats.images import is_image
 from .folders import files_under, split_named_in
-from .pairing import HALVES, IMAGE_FOLDER, MASK_FOLDER, Listing, is_mask, plain_name
+from .pairing import HALVES, IMAGE_FOLDER, MASK_FOLDER, Listing, further_masks, is_mask, plain_name
 
 RATER_FOLDER = re.compile(r"(masks?|labels?|annotations?|raters?|annotators?|experts?)[ _-]?(\d+)", re.IGNORECASE)
 # The words in names such as x_train, trainImages and trainannot.
@@ -77,7 +77,7 @@ def find_input_images(root: Path) -> list[Path]:
     layout = _recognize_layout(files)
     if layout:
         return list(without(_in_folders(files, layout.images), _in_folders(files, layout.masks)))
-    return list(without(files, _named_as_masks(files), *_numbered_raters(files)))
+    return list(without(files, named_as_masks(files), *_numbered_raters(files)))
 
 
 def split_of(folders: Iterable[str], *, loosely: bool = True) -> str | None:
@@ -116,13 +116,14 @@ def _in_folders(files: Listing, pattern: str) -> Listing:
     return {file: folders for file, folders in files.items() if any(map(matches, folders))}
 
 
-def _named_as_masks(files: Listing) -> Listing:
-    return {file: folders for file, folders in files.items() if is_mask(file, folders)}
+def named_as_masks(files: Listing) -> Listing:
+    further = further_masks(files)
+    return {file: folders for file, folders in files.items() if is_mask(file, folders) or file in further}
 
 
 def _usual_images(files: Listing) -> Listing:
     """If a split has a folder such as images/, only the files in that folder are its images."""
-    candidates = without(files, _named_as_masks(files), *_numbered_raters(files))
+    candidates = without(files, named_as_masks(files), *_numbered_raters(files))
     in_image_folders = _in_folders(candidates, IMAGE_FOLDER.pattern)
     splits_with_folder = {split_of(folders, loosely=False) for folders in in_image_folders.values()}
     return {
@@ -134,7 +135,7 @@ def _usual_images(files: Listing) -> Listing:
 
 def _usual_masks(files: Listing, root: Path) -> list[Listing]:
     raters = _numbered_raters(files)
-    masks = without(_named_as_masks(files), _in_folders(files, COCO_EXTRAS), *raters)
+    masks = without(named_as_masks(files), _in_folders(files, COCO_EXTRAS), *raters)
     if not masks:
         return raters
     _require_one_set_of_masks(masks, root)
@@ -150,7 +151,7 @@ def _numbered_raters(files: Listing) -> list[Listing]:
     if len(raters) < 2:  # A lone folder such as masks_256/ is not a rater's.
         return []
     # Neither are folders such as label1/ and label2/ that hold the images.
-    others = without(files, _named_as_masks(files), *raters.values())
+    others = without(files, named_as_masks(files), *raters.values())
     if not others or any(_in_folders(rater, IMAGE_FOLDER.pattern) for rater in raters.values()):
         return []
     return [raters[number] for number in sorted(raters)]
@@ -187,6 +188,6 @@ def _select(root: Path, files: Listing, pattern: str, flag: str) -> Listing:
         if not selected and folder.is_dir():
             selected = list_images(folder)
     if not selected:
-        hint = " For polygons, give a pattern such as 'labels/*.json'." if flag == "--masks" else ""
+        hint = " For polygons, give a pattern such as '*.json' or '*.txt'." if flag == "--masks" else ""
         raise DataError(f"{flag} {pattern} matches no images. {root} has some in {count_by_folder(files, root)}.{hint}")
     return selected

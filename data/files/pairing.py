@@ -18,6 +18,7 @@ MASK_FOLDER = re.compile(
     r"(manual|left|right|lung)?[ _-]?(masks?|labels?)|annotations?|segmentations?|gt", re.IGNORECASE
 )
 MASK_SUFFIX = re.compile(r"[_-](mask|label|seg|gt)$", re.IGNORECASE)
+NUMBER_SUFFIX = re.compile(r"[ _-]?\d+$")
 HALVES = re.compile("left|right", re.IGNORECASE)
 CHANNEL_SUFFIX = re.compile(r"_\d{4}$")  # nnU-Net numbers an image's files, as in case_0000.png and case_0001.png.
 
@@ -25,6 +26,13 @@ CHANNEL_SUFFIX = re.compile(r"_\d{4}$")  # nnU-Net numbers an image's files, as 
 def is_mask(file: Path, folders: Collection[str]) -> bool:
     """Return whether a file's name, or the name of one of its `folders`, marks it as a mask."""
     return bool(MASK_SUFFIX.search(file.stem)) or any(MASK_FOLDER.fullmatch(name) for name in folders)
+
+
+def further_masks(files: Collection[Path]) -> dict[Path, Path]:
+    """Map each file such as NAME_mask_1.png to the NAME_mask.png beside it. BUSI has one for each further lesion."""
+    first_masks = {(file.parent, file.stem): file for file in files if MASK_SUFFIX.search(file.stem)}
+    keys = {file: (file.parent, NUMBER_SUFFIX.sub("", file.stem)) for file in files if NUMBER_SUFFIX.search(file.stem)}
+    return {file: first_masks[key] for file, key in keys.items() if key in first_masks}
 
 
 def join_channels(files: Collection[Path]) -> dict[Path, ImageSource]:
@@ -42,6 +50,11 @@ def pair_by_name(
 
     `no_mask` is what to say of an image without a mask. With None, such an image is simply left out.
     """
+    first_mask_of = further_masks(masks)
+    further_masks_of = defaultdict(list)
+    for file, first_mask in first_mask_of.items():
+        further_masks_of[first_mask].append(file)
+    masks = {file: folders for file, folders in masks.items() if file not in first_mask_of}
     image_ending, mask_ending = _find_endings(images, masks)
     stems_are_unique = len({stem_of(file) for file in images}) == len(images)
 
@@ -50,7 +63,7 @@ def pair_by_name(
         own_folders = _folders_of_all(files) - {name for folders in partners.values() for name in folders}
         groups = defaultdict(list)
         for file, folders in files.items():
-            shared_folders = [name for name in _without_kinds(folders) if name not in own_folders]
+            shared_folders = [name for name in without_kinds(folders) if name not in own_folders]
             if stems_are_unique:
                 shared_folders = []
             groups[*shared_folders, plain_name(file).removesuffix(ending)].append(file)
@@ -75,7 +88,8 @@ def pair_by_name(
         elif len(halves) == 1 and halves[0]:
             bad_files.add(matching_images[0], f"it has only a {halves[0]} mask")
         else:
-            pairs[matching_images[0]] = Mask(tuple(matching_masks))
+            further = [file for first_mask in matching_masks for file in further_masks_of[first_mask]]
+            pairs[matching_images[0]] = Mask((*matching_masks, *further))
     return pairs
 
 
@@ -112,7 +126,7 @@ def _folders_of_all(files: Listing) -> set[str]:
     return set.intersection(*folder_sets) if folder_sets else set()
 
 
-def _without_kinds(folders: Collection[str]) -> list[str]:
+def without_kinds(folders: Collection[str]) -> list[str]:
     """Leave out the folders that only say whether a file is an image or a mask."""
     return [name for name in folders if not (IMAGE_FOLDER.fullmatch(name) or MASK_FOLDER.fullmatch(name))]
 

@@ -12,9 +12,9 @@ from ..formats.images import ImageSource, stem_of
 from ..formats.masks import MaskSource
 from .bad_files import BadFiles
 from .folders import SPLIT_OF_NAME, entries, files_under, normalize_name, split_folders
-from .layouts import NNUNET, VOC, Roles, assign_roles, count_by_folder, list_images, split_of, without
-from .pairing import Listing, join_channels, pair_by_name
-from .polygon_files import find_polygons, is_json
+from .layouts import NNUNET, VOC, Roles, assign_roles, count_by_folder, list_images, named_as_masks, split_of, without
+from .pairing import Listing, further_masks, join_channels, pair_by_name
+from .polygon_files import find_polygons, holds_polygons
 
 Pairs = dict[ImageSource, tuple[MaskSource, ...]]  # Each image, with a mask from each rater.
 
@@ -27,13 +27,14 @@ class SegmentationFiles:
     table: ClassTable
     source: str  # Where the masks were found.
     remarks: list[str] = field(default_factory=list)
+    corrections: list[str] = field(default_factory=list)  # See `Parts`.
 
 
 def find_pairs(root: Path, images: str | None, masks: Sequence[str], bad_files: BadFiles) -> SegmentationFiles:
     """`images` and `masks` are the values of --images and --masks."""
     files = list_images(root)
-    names_json = any(is_json(Path(pattern)) for pattern in masks)
-    roles = assign_roles(root, files, images, [] if names_json else masks or None)
+    names_polygons = any(holds_polygons(Path(pattern)) for pattern in masks)
+    roles = assign_roles(root, files, images, [] if names_polygons else masks or None)
     has_flags = bool(images or masks)
     if not has_flags:
         split_folders(root)  # This refuses two folders for one split, and splits without a training split.
@@ -42,7 +43,8 @@ def find_pairs(root: Path, images: str | None, masks: Sequence[str], bad_files: 
     if roles.raters:
         found, used = _pair_mask_files(root, roles, bad_files, loosely=loosely)
     else:
-        found, used = _pair_polygons(root, roles.images, masks, bad_files)
+        candidates = roles.images if images else without(files, named_as_masks(files))
+        found, used = _pair_polygons(root, candidates, roles.images, masks, bad_files)
     if not found.pairs:
         raise _nothing_to_pair(root, roles)
     if has_flags and len(found.pairs) == 1:  # The flags may name a single split, such as test/images.
@@ -110,7 +112,12 @@ def _pair_mask_files(
         table = VOC_TABLE
         pairs, unlisted = _split_by_voc_lists(pairs["train"], _dataset_folder(root, roles))
         used = {file: () for file in used if file not in unlisted}
-    return SegmentationFiles(pairs, table, source), used
+    found = SegmentationFiles(pairs, table, source)
+    first_masks = set(further_masks(mask_files).values())
+    if first_masks:
+        found.source += f", with the union of several for {len(first_masks)} image(s)"
+        found.corrections.append("Files such as NAME_mask_1.png are now joined with NAME_mask.png.")
+    return found, used
 
 
 def _group_by_split(files: Listing, *, loosely: bool) -> dict[str, Listing]:
@@ -170,11 +177,11 @@ def _split_by_voc_lists(pairs: Pairs, folder: Path) -> tuple[dict[str, Pairs], s
 
 
 def _pair_polygons(
-    root: Path, images: Listing, patterns: Sequence[str], bad_files: BadFiles
+    root: Path, images: Listing, usual_images: Listing, patterns: Sequence[str], bad_files: BadFiles
 ) -> tuple[SegmentationFiles, Listing]:
-    polygons = find_polygons(root, images, patterns, bad_files)
+    polygons = find_polygons(root, images, usual_images, patterns, bad_files)
     pairs: dict[str, Pairs] = defaultdict(dict)
     for image, (split, mask) in sorted(polygons.masks.items()):
         pairs[split][image] = (mask,)
-    found = SegmentationFiles(dict(pairs), polygons.table, polygons.source, polygons.remarks)
+    found = SegmentationFiles(dict(pairs), polygons.table, polygons.source, polygons.remarks, polygons.corrections)
     return found, dict.fromkeys(polygons.masks, ())

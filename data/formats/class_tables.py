@@ -55,7 +55,7 @@ def read_nnunet_table(folder: Path) -> ClassTable:
         if any(isinstance(value, list) for value in labels.values()):  # These are regions, which overlap.
             return ClassTable(ignored=ignored)
         return ClassTable({int(value): name for name, value in labels.items()}, ignored)
-    except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise DataError(f'Cannot read the "labels" in {file}: {reason_for(error)}') from None
 
 

@@ -20,6 +20,7 @@ SMALL_INDEX = 100  # Masks whose values are all below this hold class indices, w
 FEW_GRAY_LEVELS = 16
 FEW_COLORS = 100
 SHOWN_VALUES = 12
+STRAY_SHARE = 0.01  # Colors that the dataset's table lacks may cover so much of the masks.
 BACKGROUND_NAME = re.compile(r"back.?ground|^bg$|unlabell?ed", re.IGNORECASE)
 
 Summaries = Mapping[MaskSource, MaskSummary]
@@ -153,6 +154,7 @@ def choose_mask_encoding(
     `num_classes` and the `ignored` values are what the user has said. None leaves them to be found out.
     """
     values = _MaskValues(summaries)
+    _require_objects(values, num_classes)
     has_colored_table = max(table.names, default=0) >= COLOR_FLAG
     if has_colored_table != values.has_colors:  # The table is for another copy of the masks.
         table = ClassTable(ignored=table.ignored if not table.names else frozenset())
@@ -167,11 +169,14 @@ def choose_mask_encoding(
     if table.names and num_classes is None:
         names = {value: name for value, name in sorted(table.names.items()) if value not in ignored}
         unlisted = set(values.all) - names.keys()
+        if values.has_colors:
+            _require_strays(unlisted - ignored - table.ignored, names, values)
         # A few of CamVid's masks have stray colors. An unknown index is an error, which `misfit` reports.
         ignored |= unlisted if values.has_colors else unlisted & table.ignored
         encoding = MaskEncoding(tuple(names), names=tuple(names.values()))
     else:
         counted = _MaskValues(summaries, ignored)
+        _require_objects(counted, num_classes)
         encoding = _infer_encoding(counted, num_classes)
         if ignored and len(counted.all) == 2 and not counted.has_colors:
             # The two values are kept, since predictions of 0 and 255 could not be told from ignored pixels.
@@ -225,6 +230,15 @@ class _MaskValues:
         return has_one_color and shares[is_bright].sum() > 0.4 and shares[~is_bright].max(initial=0) < 0.1
 
     @property
+    def number_objects(self) -> bool:
+        """Whether each mask counts 1, 2, 3 and so on without a gap, and the masks stop at different numbers."""
+        numbers = [found - {0} for found in self.of_mask.values() if found - {0}]
+        counts = [len(found) for found in numbers if max(found) == len(found)]
+        if self.is_lossy or not counts or len(counts) < 0.9 * len(numbers):  # Cropping may have removed an object.
+            return False
+        return max(counts) - min(counts) >= 2
+
+    @property
     def are_indices(self) -> bool:
         if self.is_lossy or self.highest >= IGNORE_INDEX:
             return False
@@ -248,6 +262,40 @@ class _MaskValues:
         return len(solid_kinds) <= 2 and 2 * counts[is_between].sum() < counts.sum()
 
 
+def _require_objects(values: _MaskValues, num_classes: int | None) -> None:
+    if values.all == [0] and num_classes is None:
+        raise DataError("Every mask is empty. Check that these are the right files.")
+
+
+def _require_strays(unlisted: set[int], names: Mapping[int, str], values: _MaskValues) -> None:
+    """Refuse `unlisted` colors that look like a class, since ignoring them would drop that class."""
+    absent = [value for value in names if value not in values.pixels]
+
+    def listed_neighbors(color: int) -> list[int]:
+        return [value for value in absent if np.abs(np.subtract(*as_colors(np.array([color, value])))).max() <= 8]
+
+    def is_class(color: int) -> bool:
+        is_common = sum(color in found for found in values.of_mask.values()) > 1
+        return color in values.solid and (is_common or bool(listed_neighbors(color)))
+
+    suspects = list(filter(is_class, unlisted))
+    if sum(values.pixels[color] for color in unlisted) > STRAY_SHARE * values.pixels.total():
+        suspects = list(unlisted)
+    if not suspects:
+        return
+    color = max(suspects, key=values.pixels.__getitem__)
+    text = format_value(color)
+    message = f"The colour {text} covers {values.pixels[color] / values.pixels.total():.2%} of the masks"
+    if len(suspects) > 1:
+        message = f"The masks have {len(suspects)} colours that their table of classes lacks. {message}."
+    else:
+        message += ", but their table of classes lacks it."
+    never_seen = [f"{names[value]} ({format_value(value)})" for value in listed_neighbors(color) or absent]
+    if never_seen:
+        message += f" No mask has the table's {_first_few(never_seen)}."
+    raise DataError(f"{message} Mend the table or the masks, or pass --ignore-index '{text}' if it does not count.")
+
+
 def _is_255_a_mark(summaries: Summaries, values: _MaskValues, num_classes: int | None) -> bool:
     """Beside class indices, 255 marks pixels to ignore, as in VOC and Cityscapes. --classes can make it a class."""
     if values.highest != 255 or values.is_binary or len(values.all) < 3 or num_classes == len(values.all):
@@ -261,15 +309,19 @@ def _is_255_a_mark(summaries: Summaries, values: _MaskValues, num_classes: int |
 
 
 def _infer_encoding(values: _MaskValues, num_classes: int | None) -> MaskEncoding:
-    if values.all == [0] and num_classes is None:
-        raise DataError("Every mask is empty. Check that the masks' folder holds the right files.")
     if num_classes is None:
+        if values.number_objects:
+            raise DataError(
+                f"Each mask counts 1, 2, 3 and so on, up to {values.highest}, so the masks seem to number their "
+                "objects. Pass --classes 2 if all objects are of one class, or "
+                f"--classes {values.highest + 1} if each number is a class."
+            )
         if values.is_binary:
             return MaskEncoding(threshold=0)
         if values.have_soft_edges or len(values.all) == 2:
             return _two_class_encoding(values)
     elif num_classes == 2:
-        if values.is_binary or values.are_indices:
+        if values.is_binary or values.are_indices or values.number_objects:
             return MaskEncoding(threshold=0)
         return _two_class_encoding(values)
 

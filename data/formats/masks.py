@@ -22,7 +22,7 @@ class MaskSource(Protocol):
 
 
 class Mask(NamedTuple):
-    """The files of one mask: a single file, or a left and a right half."""
+    """The files of one mask: a single file, a left and a right half, or one for each object."""
 
     files: tuple[Path, ...]
 
@@ -30,10 +30,18 @@ class Mask(NamedTuple):
         return " with ".join(str(file) for file in self.files)
 
     def read(self) -> np.ndarray:
-        halves = [_read_values(file) for file in self.files]
-        if len({half.shape for half in halves}) > 1:
-            raise ValueError("the halves differ in size")
-        return reduce(np.maximum, halves)
+        return reduce(_union, map(_read_values, self.files))
+
+
+def _union(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    if first.shape != second.shape:
+        raise ValueError("its files differ in size")
+    union = np.maximum(first, second)
+    # One file may have 0 and 1, and the other 0 and 255.
+    lower, higher = sorted([first, second], key=np.max)
+    if lower.max() == 1 and count_values(higher).keys() == {0, 255}:
+        union[union == 1] = 255
+    return union
 
 
 class MaskSummary(NamedTuple):

@@ -1,133 +1,128 @@
-"""Masks that are stored as outlines in JSON: COCO's, with many images in one file, and LabelMe's, with one."""
+"""Masks that are stored as outlines: the shapes of one image, and how they are checked and drawn."""
 
-import base64
-import io
-import json
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import ExifTags, Image
 
 from ..errors import DataError
-from ..files.folders import normalize_name
-from .images import Size
+from .images import Size, open_image
 from .limits import require_within
 
 IGNORED_LABEL = "__ignore__"  # This is LabelMe's label for pixels that do not count.
 IGNORED_VALUE = 255
+PHOTO_SUFFIXES = (".jpeg", ".jpg", ".png", ".webp")
+FARTHEST_POINT = 16  # In lengths of the image. A tile may keep outlines that reach into the tiles around it.
+
+Shape = tuple[str, Any]  # A label, and an outline in its file's own form.
 
 
 @dataclass(frozen=True)
 class Outlines:
-    """The labelled shapes of one image. `value_of` maps each label to the value that it is drawn with."""
+    """The labelled shapes of one image.
+
+    `image` is the file that was found for `image_path`. `value_of` maps each label to the value that it is drawn with.
+    """
 
     file: Path
     image_path: str
-    size: Size
-    shapes: Sequence[tuple[str, Any]] = field(compare=False)
+    shapes: Sequence[Shape] = field(compare=False)
+    size: Size = (0, 0)
+    image: Path = Path()
     value_of: Mapping[str, int] = field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
         return f"{self.file}[{self.image_path}]"
 
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The cache draws the mask again if one of these changes."""
+        return self.file, self.image
+
     def read(self) -> np.ndarray:
+        return self._draw_all(self.shapes, self.size)
+
+    def _draw_all(self, shapes: Sequence[Shape], size: Size) -> np.ndarray:
         """Draw the shapes in their order, so that a later one covers an earlier one."""
-        require_within(math.prod(self.size), "pixels")
-        values = np.zeros(self.size, np.int64)
-        for label, shape in self.shapes:
-            values[self._draw(shape)] = self.value_of[label]
+        require_within(math.prod(size), "pixels")
+        values = np.zeros(size, np.uint8)
+        covers_pixels = False
+        for label, shape in shapes:
+            is_inside = self._draw(shape, size)
+            rows = np.flatnonzero(is_inside.any(1))
+            values[rows] = np.where(is_inside[rows], np.uint8(self.value_of[label]), values[rows])
+            covers_pixels |= len(rows) > 0
+        if shapes and not covers_pixels:
+            raise ValueError("its outlines cover no pixel of the image")
         return values
 
-    def _draw(self, shape: Any) -> np.ndarray:
+    def _draw(self, shape: Any, size: Size) -> np.ndarray:
         """Return which pixels are inside a shape."""
         raise NotImplementedError
 
 
-class CocoOutlines(Outlines):
-    def _draw(self, shape: Any) -> np.ndarray:
-        from pycocotools import mask as coco
-
-        if not shape:
-            raise ValueError("one of its objects has only a box, and no segmentation")
-        if isinstance(shape, list):  # An object may have several polygons. Two points would be taken for a box.
-            polygons = [points for points in shape if len(points) >= 6]
-            if not polygons:
-                return np.zeros(self.size, bool)
-            encoded = coco.merge(coco.frPyObjects(polygons, *self.size))
-        elif tuple(shape["size"]) != self.size:
-            raise ValueError(f"one of its objects has the size {shape['size']}, which is not the image's")
-        elif isinstance(shape["counts"], list):  # These are plain run lengths, as crowds have them.
-            encoded = coco.frPyObjects(shape, *self.size)
-        else:
-            encoded = shape
-        return coco.decode(encoded) > 0
+def as_points(coordinates: Any, size: Size) -> np.ndarray:
+    """Return [x, y, x, y, ...] or [[x, y], ...] as (points, 2). The drawing libraries crash on what this refuses."""
+    numbers = np.array(coordinates, float)
+    if numbers.size % 2 or numbers.shape[1:] not in ((), (2,), (1, 2)):
+        raise ValueError("one of its outlines is not a list of x and y")
+    is_far = ~(np.abs(numbers) <= FARTHEST_POINT * max(size))  # This is also true of NaN.
+    if is_far.any():
+        raise ValueError(f"one of its outlines has the coordinate {numbers[is_far][0]:g}, which is not in the image")
+    return numbers.reshape(-1, 2)
 
 
-class LabelMeOutlines(Outlines):
-    def _draw(self, shape: Any) -> np.ndarray:
-        height, width = self.size
-        canvas = Image.new("1", (width, height))
-        draw = ImageDraw.Draw(canvas)
-        points = [tuple(point) for point in shape["points"]]
-        kind = shape.get("shape_type") or "polygon"
-        if kind in ("polygon", "oriented_rectangle"):
-            draw.polygon(points, fill=1, outline=1)
-        elif kind == "rectangle":
-            draw.rectangle([*np.min(points, axis=0), *np.max(points, axis=0)], fill=1)
-        elif kind == "circle":
-            center, on_rim = points
-            draw.circle(center, math.dist(center, on_rim), fill=1)
-        elif kind == "mask":
-            left, top = points[0]
-            patch = Image.open(io.BytesIO(base64.b64decode(shape["mask"])))
-            canvas.paste(1, (int(left), int(top)), Image.fromarray(np.asarray(patch) > 0))
-        else:
-            raise ValueError(f"it has a shape of the type {kind}, which covers no area")
-        return np.asarray(canvas)
+def require_pixels(outlines: Sequence[np.ndarray]) -> None:
+    """Refuse the points of an image's `outlines` if they are fractions of its sides, as YOLO has them."""
+    outlines = [points for points in outlines if len(points)]
+    if outlines and all(np.abs(points).max() <= 1 for points in outlines):
+        raise ValueError(
+            "its coordinates all lie between 0 and 1. Every mask is empty unless they count pixels, so multiply them "
+            "by the image's width and height"
+        )
 
 
-def read_outlines(file: Path) -> tuple[list[Outlines], list[str]]:
-    """Return the outlines of each image, and all labels. A JSON file of another kind has none."""
-    try:
-        document = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"it is not valid JSON in UTF-8 or UTF-16: {error}") from None
-    keys = document.keys() if isinstance(document, dict) else set()
-    try:
-        if {"images", "annotations", "categories"} <= keys:
-            return _read_coco(file, document)
-        if {"shapes", "imageHeight", "imageWidth"} <= keys:
-            return _read_labelme(file, document)
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"one of its entries is incomplete: {error!r}") from None
-    return [], []
-
-
-def _read_coco(file: Path, document: dict[str, Any]) -> tuple[list[Outlines], list[str]]:
+def require_pycocotools() -> None:
     if not find_spec("pycocotools"):
-        raise DataError("COCO's polygons need pycocotools. Install anyrank's `coco` extra: pip install '.[coco]'")
-    label_of = dict(sorted((category["id"], normalize_name(category["name"])) for category in document["categories"]))
-    # Large objects are drawn first, so that they do not hide the small ones in front of them.
-    largest_first = sorted(document["annotations"], key=lambda annotation: -(annotation.get("area") or 0))
-    shapes_of = defaultdict(list)
-    for annotation in largest_first:
-        shapes_of[annotation["image_id"]].append((label_of[annotation["category_id"]], annotation.get("segmentation")))
-
-    outlines: list[Outlines] = []
-    for image in document["images"]:
-        size = (int(image["height"]), int(image["width"]))
-        outlines.append(CocoOutlines(file, image["file_name"], size, shapes_of[image["id"]]))
-    return outlines, list(label_of.values())
+        raise DataError(
+            "The polygons of COCO and YOLO need pycocotools. Install anyrank's `coco` extra: pip install '.[coco]'"
+        )
 
 
-def _read_labelme(file: Path, document: dict[str, Any]) -> tuple[list[Outlines], list[str]]:
-    size = (int(document["imageHeight"]), int(document["imageWidth"]))
-    shapes = [(normalize_name(shape["label"]), shape) for shape in document["shapes"]]
-    outlines = LabelMeOutlines(file, document.get("imagePath") or file.name, size, shapes)
-    return [outlines], sorted({label for label, _ in shapes})
+def fill_polygons(polygons: Sequence[np.ndarray], size: Size) -> np.ndarray:
+    """Return which pixels have their centers inside any of the `polygons`."""
+    from pycocotools import mask as coco
+
+    coordinates = [points.ravel().tolist() for points in polygons if len(points) >= 3]
+    if not coordinates:
+        return np.zeros(size, bool)
+    return coco.decode(coco.merge(coco.frPyObjects(coordinates, *size))) > 0
+
+
+class Header(NamedTuple):
+    stored_size: Size
+    orientation: int = 1  # This is EXIF's code for how viewers turn or mirror the image.
+
+    @property
+    def is_turned(self) -> bool:
+        return self.orientation in range(2, 9)
+
+    @property
+    def upright_size(self) -> Size:
+        height, width = self.stored_size
+        return (width, height) if self.orientation in range(5, 9) else (height, width)
+
+
+def read_header(image: Path) -> Header:
+    """Return an image's size and orientation. A photo is not decoded for that."""
+    if image.suffix.lower() not in PHOTO_SUFFIXES:
+        height, width, *_ = np.shape(open_image(image))
+        return Header((height, width))
+    with Image.open(image) as photo:
+        exif = Image.Image.getexif(photo)  # A PNG's own method would decode it.
+        return Header((photo.height, photo.width), exif.get(ExifTags.Base.Orientation, 1))

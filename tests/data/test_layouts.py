@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from files import mask_folders, noise, save, square
 from PIL import Image
 
 from anyrank.data import DataError, load_segmentation
+from anyrank.data.files.layouts import find_input_images
+from anyrank.data.formats.masks import Mask, summarize_mask
 
 
 def read(root, **settings):
@@ -180,14 +183,40 @@ def test_camvid_with_its_table_its_void_and_a_stray_color(images, masks, table, 
     if table.endswith("csv"):
         lines = ["name,r,g,b", *(f"{name},{r}, {g}, {b}" for name, (r, g, b) in CAMVID_COLORS.items())]
     (tmp_path / table).write_text("\n".join(lines))
-    palette = np.uint8([*CAMVID_COLORS.values(), (1, 2, 3)])
+    palette = np.uint8(list(CAMVID_COLORS.values()))
     for number in range(3):
+        mask = palette[blocks(number, [0, 1, 2])]
+        mask[0, 0] = (1, 2, 3)
         save(tmp_path / images / f"0001TP_{number}.png", noise(number, 16, 16, 3))
-        save(tmp_path / masks / f"0001TP_{number}_L.png", palette[blocks(number, [0, 1, 2, 4])])
+        save(tmp_path / masks / f"0001TP_{number}_L.png", mask)
     parts = read(tmp_path)
+    expected = np.stack([blocks(number, [2, 0, 255]) for number in range(3)])
+    expected[:, 0, 0] = 255
     assert parts.classes == ["Sky", "Car", "Road"]
-    assert np.array_equal(masks_in(parts.train), [blocks(number, [2, 0, 255, 255]) for number in range(3)])
+    assert np.array_equal(masks_in(parts.train), expected)
     assert "ignoring 0, #010203" in parts.description
+
+
+@pytest.mark.parametrize(
+    ("color", "side", "count", "hint"),
+    [
+        ((65, 0, 128), 40, 3, r"#410080 covers 39\.06%.*No mask has the table's Car \(#400080\)"),
+        ((65, 0, 128), 5, 1, r"#410080.*table's Car"),
+        ((128, 0, 64), 5, 2, "#800040"),
+        ((128, 0, 64), 40, 1, "#800040"),
+    ],
+)
+def test_a_class_whose_color_is_not_in_the_table_is_not_dropped(color, side, count, hint, tmp_path):
+    lines = [f"{red} {green} {blue} {name}" for name, (red, green, blue) in CAMVID_COLORS.items()]
+    (tmp_path / "label_colors.txt").write_text("\n".join(lines))
+    masks = np.full((3, 64, 64, 3), CAMVID_COLORS["Road"], np.uint8)
+    masks[:count, :side, :side] = color
+    for number, mask in enumerate(masks):
+        save(tmp_path / f"train/{number}.png", noise(number, 64, 64))
+        save(tmp_path / f"train_labels/{number}.png", mask)
+    with pytest.raises(DataError, match=hint):
+        read(tmp_path)
+    assert read(tmp_path, ignore_index=f"#{bytes(color).hex()}").ignore_index == 255
 
 
 def test_camvid_as_segnet_ships_it(tmp_path):
@@ -377,3 +406,51 @@ def test_a_model_takes_other_data_by_the_names_of_its_classes(tmp_path):
         (tmp_path / folder / "dataset.json").write_text(json.dumps({"labels": labels}))
     other = read(tmp_path / "second", classes=read(tmp_path / "first").encoding)
     assert np.array_equal(masks_in(other.train), [blocks(0, [0, 2, 1])])
+
+
+def test_several_masks_beside_an_image_are_joined(tmp_path):
+    for number in range(3):
+        save(tmp_path / f"cyst/cyst ({number}).png", noise(number, 16, 16))
+        save(tmp_path / f"cyst/cyst ({number})_mask.png", square(number) > 0)
+    save(tmp_path / "cyst/cyst (1)_mask_1.png", 255 * np.fliplr(square(0)))
+    save(tmp_path / "cyst/cyst (1)_mask_2.png", square(8) > 0)
+    parts = read(tmp_path)
+    assert parts.classes == ["background", "foreground"]
+    assert np.array_equal(masks_in(parts.train), [square(0), square(1) | np.fliplr(square(0)) | square(8), square(2)])
+    assert "joined" in parts.corrections[0]
+    assert len(find_input_images(tmp_path)) == 3
+
+
+def test_a_photo_of_a_face_mask_is_no_mask(tmp_path):
+    save(tmp_path / "images/with_mask_1.png", noise(0, 16, 16))
+    save(tmp_path / "masks/with_mask_1.png", square(0))
+    assert np.array_equal(masks_in(read(tmp_path).train), [square(0)])
+
+
+@pytest.mark.parametrize("counts", [(1, 4, 2, 0), (90, 120, 200, 7), (255, 30, 12, 9)], ids=str)
+def test_masks_that_number_their_objects_are_asked_about(counts, tmp_path):
+    numbers = np.arange(256).reshape(16, 16)
+    masks = [(numbers * (numbers <= count)).astype(np.uint8) for count in counts]
+    mask_folders(tmp_path, count=4, mask=masks.__getitem__)
+    with pytest.raises(DataError, match=r"number their objects\. Pass --classes 2 "):
+        read(tmp_path)
+    assert np.array_equal(masks_in(read(tmp_path, classes=2).train), np.stack(masks) > 0)
+    assert len(read(tmp_path, classes=max(counts) + 1).classes) == max(counts) + 1
+
+
+def test_a_tumour_that_only_some_organs_have_is_a_class(tmp_path):
+    mask_folders(tmp_path, count=3, mask=lambda number: blocks(0, range(number + 1)))
+    assert len(read(tmp_path).classes) == 3
+
+
+def test_a_large_colour_mask_needs_few_bytes_for_each_pixel(tmp_path):
+    mask = Image.new("RGB", (3000, 3000), (0, 0, 255))
+    mask.paste((0, 255, 0), (0, 0, 900, 900))
+    save(tmp_path / "a.png", mask, compress_level=1)
+    tracemalloc.start()  # This sees NumPy's arrays, but not Pillow's own 4 bytes for each pixel.
+    try:
+        summarize_mask(Mask((tmp_path / "a.png",)))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 4 < peak / 3000**2 < 14

@@ -57,7 +57,7 @@ class UVAEOptions(ZooOptions):
     """Keep an image's proportions: fit it inside --size less this margin on each side, and pad it."""
     channels: PositiveInt | None = None
     """Input channels (default: as the images have)."""
-    classes: Annotated[int, Field(ge=2, le=256)] | None = None
+    classes: Annotated[Annotated[int, Field(ge=2, le=256)] | None, Tag.MAY_CHANGE] = None
     """Classes, background included (default: as the masks have)."""
     width: Annotated[PositiveInt, Tag.SHAPES_NETWORK] = 8
     """Channels of the first layer. The published weights have 16."""
