@@ -77,6 +77,9 @@ class UVAE(nn.Module):
             pool = nn.AvgPool2d(POOLING[index])
             self.add_module(f"uEnc{level}", _Block(level_widths[index], level_widths[index + 1], pool))
 
+        if area == math.prod(POOLING[:depth]) ** 2:
+            self.uEnc5.bn = OnePixelBatchNorm(level_widths[-2])  # type: ignore[union-attr]
+
         if latent:
             # The variational encoder, from an image to the posterior over z.
             self.enc11 = _conv(channels, n)
@@ -189,6 +192,26 @@ class _Block(nn.Module):
         x = self.bn(self.rescale(x))
         x = self.enc1(x).relu_()
         return self.enc2(x).relu_()
+
+
+class OnePixelBatchNorm(nn.BatchNorm2d):
+    """BatchNorm for a map of one pixel, which may leave it a single value for each channel. torch refuses that.
+
+    Set `has_batches` to False if no batch will have more than one sample. It then always acts as in eval mode.
+    """
+
+    has_batches = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.has_batches:
+            return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        try:
+            return super().forward(x)  # If it is synchronized, other processes may add their samples.
+        except ValueError:
+            if len(x) > 1:
+                raise
+            # A single value is its own mean, so only the bias is left.
+            return 0 * x * self.weight.view(-1, 1, 1) + self.bias.view(-1, 1, 1)
 
 
 class _FoldedBlock(_Block):

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anyrank.data import OCCLUSION_NOISE, WARP_NOISE, load_segmentation, occlude, warp
 from anyrank.data.augment import mirror
 from anyrank.data.formats.mask_encoding import MaskEncoding
 from anyrank.data.segmentation import MaskedImages, SegmentationParts
 from anyrank.models import UVAE, ProbabilisticUNet, dice, kl_divergence, predicted_classes, segmentation_loss
+from anyrank.models.uvae import OnePixelBatchNorm
 from anyrank.trainers import Captioned, Cases, Pictures, Recipe, Terms, UsageError, rand, randn
 
 from . import uvae_probabilistic
@@ -67,10 +69,12 @@ def recipe(options: UVAEOptions, data: SegmentationParts) -> Recipe:
             f"{data.erased_objects} Pass that, or cut the images into tiles. A smaller --size is taken if you give it."
         )
     scores = MaskScores(options, data)
+    model = network(options, data.facts)
+    corrections = [*data.corrections, *_prepare_for_single_samples(model, options, data)]
     shared_fields = {
-        "model": network(options, data.facts),
+        "model": model,
         "augment": _make_augment(options, data.ignore_index),
-        **data_fields(data),
+        **data_fields(replace(data, corrections=corrections)),
     }
     for split in ("train", "val", "test"):
         if isinstance(shared_fields[split], MaskedImages):
@@ -117,6 +121,17 @@ def recipe(options: UVAEOptions, data: SegmentationParts) -> Recipe:
         maximize=True,
         **shared_fields,
     )
+
+
+def _prepare_for_single_samples(model: nn.Module, options: UVAEOptions, data: SegmentationParts) -> list[str]:
+    """BatchNorm learns no statistics if it only ever sees one value at a time. Return the run's corrections."""
+    layers = [layer for layer in model.modules() if isinstance(layer, OnePixelBatchNorm)]
+    passes = options.shards or options.accumulate
+    if not layers or min(options.batch_size, len(data.train)) > passes:
+        return []
+    for layer in layers:
+        layer.has_batches = False
+    return ["With one sample at a time, the deepest BatchNorm now acts in training as it does in evaluation."]
 
 
 def _make_augment(options: UVAEOptions, ignore_index: int | None) -> Callable[..., MaskBatch] | None:

@@ -134,6 +134,8 @@ def class_indices(values: np.ndarray, encoding: MaskEncoding) -> np.ndarray:
             return np.where(np.isin(rows, list(encoding.ignored)), IGNORE_INDEX, labels)
         return labels
 
+    if values.dtype == np.uint8:  # Looking each value up is quicker.
+        return map_rows(convert(np.arange(256)).astype(np.uint8).take, values, np.uint8)
     return map_rows(convert, values, np.uint8)
 
 

@@ -74,7 +74,11 @@ def count_values(values: np.ndarray) -> Counter[int]:
     flat = values.ravel()
     counts: Counter[int] = Counter()
     for start in range(0, len(flat), PIXELS_AT_ONCE):
-        distinct, numbers = np.unique(flat[start : start + PIXELS_AT_ONCE].astype(np.int64), return_counts=True)
+        piece = flat[start : start + PIXELS_AT_ONCE]
+        # A mask has long runs of one value, which are far quicker to count than its pixels.
+        run_starts = np.flatnonzero(np.concatenate([[True], piece[1:] != piece[:-1]]))
+        distinct, value_of_run = np.unique(piece[run_starts], return_inverse=True)
+        numbers = np.bincount(value_of_run, weights=np.diff(run_starts, append=len(piece))).astype(np.int64)
         counts.update(dict(zip(distinct.tolist(), numbers.tolist(), strict=True)))
     return counts
 

@@ -50,16 +50,18 @@ class Outlines:
     def _draw_all(self, shapes: Sequence[Shape], size: Size) -> np.ndarray:
         """Draw the shapes in their order, so that a later one covers an earlier one."""
         require_within(math.prod(size), "pixels")
-        values = np.zeros(size, np.uint8)
+        values = np.zeros(size, np.uint8, order="F")  # pycocotools has its masks in this order too.
         covers_pixels = False
         for label, shape in shapes:
             is_inside = self._draw(shape, size)
-            rows = np.flatnonzero(is_inside.any(1))
-            values[rows] = np.where(is_inside[rows], np.uint8(self.value_of[label]), values[rows])
-            covers_pixels |= len(rows) > 0
+            columns = np.flatnonzero(is_inside.any(0))
+            if len(columns):
+                span = slice(columns[0], columns[-1] + 1)
+                np.copyto(values[:, span], self.value_of[label], where=is_inside[:, span])
+                covers_pixels = True
         if shapes and not covers_pixels:
             raise ValueError("its outlines cover no pixel of the image")
-        return values
+        return np.ascontiguousarray(values)
 
     def _draw(self, shape: Any, size: Size) -> np.ndarray:
         """Return which pixels are inside a shape."""
@@ -101,7 +103,7 @@ def fill_polygons(polygons: Sequence[np.ndarray], size: Size) -> np.ndarray:
     coordinates = [points.ravel().tolist() for points in polygons if len(points) >= 3]
     if not coordinates:
         return np.zeros(size, bool)
-    return coco.decode(coco.merge(coco.frPyObjects(coordinates, *size))) > 0
+    return coco.decode(coco.merge(coco.frPyObjects(coordinates, *size))).view(bool)
 
 
 class Header(NamedTuple):

@@ -46,7 +46,8 @@ def _area(points: np.ndarray) -> float:
 def read_yolo_outlines(file: Path, names: Mapping[int, str]) -> YoloOutlines:
     require_pycocotools()
     shapes = []
-    for number, line in enumerate(read_text(file).splitlines(), start=1):
+    lines = read_text(file).splitlines() if file.stat().st_size else []
+    for number, line in enumerate(lines, start=1):
         try:
             if line.strip():
                 shapes.append(_read_object(line, names))

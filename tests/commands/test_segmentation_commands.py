@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from files import mask_folders, noise, save, small_rated_set, square
-from jobs import summary, train
+from jobs import summary, train, weights
 from PIL import Image
 from using_runs import anyrank_, scores_in
 
@@ -61,3 +61,14 @@ def test_without_data_the_flags_are_paths(tmp_path):
     assert "4 train, 1 val" in train(run, "--resume").output
     other = ["--images", tmp_path / "second/images", "--masks", tmp_path / "second/masks"]
     assert scores_in(anyrank_("eval", run, *other))["samples"] == 3
+
+
+def test_one_small_training_image_is_learned(tmp_path):
+    for number in range(2):
+        save(tmp_path / f"data/images/{'ab'[number]}.png", noise(number, 16, 16) // 8 + 200 * square(2))
+        save(tmp_path / f"data/masks/{'ab'[number]}.png", square(2))
+    flags = ["--size", 32, "--width", 4, "--epochs", 40, "--val-every", 40, "--occlusion", 0, "--warmup", 0]
+    job = train(run := tmp_path / "run", "--model", "uvae", "--data", tmp_path / "data", *flags, "--no-equalize")
+    assert "1 train, 1 val" in job.output
+    assert summary(run)["val"]["dice"] > 0.8
+    assert weights(run)["uEnc5.bn.num_batches_tracked"] == 0

@@ -114,3 +114,13 @@ def test_folding_the_upsampling_into_the_convolution_changes_nothing():
         results.append((y := block(x), torch.autograd.grad(y.square().sum(), [x, *block.parameters()])))
     assert y.any()
     torch.testing.assert_close(*results, atol=1e-12, rtol=0)
+
+
+def test_a_single_small_image_has_the_gradients_that_two_copies_of_it_have():
+    model = UVAE((32, 32), width=2).double()
+    image = torch.rand(1, 1, 32, 32, dtype=torch.float64)
+    gradients = [
+        torch.autograd.grad(model(image.repeat(copies, 1, 1, 1)).logits.square().mean(), list(model.parameters()))
+        for copies in (1, 2)
+    ]
+    torch.testing.assert_close(*gradients)
