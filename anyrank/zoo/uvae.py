@@ -18,7 +18,7 @@ from anyrank.models.uvae import OnePixelBatchNorm
 from anyrank.trainers import Captioned, Cases, Pictures, Recipe, Terms, UsageError, rand, randn
 
 from . import uvae_probabilistic
-from .common import Facts, StateDict, data_fields, file_names, numbered_classes, reader_kwargs
+from .common import Facts, StateDict, data_fields, file_names, numbered_classes, reader_kwargs, value_ranges
 from .model import ZooModel
 from .options import UVAEOptions
 from .uvae_predict import predict
@@ -45,7 +45,8 @@ def load_data(options: UVAEOptions, facts: Facts) -> SegmentationParts:
         channels=facts["shape"][0] if facts else options.channels,
         classes=MaskEncoding.from_facts(facts) if facts else options.classes,
         ignore_index=options.ignore_index,
-        equalize=options.equalize,
+        equalize=options.equalizes(facts),
+        value_ranges=value_ranges(options, facts),
         **reader_kwargs(options),
     )
 

@@ -39,7 +39,7 @@ def predict(trained: Trained[UVAEOptions], request: PredictRequest) -> str:
     request.require_new([Path(f"{stem}_{kind}.png") for stem in stems.values() for kind in kinds])
 
     for source, stem in tqdm(stems.items(), leave=False, delay=2, disable=None, unit="image"):
-        for kind, picture in _segment(trained, read_planes(source), request).items():
+        for kind, picture in _segment(trained, read_planes(source, trained.value_ranges), request).items():
             save_png(picture, Path(f"{stem}_{kind}.png"))
     written = "mask(s) and overlay(s)" if request.overlays else "mask(s)"
     if options.probabilistic:
@@ -56,7 +56,8 @@ def _segment(trained: Trained[UVAEOptions], planes: np.ndarray, request: Predict
     options = trained.options
     model: Any = trained.model
     encoding = MaskEncoding.from_facts(trained.facts)
-    resized = fit(planes, options.size, trained.facts["shape"][0], options.equalize, options.margin)
+    equalize = bool(options.equalizes(trained.facts))
+    resized = fit(planes, options.size, trained.facts["shape"][0], equalize, options.margin)
     images = trained.as_input(resized[None] / np.float32(255))
 
     def to_labels(logits: Tensor) -> np.ndarray:
@@ -66,7 +67,7 @@ def _segment(trained: Trained[UVAEOptions], planes: np.ndarray, request: Predict
     labels = to_labels(model(images) if options.probabilistic else model(images).logits)
     pictures = {"mask": paint_mask(labels, encoding)}
     if request.overlays:
-        pictures["overlay"] = overlay(planes, labels)
+        pictures["overlay"] = overlay(planes.astype(np.uint8), labels)
     if options.probabilistic:
         # Every image gets the same key, so its samples do not depend on which other images were named.
         keys = torch.tensor([options.seed], device=images.device)

@@ -9,6 +9,9 @@ from jobs import summary, train, weights
 from PIL import Image
 from using_runs import anyrank_, scores_in
 
+from anyrank.zoo.options import UVAEOptions
+from anyrank.zoo.uvae import load_data
+
 TINY = ["--model", "uvae", "--size", 16, "--width", 2, "--epochs", 1]
 LEARNING = ["--width", 8, "--depth", 1, "--epochs", 30, "--batch-size", 2, "--occlusion", 0]
 
@@ -63,6 +66,7 @@ def test_without_data_the_flags_are_paths(tmp_path):
     assert scores_in(anyrank_("eval", run, *other))["samples"] == 3
 
 
+@pytest.mark.slow
 def test_one_small_training_image_is_learned(tmp_path):
     for number in range(2):
         save(tmp_path / f"data/images/{'ab'[number]}.png", noise(number, 16, 16) // 8 + 200 * square(2))
@@ -72,3 +76,41 @@ def test_one_small_training_image_is_learned(tmp_path):
     assert "1 train, 1 val" in job.output
     assert summary(run)["val"]["dice"] > 0.8
     assert weights(run)["uEnc5.bn.num_batches_tracked"] == 0
+
+
+def deep_set(root):
+    """Only its level tells whether an image's square is an object."""
+    for number in range(12):
+        level = 30000 if number % 2 else 9000
+        save(root / f"images/{number}.png", noise(number, 16, 16) + np.uint16(level) * square(4))
+        save(root / f"masks/{number}.png", square(4) * (number % 2))
+    return root
+
+
+@pytest.mark.parametrize(("given", "ratio"), [({}, 0.3), ({"equalize": True}, 1), ({"value_range": "each"}, 1)])
+def test_deep_images_keep_their_levels_by_default(given, ratio, tmp_path):
+    given = {"model": "uvae", "data": str(deep_set(tmp_path)), "size": 16, "val_fraction": 0} | given
+    dataset = load_data(UVAEOptions.resolve(given), {}).train
+    assert (dataset[0][0].max() / dataset[1][0].max()).item() == pytest.approx(ratio, abs=0.02)
+
+
+@pytest.mark.slow
+def test_eval_and_predict_scale_deep_images_as_the_training_did(tmp_path):
+    data = deep_set(tmp_path / "data")
+    train(
+        run := tmp_path / "run",
+        *TINY,
+        "--probabilistic",
+        "--unet-only",
+        "--equalize",
+        "--no-equalize-deep",
+        *LEARNING,
+        "--data",
+        data,
+    )
+    for folder in ("images", "masks"):
+        save(tmp_path / f"dim/{folder}/0.png", Image.open(data / f"{folder}/0.png"))
+    assert scores_in(anyrank_("eval", run, "--data", tmp_path / "dim"))["empty_correct"] == 1
+    anyrank_("predict", run, data / "images/0.png", data / "images/1.png", "--overlays", "--out", tmp_path / "out")
+    assert not np.any(Image.open(tmp_path / "out/0_mask.png"))
+    assert np.mean((np.asarray(Image.open(tmp_path / "out/1_mask.png")) > 0) == square(4)) > 0.95

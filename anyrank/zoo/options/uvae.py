@@ -16,7 +16,7 @@ from pydantic import (
 
 from anyrank.trainers import Tag
 
-from .base import OneOrMore, Share, Size, ZooOptions
+from .base import ImageOptions, OneOrMore, Share, Size
 
 PROBABILISTIC_DEFAULTS = {
     "size": 64,
@@ -38,17 +38,17 @@ def _mask_value(value: Any) -> str:
     return str(value)
 
 
-class UVAEOptions(ZooOptions):
+class UVAEOptions(ImageOptions):
     """A U-Net with a variational latent, for segmentation. --data takes a folder of images/ and masks/.
 
-    It also takes nnU-Net, VOC, COCO, LabelMe, CamVid, ADE20K and DRIVE as they come, and masks-1/, masks-2/ and so on
-    for several raters.
+    It also takes nnU-Net, VOC, COCO, YOLO, LabelMe, CamVid, ADE20K, BUSI and DRIVE as they come, and masks-1/,
+    masks-2/ and so on for several raters.
     """
 
     images: Annotated[str | None, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC] = None
     """The images' folder: a name within --data, a path, or a pattern such as '*_leftImg8bit.png'."""
     masks: Annotated[list[str], OneOrMore, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC] = Field([])
-    """The masks' folder in the same way, or JSON files of polygons. Several folders are several raters."""
+    """The masks' folder in the same way, or files of polygons. Several folders are several raters."""
     ignore_index: Annotated[list[Annotated[str, BeforeValidator(_mask_value)]], OneOrMore] = Field(["none"])
     """The masks' values for pixels that do not count, such as 255 or '#000000'. auto finds them, and none has none."""
     size: Annotated[Size, Tag.SHAPES_NETWORK] = (128, 128)
@@ -89,6 +89,8 @@ class UVAEOptions(ZooOptions):
     """Mirror training images at random: from left to right, or from top to bottom too."""
     equalize: Annotated[bool, Tag.SHAPES_NETWORK] = True
     """Equalize each image's histogram."""
+    equalize_deep: Annotated[bool, Tag.SHAPES_NETWORK] = True
+    """Also equalize images that have a --value-range, which loses their levels (default: if --equalize is given)."""
 
     @model_validator(mode="after")
     def _leaves_room(self) -> Self:
@@ -128,6 +130,12 @@ class UVAEOptions(ZooOptions):
         """Whether the size comes from the user, from a stored run or from weights, and is no mere default."""
         return "size" in self.model_fields_set
 
+    def equalizes(self, facts: Mapping[str, Any]) -> bool | None:
+        """Return whether to equalize. Without a trained model's `facts`, None leaves that to the images' depth."""
+        if not self.equalize or self.equalize_deep:
+            return self.equalize
+        return not facts.get("value_ranges") if facts else None
+
     @property
     def is_demo(self) -> bool:
         return super().is_demo and not self.images
@@ -148,6 +156,7 @@ class UVAEOptions(ZooOptions):
             "val_fraction": 0.2,
             "rehearse": False,
             "ignore_index": ["auto"],
+            "equalize_deep": chosen.equalize and "equalize" in chosen.model_fields_set,
         }
         if chosen.probabilistic:
             defaults |= PROBABILISTIC_DEFAULTS
