@@ -123,7 +123,7 @@ class Header(NamedTuple):
 def read_header(image: Path) -> Header:
     """Return an image's size and orientation. A photo is not decoded for that."""
     if image.suffix.lower() not in PHOTO_SUFFIXES:
-        height, width, *_ = np.shape(open_image(image))
+        height, width, *_ = np.asarray(open_image(image)).shape
         return Header((height, width))
     with Image.open(image) as photo:
         exif = Image.Image.getexif(photo)  # A PNG's own method would decode it.
