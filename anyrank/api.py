@@ -41,6 +41,7 @@ def train(recipe: RecipeSource = None, /, **options: Any) -> Run:
     if world_size > 1:
         status, folder = train_in_subprocesses(build, resolved, world_size)
         run = Run(folder, source)
+        run._secrets = resolved.secrets()
         if source is not None:
             _ = run.model  # Building the model now loads the trained weights into one that the caller holds.
     else:
@@ -48,7 +49,8 @@ def train(recipe: RecipeSource = None, /, **options: Any) -> Run:
             exit_with_launcher()
         status, folder, model = run_job_in_process(build, resolved)
         run = run_on_main_rank(lambda: Run(folder))  # Other machines may not see the folder.
-        run._source = source  # It stays out of the broadcast, since each rank has its own.
+        run._source = source  # This stays out of the broadcast, since each rank has its own.
+        run._secrets = resolved.secrets()
         run.model = model.cpu().eval()
 
     if status == 128 + signal.SIGINT:

@@ -5,6 +5,7 @@ A command's module is imported only after its flags have been read, so that --he
 
 import io
 import os
+import signal
 import sys
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
@@ -75,6 +76,7 @@ def evaluate(args: Sequence[str]) -> int:
                 "help": "The split to score (default: the first of these that the data has).",
             },
             "--cases": {"type": Path, "default": None, "metavar": "FILE.csv", "help": "Write each sample's scores."},
+            "--overwrite": OVERWRITE,
         },
     )
     world_size = processes_to_start(options.processes)
@@ -82,7 +84,7 @@ def evaluate(args: Sequence[str]) -> int:
         return start_processes(["-P", "-m", "anyrank", "eval", *args], world_size)
     from .commands.evaluate import print_scores
 
-    print_scores(options, split=extra.part, cases_file=extra.cases)
+    print_scores(options, split=extra.part, cases_file=extra.cases, overwrite=extra.overwrite)
     return 0
 
 
@@ -238,7 +240,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         command = COMMANDS[parser.parse_args(args[:1]).command]
         with bad_input_as_usage_error():
-            sys.exit(command(args[1:]))
+            status = command(args[1:])
+        sys.stdout.flush()
+        sys.exit(status)
+    except BrokenPipeError:  # The output goes to a program that has read enough, such as `head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
     except RunError as error:
         exit_with_error(str(error), error.status)
     except KeyboardInterrupt:

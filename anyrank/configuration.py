@@ -15,10 +15,11 @@ from types import NoneType
 from typing import Any, get_origin
 
 from .custom.options import CustomOptions, is_custom, split_recipe_name
+from .custom.trust import remember_consent, require_consent
 from .custom.values import alternatives, as_list, is_list_text
 from .recipes import MODEL_CHOICES, options_class
 from .trainers import Options, Tag, UsageError
-from .trainers.checkpoint.run_folder import BEST_WEIGHTS, LAST_WEIGHTS, newest_default_folder, stored_options
+from .trainers.checkpoint.run_folder import newest_default_folder, run_folder_of, stored_options
 from .trainers.options import flag, read_options, replace_aliases
 from .zoo import ZOO
 
@@ -48,21 +49,34 @@ def resolve_options(given: Mapping[str, Any], given_now: Collection[str] = ()) -
         raise UsageError(f"Say what to train with --model {MODEL_CHOICES}, or resume a run with --out and --resume.")
     cls = options_class(str(given["model"]))
     options = cls.resolve({name: _read_spelling(cls, name, value) for name, value in given.items()})
-    if isinstance(options, CustomOptions):
-        options.note_origins(given_now, _options_of_resumed_run(given) if options.resume else {})
+    options.note_given_now(given_now)
+    if isinstance(options, CustomOptions) and options.resume:
+        options.note_resumed_options(_options_of_resumed_run(given))
 
     changes: dict[str, Any] = {}
     if options.out:
         changes["out"] = options.out.expanduser()
     for name in options.tagged(Tag.PATH):
-        value = getattr(options, name)
-        if value and _path(value).exists():
-            changes[name] = str(_path(value).absolute())
-    if is_custom(options.model):
-        file, function = split_recipe_name(options.model)
-        if file:
-            changes["model"] = f"{file}:{function}"
+        if getattr(options, name):
+            changes[name] = _absolute_if_it_exists(getattr(options, name))
+    changes["model"] = _absolute_recipe(options.model)
     return options.model_copy(update=changes)
+
+
+def _absolute_if_it_exists(value: Any) -> Any:
+    """Anything else may be the name of a dataset."""
+    return str(_path(value).absolute()) if value and _path(value).exists() else value
+
+
+def _absolute_recipe(model: str) -> str:
+    if not is_custom(model):
+        return model
+    file, function = split_recipe_name(model)
+    return f"{file}:{function}" if file else model
+
+
+def _is_true(value: object) -> bool:
+    return str(value).lower() in ("true", "yes", "on", "1")
 
 
 def _read_spelling(cls: type[Options], name: str, value: Any) -> Any:
@@ -87,23 +101,50 @@ def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def merge_for_training(flags: dict[str, Any]) -> dict[str, Any]:
+    given = _merge_over_resumed_run_or_weights(flags)
+    return _split_of_initial_weights(given) | given
+
+
+def _split_of_initial_weights(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A run with --init must not validate on what its weights were trained on, so it takes that run's split over."""
+    earlier = options_beside(_path(given["init"])) if given.get("init") else {}
+    if not earlier or (_is_true(given.get("resume")) and _options_of_resumed_run(given)):
+        return {}
+    split = {"split_seed": earlier.get("split_seed") or earlier.get("seed")}
+
+    model = str(given.get("model"))
+    sources = options_class(str(earlier.get("model"))).tagged(Tag.PATH) - {"init"}
+    has_same_data = _absolute_recipe(model) == earlier.get("model")
+    has_same_data &= all(_absolute_if_it_exists(given.get(name)) == earlier.get(name) for name in sources)
+    if has_same_data and not given.keys() & {"val_fraction", "fold"}:
+        split |= {name: earlier[name] for name in ("val_fraction", "fold", "group") if name in earlier}
+    return split
+
+
+def _merge_over_resumed_run_or_weights(flags: dict[str, Any]) -> dict[str, Any]:
     given = with_config_file(flags)
     stored = {}
-    if str(given.get("resume")).lower() in ("true", "yes", "on", "1"):
+    if _is_true(given.get("resume")):
         if given.get("model") and not given.get("out"):
             model = str(given["model"])
             given["out"] = newest_default_folder(options_class(model)(model=model).name)
         stored = _options_of_resumed_run(given)
+    if given.get("out") and given.get("model"):
+        remember_consent(_absolute_recipe(str(given["model"])), _path(given["out"]))
+    elif stored:
+        require_consent(str(stored.get("model")), _path(given["out"]))
     return (stored or _options_implied_by_weights(given)) | given
 
 
 def merge_over_trained_run(flags: dict[str, Any]) -> dict[str, Any]:
     """For the commands that use trained weights. The run's options are the defaults, except those of its training."""
-    given = merge_for_training(flags)
+    given = _merge_over_resumed_run_or_weights(flags)
     stored = options_beside(_path(given.get("init")))
     model = given.get("model")
     if model is not None and model != stored.get("model") and not is_custom(str(model)):
         stored = {}
+    if model is None and stored:
+        require_consent(str(stored.get("model")), run_folder_of(_path(given["init"])) or Path())
     return _without_training_options(stored, given) | given
 
 
@@ -123,11 +164,8 @@ def _without_training_options(stored: Mapping[str, Any], given: Mapping[str, Any
 
 def options_beside(weights: Path) -> dict[str, Any]:
     """Return the options of the run that a folder, or one of a run's own files of weights, belongs to."""
-    if weights.is_dir():
-        return with_newer_options(stored_options(weights))
-    if weights.name in (BEST_WEIGHTS, LAST_WEIGHTS):
-        return with_newer_options(stored_options(weights.parent))
-    return {}
+    folder = run_folder_of(weights)
+    return with_newer_options(stored_options(folder)) if folder else {}
 
 
 def _options_of_resumed_run(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .custom.options import CustomOptions, is_custom
@@ -31,7 +32,8 @@ def build_recipe(options: Options, source: RecipeSource = None, facts: dict[str,
     from .custom.adapter import adapt_recipe
     from .custom.data_loaders import seeded_hugging_face_streams, unsharded_distributed_samplers
     from .custom.factory import as_factory
-    from .custom.loading import find_source
+    from .custom.loading import find_recipe
+    from .custom.source import source_of
 
     with bad_input_as_usage_error():
         if options.model in ZOO:
@@ -39,8 +41,10 @@ def build_recipe(options: Options, source: RecipeSource = None, facts: dict[str,
             return model.recipe(options, model.load_data(options, facts or {}))
         assert isinstance(options, CustomOptions)
         with unsharded_distributed_samplers(), seeded_hugging_face_streams(options.seed):
-            recipe = as_factory(source or find_source(options.model)).build(options)
-        return adapt_recipe(recipe, options)
+            factory = as_factory(source or find_recipe(options))
+            recipe = factory.build(options)
+        code = source_of(factory.source, recipe, options.secret_texts())
+        return replace(adapt_recipe(recipe, options), _source=code)
 
 
 @contextmanager

@@ -17,9 +17,11 @@ from .configuration import options_for_using, with_newer_options
 from .custom.factory import as_factory
 from .custom.options import split_recipe_name
 from .custom.predicting import predict_dataset
+from .custom.trust import require_consent
 from .recipes import RecipeSource, build_recipe, options_class
-from .trainers import Options, UsageError
+from .trainers import Options, UsageError, warn
 from .trainers.batching.rng import seeded_for_building
+from .trainers.checkpoint.recipe_source import read_source, remark_on_edits
 from .trainers.checkpoint.run_folder import BEST_WEIGHTS, CONFIG, LAST_WEIGHTS, SUMMARY, read_metrics
 from .trainers.checkpoint.weights import Weights, read_weights
 from .trainers.distributed.context import weight_dtype
@@ -50,6 +52,8 @@ class Run:
             raise UsageError(f"{folder} holds no run: it has no {CONFIG}.")
         self._options = _read_config(folder / CONFIG)
         self._source = recipe
+        self._secrets: dict[str, Any] = {}  # Those that `train` was given. The folder has none.
+        self._stored_code = read_source(folder)
         self.folder = folder
         self.options = self._options.stored()
         self.history = read_metrics(folder)
@@ -57,7 +61,7 @@ class Run:
             self.summary = json.loads((folder / SUMMARY).read_bytes())
             last = _read_weights_if_saved(folder / LAST_WEIGHTS)
             best = _read_weights_if_saved(folder / BEST_WEIGHTS)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise UsageError(f"Cannot read the run in {folder}: {error}") from None
         self.weights = last.tensors
         self.best_weights = best.tensors
@@ -69,7 +73,7 @@ class Run:
         """The network with the last weights, on the CPU and in eval mode. For your own model, this runs its recipe."""
         if not self.weights:
             raise UsageError(f"The run in {self.folder} has not saved any weights.")
-        with seeded_for_building(self._options.seed):
+        with seeded_for_building(self._options.building_seed):
             model = self._build_model()
         dtype = weight_dtype(self._options.precision)
         cast_model(model, torch.device("cpu"), dtype, keep_frozen_half=holds_half_weights(self.weights))
@@ -88,7 +92,10 @@ class Run:
         if not weights.tensors:
             raise UsageError(f"The run in {self.folder} has not saved any weights.")
         name, source = self._find_recipe()
-        resolved = options_for_using(self.options, options | {"model": name, "init": self.folder})
+        given = self._secrets | options | {"init": self.folder}
+        if self._source:
+            given["model"] = name
+        resolved = options_for_using(self.options, given)
         return predict_dataset(partial(build_recipe, source=source), resolved, weights, dataset)
 
     def plot(self) -> "Figure":
@@ -120,7 +127,7 @@ class Run:
 
     def __getstate__(self) -> dict[str, Any]:
         """A run can be pickled, such as by a pool of processes, even if its recipe has lambdas and open files."""
-        return vars(self) | {"_source": None}
+        return vars(self) | {"_source": None, "_secrets": {}}
 
     def __repr__(self) -> str:
         return f"<Run {self.folder}: {self.summary['status']} at step {self.summary['steps']}>"
@@ -130,12 +137,20 @@ class Run:
         if name in ZOO:  # This needs no data, which may be gone.
             return ZOO[name].load().network(self._options, self._last.facts)
         name, source = self._find_recipe()
-        return build_recipe(self._options.model_copy(update={"model": name}), source).model
+        options = self._options.model_copy(update={"model": name, **self._secrets}, deep=True)
+        options.note_given_now(["model"] if self._source else [])
+        recipe = build_recipe(options, source)
+        remark = remark_on_edits(self.folder, self._stored_code, recipe._source, is_named=bool(self._source))
+        if remark:
+            warn(remark)
+        return recipe.model
 
     def _find_recipe(self) -> tuple[str, RecipeSource]:
         """Return the recipe's name, and the recipe itself unless its file has to run."""
         if isinstance(self._source, str | os.PathLike):
             return os.fspath(self._source), None
+        if self._source is None:
+            require_consent(self._options.model, self.folder)
         source = self._source or _function_in_main_module(self._options.model)
         return self._options.model, source and as_factory(source)
 

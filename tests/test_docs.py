@@ -7,8 +7,10 @@ import shlex
 import textwrap
 
 import pytest
+import torch
 from jobs import ANYRANK, ROOT, command, spawn
 
+import anyrank
 from anyrank.trainers.steps import BackpropStep
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -92,3 +94,37 @@ def call_in_file(file, name):
 def test_the_programs_that_the_porting_page_starts_from_run(name, tmp_path):
     file, _ = save_code_of("porting.md", tmp_path)
     spawn(call_in_file, file, name, cwd=tmp_path).wait()
+
+
+def classifier_of_texts():
+    import transformers
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=7, **sizes)).eval()
+    tokens = torch.tensor([[2, 5, 3], [2, 6, 3]])
+
+    def loss(model, batch):
+        assert model.bert.embeddings.dropout.training == model.training
+        return model(batch[0], labels=batch[1]).loss
+
+    # The labels of validation are the wrong way round, so the best weights are early ones.
+    return anyrank.Recipe(
+        model=model, train=(tokens, torch.tensor([0, 1])), val=(tokens, torch.tensor([1, 0])), loss=loss
+    )
+
+
+def test_the_porting_page_saves_the_best_weights_with_their_tokenizer(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    page = (ROOT / "docs/porting.md").read_text()
+    names = {"anyrank": anyrank}
+    exec(re.search(r"def save_for_transformers.*?(?=```)", page, re.DOTALL)[0], names)
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nbad\ngood\n")
+    run = anyrank.train(classifier_of_texts, out=tmp_path / "run", epochs=20, lr=0.02, log_with=["none"])
+    assert not any("cannot be saved" in warning for warning in run.summary["warnings"])
+
+    names["save_for_transformers"](run.folder, transformers.BertTokenizer.from_pretrained(tmp_path), tmp_path / "saved")
+    pipeline = transformers.pipeline("text-classification", str(tmp_path / "saved"))
+    assert pipeline.tokenizer("good")["input_ids"] == [2, 6, 3]
+    saved = pipeline.model.classifier.weight
+    assert torch.equal(saved, run.best_weights["classifier.weight"])
+    assert not torch.equal(saved, run.weights["classifier.weight"])

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TextIO
 
@@ -34,6 +35,13 @@ class StopWithError(Pause):
 
 class RecipeWarning(UserWarning):
     """Something that a recipe's author should know. A run shows it once, and keeps it in its summary."""
+
+
+def another_run(changes: Iterable[str]) -> UsageError:
+    return UsageError(
+        f"Cannot resume, since this would be another run: {'; '.join(changes)}. "
+        "Undo that, or start afresh with another --out."
+    )
 
 
 def warn(text: str) -> None:

@@ -1,7 +1,7 @@
 """Scores and pictures of the validation and test splits. Every sample counts once, on any number of ranks."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from itertools import chain
 from typing import Any
 
@@ -15,16 +15,29 @@ from torch.utils.data import Subset
 from .batching.loader import Batch, MicroBatch, MicroBatchDataset
 from .batching.loaders import Loaders
 from .batching.sampler import MicroBatchSpec, evenly_spaced
+from .batching.splits import collate_of
 from .batching.stream import Stream, indexable
 from .checkpoint.progress import Scores
 from .distributed.context import DistributedContext
 from .errors import UsageError
 from .invariance.micro_batch import MicroBatchContext
 from .invariance.precision import evaluation_autocast
-from .invariance.terms import StepOutputs, Sums, add_to, add_up_shards, divide_means, per_sample_terms
+from .invariance.terms import MEAN_PART, StepOutputs, Sums, add_to, add_up_shards, divide_means, per_sample_terms
 from .metrics.metric_objects import MetricAccumulator, split_off_metric_calls
 from .options import Options
-from .recipe import Cases, Pictures, Probe, Recipe, RecipeFunction, SizedDataset, sample_name, signature_of
+from .recipe import (
+    Cases,
+    CoupledLoss,
+    Pictures,
+    Probe,
+    Recipe,
+    RecipeFunction,
+    SizedDataset,
+    all_phases,
+    sample_name,
+    signature_of,
+    single_updates,
+)
 from .steps import TermsHook, TrainStep
 
 PICTURED_SAMPLES = 8
@@ -86,21 +99,40 @@ class Evaluator:
         return {name: float(value) for name, value in means.items() if value.dim() == 0}
 
     def scores_and_cases(self, dataset: SizedDataset, step: TrainStep) -> tuple[Scores, Sums]:
-        """Also return each sample's own value of every term that is one number, in the dataset's order."""
-        local_values: list[tuple[str, np.ndarray, Tensor]] = []
+        """Also return each sample's value of every term that is one number, in the dataset's order.
 
-        def collect(micro_batch: MicroBatch, terms: Sums) -> None:
-            for name, values in terms.items():
-                if values.dim() == 1 and not micro_batch.is_padding:
-                    local_values.append((name, micro_batch.indices, values.cpu()))
+        A term that is a mean has its micro-batch's value. `scores_and_own_cases` takes longer, and mends that.
+        """
+        cases = _Cases()
+        scores = self.scores(dataset, step, cases.add)
+        return scores, cases.gather(self.distributed, self.sample_count)
 
-        scores = self.scores(dataset, step, collect)
-        cases: Sums = {}
-        for name, indices, values in chain.from_iterable(self.distributed.all_gather_object(local_values)):
-            if name not in cases:
-                cases[name] = values.new_zeros(self.sample_count)
-            cases[name][indices] = values
-        return scores, divide_means(cases)
+    @torch.no_grad()
+    def scores_and_own_cases(self, dataset: SizedDataset, step: TrainStep) -> tuple[Scores, Sums]:
+        """If some term is a mean over its batch, as a Hugging Face model's loss is, run each sample alone too."""
+        in_batches = _Cases()
+        scores = self.scores(dataset, step, in_batches.add)
+        cases = in_batches.gather(self.distributed, self.sample_count)
+        means = in_batches.means(self.distributed)
+        if not means:
+            return scores, cases
+
+        options = self.loaders.options
+        one_each = {"batch_size": options.shards or self.distributed.world_size, "accumulate": 1}
+        loaders = Loaders(self.recipe, options.model_copy(update=one_each), self.distributed)
+        compares_samples = any(
+            isinstance(each.loss, CoupledLoss) for each in single_updates(all_phases(self.recipe)[-1])
+        )
+        alone = _Cases()
+        with closing(loaders):
+            for batch in loaders.get(dataset).batches():
+                if not compares_samples:  # Otherwise a sample has no loss of its own.
+                    step.eval_step(batch, alone.add)
+                self._sum_metrics(batch, None, alone.add)
+                self.after_batch()
+        own = alone.gather(self.distributed, self.sample_count)
+        names = [name for name in cases if name in own or name not in means]
+        return scores, {name: own[name] if name in means else cases[name] for name in names}
 
     @torch.no_grad()
     def probe(self, dataset: SizedDataset | None) -> Scores:
@@ -128,7 +160,7 @@ class Evaluator:
                 indices = _best_and_worst(terms[self.recipe.monitor], count, maximize=self.recipe.maximize)
             kwargs["cases"] = Cases(terms, indices, [sample_name(dataset, index) for index in indices])
 
-        samples = MicroBatchDataset(dataset, self.distributed.dtype, self.recipe.collate)
+        samples = MicroBatchDataset(dataset, self.distributed.dtype, collate_of(self.recipe, dataset, training=False))
         micro_batch = samples.fetch(MicroBatchSpec.from_indices(indices), self.distributed.device)
         with self._autocast():
             return draw(self.model.eval(), micro_batch.data, **kwargs)
@@ -142,7 +174,7 @@ class Evaluator:
     def _autocast(self) -> AbstractContextManager[None]:
         return evaluation_autocast(self.distributed.device, self.distributed.autocast_dtype)
 
-    def _sum_metrics(self, batch: Batch, metric_objects: MetricAccumulator, on_terms: TermsHook) -> Sums:
+    def _sum_metrics(self, batch: Batch, metric_objects: MetricAccumulator | None, on_terms: TermsHook) -> Sums:
         if not self.recipe.metrics:
             return {}
         metrics = RecipeFunction(self.recipe.metrics)
@@ -150,11 +182,13 @@ class Evaluator:
         outputs = StepOutputs(batch)
         for micro_batch in batch:
             result, calls = split_off_metric_calls(self.run(metrics, micro_batch))
-            metric_objects.add(calls, micro_batch)
+            if metric_objects:
+                metric_objects.add(calls, micro_batch)
             terms = per_sample_terms(result, micro_batch.keys, default_name="metric", keep_shapes=keep_shapes)
             on_terms(micro_batch, terms)
             outputs.add(terms, micro_batch)
-        metric_objects.end_batch()
+        if metric_objects:
+            metric_objects.end_batch()
         return outputs.sums
 
     def _embed(self, probe: Probe, dataset: SizedDataset) -> Any:
@@ -174,12 +208,46 @@ class Evaluator:
         return tree_map(lambda *tensors: torch.cat(tensors)[order], *chunks)
 
 
+class _Cases:
+    """Collects each sample's value of every term that is one number."""
+
+    def __init__(self) -> None:
+        self.local_values: list[tuple[str, np.ndarray, Tensor]] = []
+
+    def add(self, micro_batch: MicroBatch, terms: Sums) -> None:
+        for name, values in terms.items():
+            if values.dim() == 1 and not micro_batch.is_padding:
+                self.local_values.append((name, micro_batch.indices, values.cpu()))
+
+    def gather(self, distributed: DistributedContext, sample_count: int) -> Sums:
+        cases: Sums = {}
+        for name, indices, values in chain.from_iterable(distributed.all_gather_object(self.local_values)):
+            if name not in cases:
+                cases[name] = values.new_zeros(sample_count)
+            cases[name][indices] = values
+        return divide_means(cases)
+
+    def means(self, distributed: DistributedContext) -> set[str]:
+        """Return the terms that had one value for all samples of each micro-batch."""
+        is_uniform: dict[str, bool] = {}
+        for name, _, values in self.local_values:
+            if len(values) > 1:
+                is_uniform[name] = is_uniform.get(name, True) and bool((values == values[0]).all())
+        gathered = distributed.all_gather_object(is_uniform)
+        names = {name for each in gathered for name in each if all(other.get(name, True) for other in gathered)}
+        return {match["term"] if (match := MEAN_PART.fullmatch(name)) else name for name in names}
+
+
 def _as_tensor(score: Any) -> Tensor:
     return score if isinstance(score, Tensor) else torch.as_tensor(score, dtype=torch.float64)
 
 
 def _best_and_worst(scores: Tensor, count: int, *, maximize: bool) -> list[int]:
+    """A sample without a score, such as one with an empty mask, comes into it only if too few have one."""
     best_first = scores.double().argsort(descending=maximize, stable=True).tolist()
+    scored = [index for index in best_first if not scores[index].isnan()]
+    if len(scored) >= count:
+        best_first = scored
     best_count = count // 2
     worst_count = count - best_count
     return best_first[:best_count] + best_first[-worst_count:]

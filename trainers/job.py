@@ -5,7 +5,7 @@ A run that is stopped and resumed consists of several jobs.
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .batching.loaders import Loaders, count_total_steps, with_loader_defaults
+from .batching.loaders import Loaders, count_total_steps, options_as_used
 from .batching.rng import seeded_for_building
 from .checkpoint.checkpointer import Checkpointer
+from .checkpoint.fingerprints import DataDescription, describe_data
 from .checkpoint.kept_weights import frozen_base_checksums
 from .checkpoint.progress import Progress
-from .checkpoint.resume import describe_run, find_checkpoint, held_out_changes, require_same_run
-from .checkpoint.run_folder import RunFolder
+from .checkpoint.recipe_source import read_source, remark_on_edits, write_source
+from .checkpoint.resume import Resumption, describe_run, find_checkpoint, held_out_changes, require_same_run
+from .checkpoint.run_folder import RunFolder, run_folder_of
 from .checkpoint.weights import Weights, copy_weights, load_weights, read_weights, savable_state_dict
 from .distributed.context import DistributedContext
 from .distributed.failures import join_deadline
@@ -27,7 +29,13 @@ from .distributed.process_state import keep_freed_memory, preserve_process_state
 from .distributed.watchdog import Watchdog
 from .dry_run.checks import dry_run, run_checks
 from .dry_run.mixing import note_mixing, require_usable_mixing
-from .dry_run.runner import DryRunner, counters_to_try, initialize_lazy_modules, runs_without_error
+from .dry_run.runner import (
+    DryRunner,
+    counters_to_try,
+    find_parts_without_gradient,
+    initialize_lazy_modules,
+    runs_without_error,
+)
 from .errors import RecipeWarning, warn
 from .evaluation import Evaluator
 from .findings import Finding
@@ -57,6 +65,10 @@ NO_BLOCKS = (
     "--recompute found no blocks in the model, so it saves memory only if the loss calls the model several times. "
     "Group layers in modules or nn.Sequential, or use --accumulate."
 )
+TRAINED_ON_VALIDATION = (
+    "The weights of --init were trained with another validation split. If that was of the same data, they have seen "
+    "samples that are validated on now. Give this run the same --split-seed, --val-fraction and --fold."
+)
 
 
 class JobResult(NamedTuple):
@@ -67,7 +79,8 @@ class JobResult(NamedTuple):
 
 class PreparedRecipe(NamedTuple):
     recipe: Recipe
-    options: Options  # With the defaults that the recipe's DataLoader gives.
+    options: Options  # As they really apply to the recipe.
+    data: DataDescription
     context: MicroBatchContext
     remarks: list[str]  # Warnings for the main rank to show.
     findings: list[Finding]  # Those of the dry run.
@@ -114,10 +127,16 @@ def evaluation_job(
     """
     distributed, watchdog = _join(options, print_failure, in_process=in_process)
     with ExitStack() as cleanup, watchdog:
-        recipe, options, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup, weights)
+        prepared = _prepare_recipe(build, options, distributed, cleanup, weights)
+        recipe, options, data, context, remarks, findings = prepared
+        require_same_run(describe_run(recipe, options, data, {}), recipe, options, distributed)
+        folder = run_folder_of(Path(options.init)) if options.init else None
+        if folder:
+            is_named = "model" in options.given_now
+            remarks += filter(None, [remark_on_edits(folder, read_source(folder), recipe._source, is_named=is_named)])
         weights.load_into(recipe.model, options.init)
         context.counters = weights.counters or context.counters
-        changes = held_out_changes(weights.data, recipe) if same_data else []
+        changes = held_out_changes(weights.data, data) if same_data else []
         if changes:
             remarks.append(f"Since the run, {' and '.join(changes)}, so it may have trained on what is scored.")
         if distributed.is_main:
@@ -145,18 +164,21 @@ def _make_trainer(
 ) -> tuple[Trainer, Path]:
     """Return a trainer that stands where the run left off, with the same weights on every rank, and its folder."""
     require_trackers(options.log_with)
-    recipe, options, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup)
+    recipe, options, data, context, remarks, findings = _prepare_recipe(build, options, distributed, cleanup)
     frozen_base = frozen_base_checksums(recipe.model)
     environment = describe_environment(distributed.device) if options.shards else {}
-    description = describe_run(recipe, options, environment)
+    description = describe_run(recipe, options, data, environment)
     require_same_run(description, recipe, options, distributed)
     if options.shards:
         remarks += remarks_on_shards(recipe, options, distributed.all_gather_object(environment))
 
     # Only the main rank touches the folder, since other machines may not see it. It broadcasts what it reads.
     folder = cleanup.enter_context(RunFolder(options)) if distributed.is_main else None
-    checkpoint = distributed.broadcast_object(find_checkpoint(folder, description, options) if folder else None)
-    if checkpoint:
+    resumed = distributed.broadcast_object(find_checkpoint(folder, recipe, description, options) if folder else None)
+    if resumed:
+        checkpoint = resumed.checkpoint
+        options = options.model_copy(update=resumed.kept_options)
+        description = describe_run(recipe, options, data, environment)
         progress = Progress(**checkpoint["progress"])
         if not holds_half_weights(checkpoint["model"]):  # The run has kept even its frozen weights in full precision.
             cast_model(recipe.model, distributed.device, distributed.dtype, keep_frozen_half=False)
@@ -166,13 +188,17 @@ def _make_trainer(
         weights = distributed.broadcast_object(_initial_weights(recipe, options) if distributed.is_main else None)
         assert weights
         weights.load_into(recipe.model, options.init or "rank 0")
+        if _may_validate_on_trained_samples(weights.data, data):
+            remarks.append(TRAINED_ON_VALIDATION)
 
     logger = MetricsLogger(options, distributed, folder, progress, environment)
     checkpointer = Checkpointer(options, folder, description, recipe.facts, progress.step)
     trainer = Trainer(recipe, context, options, distributed, progress, logger, checkpointer, watchdog, frozen_base)
     cleanup.callback(trainer.close)
-    if checkpoint:
-        trainer.load_state_dict(checkpoint)
+    if resumed:
+        _resume(trainer, resumed)
+    if folder and recipe._source and not (resumed and resumed.is_done):
+        write_source(folder, recipe._source, progress.step)
 
     checkpointer.stop_request.listen()
     watchdog.on_failure = logger.record_failure
@@ -180,13 +206,36 @@ def _make_trainer(
         context.rng_mode.on_unknown_op = trainer.guards.note
     cleanup.enter_context(logger.showing_log_records())
     for remark in remarks:
-        logger.warn(remark)
+        logger.warn(remark, "recipe")
     for finding in findings:
         trainer.guards.report(finding, during_training=False)
-    logger.start(recipe, trainer.steps_per_epoch)
+    logger.start(recipe, trainer.steps_per_epoch, trainer.train_loader.workers)
 
     # This broadcast also makes the other ranks wait until the main rank has started its logging.
     return trainer, distributed.broadcast_object(folder.path if folder else Path())
+
+
+def _resume(trainer: Trainer, resumed: Resumption) -> None:
+    """Load the checkpoint, and record what has changed since it was saved."""
+    changes = list(resumed.changed_options.values())
+    new_rates = trainer.compare_optimizers(resumed.checkpoint)
+    if "lr" not in resumed.changed_options and not resumed.is_done:
+        changes += new_rates
+    trainer.load_state_dict(resumed.checkpoint)
+
+    progress = trainer.progress
+    for note in (*(f"{change} at step {progress.step}." for change in changes), *resumed.notes):
+        progress.changes.append(note)
+        trainer.logger.warn(note, "changed")
+
+
+def _may_validate_on_trained_samples(earlier: Mapping[str, Any], data: DataDescription) -> bool:
+    """Whether the weights of --init were trained on as many samples as there are now, but with another split."""
+    if not earlier or not data["data"]["validation"][0]:
+        return False
+    totals = [sum(splits[name][0] or 0 for name in ("training", "validation")) for splits in (earlier, data["data"])]
+    is_same_test = earlier["test"] == data["data"]["test"]
+    return totals[0] == totals[1] and is_same_test and bool(held_out_changes(earlier, data))
 
 
 def _initial_weights(recipe: Recipe, options: Options) -> Weights:
@@ -209,16 +258,18 @@ def _prepare_recipe(
     """
     _set_up_process(options, distributed, cleanup)
     rng_mode = PerSampleRNGMode()
-    with seeded_for_building(options.seed), _collect_recipe_warnings() as remarks:
+    with seeded_for_building(options.building_seed), _collect_recipe_warnings() as remarks:
         recipe = build(options)
         if options.shards:  # The recipe may have changed these settings, as `cudnn.benchmark = True` does.
             cleanup.enter_context(deterministic_kernels(distributed.device))
         cleanup.enter_context(without_torchs_sync_batch_norm(recipe.model))
-        options = with_loader_defaults(options, recipe)
+        options = options_as_used(options, recipe)
+        is_compared = not trained or bool(trained.data) or distributed.world_size > 1
+        data = describe_data(recipe) if is_compared else {"data": {}}
         total_steps = trained.counters.get("total_steps") if trained else count_total_steps(recipe, options)
         counters = counters_to_try(recipe, options, total_steps)
 
-        def make_runner() -> DryRunner:
+        def make_runner(rng_mode: PerSampleRNGMode = rng_mode) -> DryRunner:
             device = distributed.device
             return DryRunner(recipe, device, distributed.dtype, rng_mode, distributed.autocast_dtype, counters)
 
@@ -228,6 +279,8 @@ def _prepare_recipe(
             # The recipe gives float32 inputs to its frozen half-precision layers.
             cast_model(recipe.model, distributed.device, distributed.dtype, keep_frozen_half=False)
 
+        if not trained:
+            find_parts_without_gradient(make_runner(PerSampleRNGMode()))
         if options.shards and not trained:
             require_shards_large_enough(make_runner(), options)
 
@@ -270,7 +323,7 @@ def _prepare_recipe(
     if recipe.skipped:
         file, cause = next(iter(recipe.skipped.items()))
         remarks.append(f"Skipped {len(recipe.skipped)} file(s), such as {file}: {cause}.")
-    return PreparedRecipe(recipe, options, context, remarks, findings)
+    return PreparedRecipe(recipe, options, data, context, remarks, findings)
 
 
 def _set_up_process(options: Options, distributed: DistributedContext, cleanup: ExitStack) -> None:

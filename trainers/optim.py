@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from types import MethodType
 from typing import Any, NamedTuple, get_args
 
@@ -27,6 +28,8 @@ from .recipe import (
     single_updates,
     term_name,
 )
+
+WORDS_FOR_A_TOTAL = ("num", "n", "total", "max", "train", "training")  # As in `num_training_steps`.
 
 
 def make_optimizer(model: nn.Module, parameters: list[nn.Parameter], phase: Phase, options: Options) -> Optimizer:
@@ -153,9 +156,19 @@ class LRSchedule:
     """
 
     def __init__(
-        self, optimizer: Optimizer, schedule: Schedule | MakeScheduler, length: PhaseLength, warmup: int, every: int = 1
+        self,
+        optimizer: Optimizer,
+        schedule: Schedule | MakeScheduler,
+        length: PhaseLength,
+        warmup: int,
+        every: int = 1,
+        *,
+        requires_lr: bool = False,
     ) -> None:
-        """The optimizer is used only in `every` so many steps, and a scheduler counts only those."""
+        """The optimizer is used only in `every` so many steps, and a scheduler counts only those.
+
+        With `requires_lr`, the user has given --lr, and a scheduler that ignores it is refused.
+        """
         self.optimizer = unwrap_optimizer(optimizer)
         self.length = length
         self.warmup = warmup
@@ -166,7 +179,7 @@ class LRSchedule:
         self._asked_for: dict[str, int] = {}  # The lengths that the scheduler was made with.
         self._scheduler_steps = 0
         if callable(schedule):
-            self.scheduler = self._make_scheduler(schedule)
+            self.scheduler = self._make_scheduler(schedule, requires_lr=requires_lr)
         elif schedule in get_args(Schedule):
             self.shape = schedule
         else:
@@ -213,15 +226,27 @@ class LRSchedule:
             yield
         self._base_rates = self._get_rates()
 
-    def _make_scheduler(self, make: MakeScheduler) -> LRScheduler:
-        required = required_arguments(make)
-        if "epochs" in required:
-            self._asked_for["epochs"] = self.length.epochs
-        if "steps" in required:
-            if self.length.steps is None:
-                raise UsageError(f"The schedule asks for `steps`, but the stream has no length. {GIVE_A_LENGTH}")
-            self._asked_for["steps"] = math.ceil(self.length.steps / self.every)
-        return make(self.optimizer, **self._asked_for)
+    def _make_scheduler(self, make: MakeScheduler, *, requires_lr: bool) -> LRScheduler:
+        keywords = {}
+        for name in required_arguments(make)[1:]:
+            unit = _unit_of(name)
+            if unit == "steps" and self.length.steps is None:
+                raise UsageError(f"The schedule asks for `{name}`, but the stream has no length. {GIVE_A_LENGTH}")
+            steps = math.ceil((self.length.steps or 0) / self.every)
+            keywords[name] = self._asked_for[unit] = steps if unit == "steps" else self.length.epochs
+
+        untouched = _copy_with_doubled_rates(self.optimizer) if requires_lr else None
+        rate = self.optimizer.param_groups[0].get("initial_lr")
+        scheduler = make(self.optimizer, **keywords)
+        if untouched and self.optimizer.param_groups[0].get("initial_lr") != rate:
+            # The scheduler has set a rate of its own, as OneCycleLR does. It may still have derived that from --lr.
+            trial = make(untouched, **keywords)
+            if trial.optimizer is untouched and trial.base_lrs == scheduler.base_lrs:
+                raise UsageError(
+                    f"--lr would have no effect, since the recipe's {type(scheduler).__name__} sets the rate itself. "
+                    'Leave it out, or give the scheduler `optimizer.param_groups[0]["lr"]`.'
+                )
+        return scheduler
 
     def _get_rates(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]
@@ -229,6 +254,26 @@ class LRSchedule:
     def _set_rates(self, rates: list[float]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
+
+
+def _unit_of(parameter: str) -> str:
+    """A schedule's parameter is told the number of steps or of epochs, as its name says."""
+    words = set(parameter.lower().split("_"))
+    units = [unit for unit in ("steps", "epochs") if unit in words]
+    if len(units) == 1 and words <= {*units, *WORDS_FOR_A_TOTAL}:
+        return units[0]
+    raise UsageError(
+        f"`schedule` takes {parameter!r}, which anyrank cannot fill. After the optimizer, it may take `steps` or "
+        "`epochs`, for their total number. Give any other parameter a value in the function."
+    )
+
+
+def _copy_with_doubled_rates(optimizer: Optimizer) -> Optimizer:
+    doubled = copy(optimizer)
+    doubled.param_groups = [
+        group | {"lr": 2 * group["lr"], "initial_lr": 2 * group["lr"]} for group in optimizer.param_groups
+    ]
+    return doubled
 
 
 def lr_factor(schedule: Schedule, step: int, epoch: int, length: PhaseLength, warmup: int = 0) -> float:
@@ -255,7 +300,8 @@ class PhaseSchedules:
         for update, optimizer, every in zip(single_updates(phase), optimizers, periods, strict=True):
             column = f"lr/{update.name}" if self.schedules else "lr"
             schedule = update.schedule or options.schedule
-            self.schedules[column] = LRSchedule(optimizer, schedule, length, options.warmup, every)
+            has_lr = "lr" in options.given_now and options.lr is not None and not update.lr
+            self.schedules[column] = LRSchedule(optimizer, schedule, length, options.warmup, every, requires_lr=has_lr)
 
         self._plateau_scores: list[dict[str, float]] = []
         self._watched: dict[str, str] = {}  # The score that each ReduceLROnPlateau is stepped with.
@@ -263,6 +309,10 @@ class PhaseSchedules:
             if each.plateau:
                 loss_name = term_name(update, "loss") if phase.updates else "loss"
                 self._watched[column] = _score_for_plateau(each.plateau, recipe, loss_name)
+
+    @property
+    def names(self) -> list[str]:
+        return [type(each.scheduler).__name__ if each.scheduler else each.shape for each in self.schedules.values()]
 
     def set_step(self, step: int, epoch: int) -> dict[str, float]:
         return {column: schedule.set_step(step, epoch) for column, schedule in self.schedules.items()}

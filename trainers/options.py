@@ -3,7 +3,7 @@
 import difflib
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -22,11 +22,14 @@ from pydantic import (
     model_validator,
 )
 
+from .checkpoint.migrations import migrate_config
 from .errors import UsageError
+from .privacy import HIDDEN, is_secret, names_a_file, without_secrets
 
-FORMAT_VERSION = 1  # The version of a run folder, which its config.yaml and its checkpoints carry.
+FORMAT_VERSION = 2  # The version of a run folder, which its config.yaml and its checkpoints carry.
 DEFAULT_LR = 1e-3
 
+OptimizerName = Literal["adam", "adamw", "sgd"]
 Schedule = Literal["constant", "cosine", "linear"]
 
 # The names that other trainers give to the same options. They work as flags, in YAML files and as keywords.
@@ -75,6 +78,8 @@ class Options(BaseModel):
     """Cross-validation: 2/5 validates on the second of five parts of the training samples, and trains on the rest."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the initial weights, the validation split, the order of samples and all noise."""
+    split_seed: Annotated[int | None, Field(ge=0, lt=2**32)] = None
+    """In place of --seed, decides the validation split and the initial weights (default with --init: that run's)."""
 
     epochs: Annotated[PositiveInt, Tag.WARN_IF_CHANGED] = 10
     """Passes over the training samples."""
@@ -92,7 +97,7 @@ class Options(BaseModel):
     """Cut each global batch into this many fixed shards, to get the same bits on any number of processes up to that."""
     recompute: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
     """Gradient checkpointing: save memory by running each block again during backward. The result is the same."""
-    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
+    optimizer: OptimizerName = "adam"
     """The optimizer. sgd has momentum 0.9."""
     lr: Annotated[PositiveFloat, Tag.WARN_IF_CHANGED] = DEFAULT_LR
     """The learning rate. Never scale it by the number of processes."""
@@ -158,6 +163,8 @@ class Options(BaseModel):
     wandb_images: Annotated[bool, Tag.MAY_CHANGE] = False
     """Send pictures of validation samples to wandb. TensorBoard always gets them."""
 
+    _given_now: frozenset[str] = frozenset()
+
     @field_validator("fold")
     @classmethod
     def _require_valid_fold(cls, text: str | None) -> str | None:
@@ -208,8 +215,26 @@ class Options(BaseModel):
         return self.model
 
     @property
+    def public_name(self) -> str:
+        """What a tracker calls the model."""
+        return self.model
+
+    @property
     def title(self) -> str:
         return self.model.removeprefix(f"{Path.cwd()}{os.sep}")
+
+    @property
+    def given_now(self) -> frozenset[str]:
+        """The names of the options that the user has given to this job, as opposed to a run's stored ones."""
+        return self._given_now
+
+    def note_given_now(self, names: Collection[str]) -> None:
+        self._given_now = frozenset(names)
+
+    @property
+    def building_seed(self) -> int:
+        """The seed under which the recipe is built, and so its data is split."""
+        return self.seed if self.split_seed is None else self.split_seed
 
     @property
     def is_demo(self) -> bool:
@@ -226,12 +251,29 @@ class Options(BaseModel):
         """Whether the guards run real batches in two halves."""
         return self.guards
 
-    def how_to_resume(self, folder: Path) -> str:
-        return f"anyrank train --resume --out {shlex.quote(str(folder))}"
+    def how_to_resume(self, folder: Path, processes: int = 1, machines: int = 1) -> str:
+        arguments = f"train --resume --out {shlex.quote(str(folder))}"
+        if machines > 1:
+            return f"this launch on each of the {machines} machines, with `-m anyrank {arguments}` as its script"
+        return f"anyrank {arguments} --processes {processes}" if processes > 1 else f"anyrank {arguments}"
 
     def stored(self) -> dict[str, Any]:
-        """Return the options as config.yaml keeps them."""
-        return self.model_dump(mode="json", exclude=self.tagged(Tag.NOT_STORED))
+        """Return the options as config.yaml keeps them, which is without any secret."""
+        return without_secrets(self.model_dump(mode="json", exclude=self.tagged(Tag.NOT_STORED)))
+
+    def secrets(self) -> dict[str, Any]:
+        """Return the options that `stored` hides."""
+        values = self.model_dump(mode="json")
+        return {name: value for name, value in values.items() if is_secret(name, value) and value != HIDDEN}
+
+    def secret_texts(self) -> list[str]:
+        values = [value if isinstance(value, list) else [value] for value in self.secrets().values()]
+        return [str(item) for value in values for item in value]
+
+    def for_trackers(self) -> dict[str, Any]:
+        """Return the options that may leave the machine: all but secrets and the names of files."""
+        options = {name: value for name, value in self.stored().items() if value != HIDDEN and not names_a_file(value)}
+        return options | {"model": self.public_name}
 
     def network_options(self) -> dict[str, Any]:
         """Return the options that are stored with the weights."""
@@ -279,6 +321,8 @@ def read_options(file: Path) -> dict[str, Any]:
             document = yaml.compose(stream, yaml.SafeLoader)
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+    except RecursionError:
+        raise UsageError(f"{file} is nested too deeply. It must hold lines of the form `option: value`.") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{file} is not valid YAML in UTF-8 or UTF-16: {error}") from None
     if document is None:
@@ -297,11 +341,9 @@ def read_options(file: Path) -> dict[str, Any]:
         options[name] = texts if is_list else texts[0]
 
     version = options.pop("format_version", str(FORMAT_VERSION))
-    if version != str(FORMAT_VERSION):
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise UsageError(f"{file} has format version {version}, which needs a newer release of anyrank.")
-    if options.get("model") == "uvae":
-        options.pop("skip_absent_classes", None)  # Stored runs have this option, whose work Dice now always does.
-    return replace_aliases(options)
+    return replace_aliases(migrate_config(options, int(version)))
 
 
 def _text_of(node: yaml.ScalarNode) -> str | None:

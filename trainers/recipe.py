@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Subset
 
 from .errors import UsageError
+from .modes import Modes
 from .options import Schedule
 
 if TYPE_CHECKING:
@@ -19,9 +21,11 @@ if TYPE_CHECKING:
 # A function that has one of these parameters, without a default, is told how far the run is.
 COUNTERS = ("step", "epoch", "total_steps")
 Counters = Mapping[str, int | None]
+FINAL_LOSS = "final_loss"  # The validation loss, with the counters that the phase will end on.
 
 Terms = Mapping[str, Tensor]  # The named values that a loss returns, such as "loss", "kl" and "accuracy".
 Loss = Callable[..., Any]  # Returns a tensor, a `Mean`, or a dict of such.
+Collate = Callable[[list[Any]], Any]
 MakeOptimizer = Callable[..., Optimizer]
 MakeScheduler = Callable[..., LRScheduler]
 
@@ -125,12 +129,24 @@ def _require_valid_updates(updates: Sequence[Update]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Batching:
-    """What anyrank has found out about a recipe's training batches, from its DataLoader and from the dry run."""
+    """What anyrank has found out about a recipe's batches, from its DataLoaders and from the dry run."""
 
     batch_size: int | None = None
     drop_last: bool = False
+    shuffle: bool = True
     sampler: "UserSampler | None" = None
+    workers: int | None = None
+    worker_init_fn: Callable[[int], None] | None = None
+    held_out_collates: Mapping[str, Collate | None] = field(default_factory=dict)  # For "validation" and "test".
+    validates_like_test: bool = False  # Samples that were split off from `train` have the test set's transform.
     augment_mixes_samples: bool = False
+
+
+class Source(NamedTuple):
+    """The code of a user's recipe."""
+
+    files: dict[str, str]  # The text of each file, by its name in the run's copy.
+    network: dict[str, str]  # A description of each layer, and a checksum of each method of the user's modules.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,7 +174,7 @@ class Recipe:
     It may also be a torchmetrics object or a dict of them, and the function may return such objects."""
     augment: Callable[..., Any] | None = None
     """`augment(batch)` returns another batch. It runs on the device, and only in training."""
-    collate: Callable[[list[Any]], Any] | None = None
+    collate: Collate | None = None
     """`collate(samples)` returns a batch, like a DataLoader's `collate_fn`. It runs on the CPU."""
     optimizer: MakeOptimizer | Optimizer | None = None
     """An optimizer, its class, or a function of `(parameters)`, `(parameters, lr)` or `(model)` that makes one."""
@@ -177,6 +193,8 @@ class Recipe:
     """`predict(model, batch)` returns a tensor or a list with a row for each sample, or a tuple or dict of such."""
     groups: Sequence[Any] | None = None
     """A group for each training sample, such as its patient. --fold and --val-fraction keep each group whole."""
+    unaugmented: Any = None
+    """The samples of `train` without its random transforms. --fold and --val-fraction validate on these."""
     monitor: str | None = "loss"
     """The validation score for choosing the best weights and for early stopping. With None, the last are best."""
     maximize: bool = False
@@ -188,8 +206,15 @@ class Recipe:
     """Files that were left out of the data, each with the reason, to keep in the run's summary."""
     _batching: Batching = field(default=Batching(), repr=False)
     _corrections: Sequence[str] = field(default=(), repr=False)  # A zoo model's `Parts.corrections`.
+    _unused_options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # With the values to record.
+    _source: Source | None = field(default=None, repr=False)
+    _modes: Modes = field(default=None, repr=False)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise UsageError(f"`model` must be an instance of nn.Module, not {self.model!r}.")
+        if self._modes is None or self._modes.model is not self.model:
+            object.__setattr__(self, "_modes", Modes(self.model))
         if (self.loss is not None) + bool(self.updates) + bool(self.phases) != 1:
             raise UsageError("A recipe needs either a loss or a list of phases, or else a list of updates.")
         _require_valid_updates(self.updates)
@@ -276,6 +301,8 @@ def counters_used_by(recipe: Recipe) -> set[str]:
 
 
 def sample_name(dataset: Any, index: int) -> str:
+    if isinstance(dataset, Subset) and not hasattr(dataset, "sample_name"):
+        return sample_name(dataset.dataset, int(dataset.indices[index]))
     return dataset.sample_name(index) if hasattr(dataset, "sample_name") else str(index)
 
 

@@ -13,16 +13,18 @@ from torch.optim import Optimizer
 
 from .batching.loader import Batch
 from .batching.loaders import Loaders, count_steps_per_epoch, count_total_steps
+from .callbacks.dataset_changes import DatasetChanges
 from .callbacks.ema import ExponentialMovingAverage
 from .callbacks.hooks import Callbacks
 from .checkpoint.checkpointer import Checkpointer
 from .checkpoint.kept_weights import KeptWeights
+from .checkpoint.optimizer_settings import as_record, describe_optimizer, optimizer_changes
 from .checkpoint.optimizer_state import load_optimizer_state, optimizer_state
 from .checkpoint.progress import Progress, Scores
 from .checkpoint.python_state import PythonState
 from .distributed.context import GRADIENT, DistributedContext
 from .distributed.watchdog import Watchdog
-from .errors import Pause, RunError, StopWithError, UsageError
+from .errors import Pause, RunError, StopWithError, UsageError, another_run
 from .evaluation import Evaluator
 from .guards.guards import Guards
 from .introspection import recipe_scopes
@@ -35,8 +37,10 @@ from .metrics.non_finite import non_finite_error, non_finite_parameters, reduce_
 from .metrics.profiling import StepProfiler
 from .optim import PhaseLength, PhaseSchedules, preserve_learning_rates
 from .options import Options
-from .recipe import Phase, Pictures, Recipe, all_phases, single_updates, term_name
+from .recipe import FINAL_LOSS, Phase, Pictures, Recipe, all_phases, single_updates, term_name
 from .step_variants.choose import make_train_step
+
+UNKNOWN_STEPS = 10**6  # This stands for the last step of a stream that has no length.
 
 
 class Trainer:
@@ -86,15 +90,18 @@ class Trainer:
             trained = set().union(*map(self._trained_in, self.phases))
             ema = ExponentialMovingAverage(self.model, options.ema, trained)
             callbacks.append(ema)
-        self.callbacks = Callbacks(callbacks, options.seed, context, distributed, progress)
-        self.weights = KeptWeights(self.model, ema, frozen_base, logger.warn)
+        self.dataset_changes = DatasetChanges(recipe, on_change=self.loaders.reload)
+        self.callbacks = Callbacks(callbacks, options.seed, context, distributed, progress, self.dataset_changes)
+        self._warn_of_state = partial(logger.warn, kind="unsaved-state")
+        self.weights = KeptWeights(self.model, ema, frozen_base, self._warn_of_state)
         self.guards = Guards(recipe, context, options, distributed, progress, logger)
         self.profiler = StepProfiler(distributed, logger, is_enabled=options.profile)
 
+        self._has_validated = False  # In this job.
         self._phase_cleanup = ExitStack()
         self._begin_phase()
         self.python_state = PythonState(
-            partial(recipe_scopes, recipe), warn=logger.warn, model=self.model, device=distributed.device
+            partial(recipe_scopes, recipe), warn=self._warn_of_state, model=self.model, device=distributed.device
         )
 
     def run(self) -> int:
@@ -103,6 +110,8 @@ class Trainer:
         self.distributed.core_sharing.update()
         error = None
         try:
+            if self.progress.has_outdated_scores:
+                self._score_best_weights_anew()
             self.fit()
             self.profiler.finish()
             self.test()
@@ -147,7 +156,7 @@ class Trainer:
         if self._should_stop_early():
             return
 
-        self.model.train()
+        self.recipe._modes.train()
         for batch in self.train_loader.batches(progress.epoch, start=progress.batch):
             self._save_or_pause()
             is_last_step = self._is_last_step()
@@ -161,7 +170,7 @@ class Trainer:
                 continue  # The loader ends now, and `_end_epoch` logs this step's row.
             if self._is_validation_due():
                 self._validate_and_log()
-                self.model.train()
+                self.recipe._modes.train()
             elif progress.step % self.options.log_every == 0 and not self._should_stop_early():
                 self._log_row(val={}, with_hash=False)
                 progress.count_row()
@@ -245,6 +254,9 @@ class Trainer:
         probe = self.recipe.probe
         is_probe_due = probe is not None and number % probe.every == 0
 
+        if self.recipe.val is not None and not self._has_validated:
+            self._has_validated = True
+            self._save(is_last=False)  # If one bad file ends the validation, the training so far is not lost.
         with self.weights.using_validated():
             val = self.validate(with_probe=is_probe_due)
             val = self.callbacks.on_validation_end(val)
@@ -268,7 +280,8 @@ class Trainer:
             self.logger.warn(
                 f"The monitored score {name!r} is NaN, so such an epoch is never chosen as the best, and early "
                 "stopping cannot work. A mean over no samples is NaN: return counts from `metrics`, and divide in "
-                "`summarize`."
+                "`summarize`.",
+                "nan-score",
             )
         elif name not in (None, "loss", *val) and is_last_phase:
             raise StopWithError(
@@ -277,14 +290,38 @@ class Trainer:
 
     def validate(self, *, with_probe: bool) -> Scores:
         scores = self.evaluator.scores(self.recipe.val, self.step)
+        if self.recipe.monitor == FINAL_LOSS and "loss" in scores:
+            scores[FINAL_LOSS] = self._loss_at_end_of_schedule()
         if with_probe:
             scores |= self.evaluator.probe(self.recipe.val)
         return scores
+
+    def _loss_at_end_of_schedule(self) -> float:
+        """A loss that depends on the step can compare two epochs only if it is told the same step for both."""
+        progress = self.progress
+        last_epoch = progress.epoch - progress.phase_epoch + self.epochs
+        steps = self.epochs * self.steps_per_epoch if self.steps_per_epoch else UNKNOWN_STEPS
+        counters = self.context.counters
+        self.context.counters = {**counters, "step": (progress.phase_start or 0) + steps, "epoch": last_epoch}
+        try:
+            return self.evaluator.scores(self.recipe.val, self.step)["loss"]
+        finally:
+            self.context.counters = counters
+
+    def _score_best_weights_anew(self) -> None:
+        progress = self.progress
+        if progress.best_epoch is not None or progress.test is not None:
+            with self.weights.using_best():
+                progress.val |= self.validate(with_probe=False)
+        progress.test = None
+        progress.has_outdated_scores = False
 
     def test(self) -> None:
         """Score the best weights on the test split, unless an earlier job of this run has done so."""
         if self.progress.test is not None:
             return
+        if self.recipe.test is not None or self.recipe.probe:
+            self._save(is_last=False)  # If the test fails, the training is not lost.
         with self.weights.using_best():
             self.progress.val |= self.evaluator.probe(self.recipe.val)
             scores = self.evaluator.scores(self.recipe.test, self.step)
@@ -292,7 +329,7 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """Everything that resuming needs. The noise, and as a rule the data order, follow from `progress`."""
-        warn = self.logger.warn
+        warn = self._warn_of_state
         return {
             "progress": asdict(self.progress),
             "counters": dict(self.context.counters),
@@ -301,6 +338,8 @@ class Trainer:
             "schedules": self.schedules.state_dict(),
             "callbacks": self.callbacks.state_dict(warn),
             "python_state": self.python_state.state_dict(),
+            "datasets": self.dataset_changes.state_dict(warn),
+            "optimizer_settings": self.optimizer_settings,
             "later_optimizers": {
                 name: optimizer_state(later, warn) for name, later in self._later_optimizers().items()
             },
@@ -311,8 +350,9 @@ class Trainer:
         """Restore all but the model's weights and `progress`, which are needed before the trainer is made."""
         self.weights.load_state_dict(state)
         self.train_loader.load_state_dict(
-            state.get("loader", {}), self.progress.step, self.watchdog.heartbeat, self.logger.warn
+            state.get("loader", {}), self.progress.step, self.watchdog.heartbeat, self._warn_of_state
         )
+        self.dataset_changes.load_state_dict(state.get("datasets", {}))
         self.schedules.load_state_dict(state.get("schedules", {}))
         self.callbacks.load_state_dict(state.get("callbacks", []))
         self.step.load_state_dict(state)
@@ -320,6 +360,16 @@ class Trainer:
         for name, optimizer in self._later_optimizers().items():
             if name in state.get("later_optimizers", {}):
                 load_optimizer_state(optimizer, state["later_optimizers"][name])
+
+    def compare_optimizers(self, state: dict[str, Any]) -> list[str]:
+        """Return how the learning rates differ from a checkpoint's, and refuse any other change of an optimizer."""
+        changes: dict[str, str] = {}
+        for name, old in state.get("optimizer_settings", {}).items():
+            latest = state["updates"][name] if self.phase.updates else state
+            changes |= optimizer_changes(old, self.optimizer_settings[name], latest["groups"])
+        if changes.keys() - {"lr"}:
+            raise another_run(changes.values())
+        return list(changes.values())
 
     def _later_optimizers(self) -> dict[str, Optimizer]:
         """Return the optimizer objects that later phases will use. They may hold state from an earlier phase."""
@@ -351,6 +401,19 @@ class Trainer:
         length = PhaseLength(self.epochs, self.steps_per_epoch)
         self.schedules = PhaseSchedules(self.recipe, self.phase, self.step.optimizers, length, options)
         self._update_counters()
+
+        groups = [group for optimizer in self.step.optimizers for group in optimizer.param_groups]
+        optimized = {parameter for group in groups for parameter in group["params"]}
+        self.recipe._modes.set_trained(self._trainable if self.phase.rule else optimized & self._trained_in(self.phase))
+
+        self.optimizer_settings = {}
+        updates = single_updates(self.phase)
+        for update, optimizer, schedule in zip(updates, self.step.optimizers, self.schedules.names, strict=True):
+            settings = describe_optimizer(self.model, optimizer) | {"schedule": schedule}
+            self.optimizer_settings[update.name] = settings
+            name = f"{self.phase.name}/{update.name}" if self.phase.updates and self.recipe.phases else update.name
+            if self.progress.test is None or self.progress.phase_epoch < self.epochs:  # It will take steps.
+                self.progress.optimizers[name] = as_record(settings)
 
     def _needing_gradients_in(self, phase: Phase) -> set[nn.Parameter]:
         return set(phase.parameters(self.model)) if phase.parameters else self._trainable
@@ -453,7 +516,7 @@ class Trainer:
 
         warning = chance_warning(self.recipe, val) if status == "done" and self.distributed.is_main else None
         if warning:
-            self.logger.warn(warning)
+            self.logger.warn(warning, "chance")
 
         pictures: Pictures = {}
         with suppress(Pause):

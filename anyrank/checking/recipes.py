@@ -8,7 +8,7 @@ import torch._dynamo  # It inspects torch while it loads, and must see the real 
 
 from anyrank.recipes import build_recipe
 from anyrank.trainers import CoupledLoss, Options, Recipe, RecipeWarning, RunError
-from anyrank.trainers.batching.loaders import count_total_steps, with_loader_defaults
+from anyrank.trainers.batching.loaders import count_total_steps, options_as_used
 from anyrank.trainers.batching.rng import seeded_for_building
 from anyrank.trainers.dry_run.checks import run_checks
 from anyrank.trainers.dry_run.mixing import note_mixing, require_usable_mixing
@@ -42,7 +42,7 @@ def find_faults(options: Options) -> list[Finding]:
         warnings.catch_warnings(record=True) as caught,
         pretend_cuda(gpu),
         group.installed(),
-        seeded_for_building(options.seed),
+        seeded_for_building(options.building_seed),
     ):
         warnings.simplefilter("always", RecipeWarning)
         try:
@@ -77,7 +77,7 @@ def _check_in_fp32(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
     attributes_on_cpu = inspect_attributes(recipe.model, gpu.faults)
     recipe = note_mixing(_make_runner(recipe, options, OWN_GPU, torch.float32))
     runner = _make_runner(recipe, options, OWN_GPU, torch.float32)
-    require_usable_mixing(runner, with_loader_defaults(options, recipe))
+    require_usable_mixing(runner, options_as_used(options, recipe))
     _run_whole_batch_functions(runner)
     for phase in all_phases(recipe):
         for update in single_updates(phase):
@@ -86,7 +86,7 @@ def _check_in_fp32(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
         gpu.faults.unused_attribute(attributes_on_cpu[attribute], attribute)
 
     if options.shards:
-        shard_size = with_loader_defaults(options, recipe).micro_batch_size
+        shard_size = options_as_used(options, recipe).micro_batch_size
         findings = run_shard_checks(runner, ShardBuffers(recipe.model), shard_size)
     else:
         findings = run_checks(runner)
@@ -108,7 +108,7 @@ def _check_in_fp64(options: Options, faults: Faults) -> None:
 
 
 def _make_runner(recipe: Recipe, options: Options, device: torch.device, dtype: torch.dtype) -> DryRunner:
-    total_steps = count_total_steps(recipe, with_loader_defaults(options, recipe))
+    total_steps = count_total_steps(recipe, options_as_used(options, recipe))
     return DryRunner(recipe, device, dtype, counters=counters_to_try(recipe, options, total_steps))
 
 

@@ -26,7 +26,8 @@ def compare_runs(folders: list[Path], page: Path) -> str:
     """Write the `page`, and return the text to print."""
     runs = read_runs(folders)
     _require_replaceable(page)
-    run_table = table_of_runs(runs)._replace(notes=notes_on_differences(runs))
+    run_table = table_of_runs(runs)
+    run_table.notes.extend(notes_on_differences(runs))
     group_table = table_of_groups(runs)
 
     template = template_environment().get_template("compare.html")

@@ -11,8 +11,9 @@ from anyrank.trainers.options import parse_fold
 
 from .compared_runs import ComparedRun
 
-REPEATS = ("seed", "fold")  # Runs that differ only in these are repeats of one experiment.
+REPEATS = ("seed", "split_seed", "fold")  # Runs that differ only in these are repeats of one experiment.
 ABSENT = "-"
+OPTIMISTIC = "The val scores also chose the best epoch, so they are optimistic. Publish those of a test split."
 
 Runs = Sequence[ComparedRun]
 
@@ -37,7 +38,10 @@ def table_of_runs(runs: Runs) -> Table:
         row.extend(_score_text(run, name) for name in scores)
         rows.append(row)
     status_column = ["status"] if shows_status else []
-    return Table(["run", *options, *status_column, "steps", *scores], rows, notes=[])
+    notes = [f"{run.name}: {change}" for run in runs for change in run.changes]
+    if any(run.has_chosen_weights for run in runs):
+        notes.append(OPTIMISTIC)
+    return Table(["run", *options, *status_column, "steps", *scores], rows, notes)
 
 
 def table_of_groups(runs: Runs) -> Table:

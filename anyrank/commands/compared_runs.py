@@ -21,6 +21,8 @@ class ComparedRun:
     steps: int
     scores: dict[str, float | None]  # The keys are like "val loss". None stands for NaN and infinity.
     rows: list[dict[str, Any]]  # The rows of metrics.jsonl.
+    has_chosen_weights: bool  # Whether validation has chosen the weights that were scored.
+    changes: list[str]  # What was changed when the run resumed.
 
 
 def read_runs(paths: Sequence[Path]) -> list[ComparedRun]:
@@ -64,6 +66,7 @@ def _read_run(folder: Path, name: str) -> ComparedRun:
         status = str(summary["status"])
         steps = int(summary["steps"])
         val = summary["val"]
+        changes = list(map(str, summary.get("changes", [])))
         if status == "running" and rows:
             # The summary is still that of the job's start, and the rows are newer.
             steps = rows[-1]["step"]
@@ -72,9 +75,9 @@ def _read_run(folder: Path, name: str) -> ComparedRun:
         scores |= {f"test {score}": value for score, value in summary["test"].items()}
     except OSError as error:
         raise UsageError(f"Cannot read the run in {folder}: {error}") from None
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise UsageError(f"{folder / SUMMARY} is damaged, or is not the summary of a run. Leave it out.") from None
-    return ComparedRun(name, options, status, steps, scores, rows)
+    return ComparedRun(name, options, status, steps, scores, rows, bool(summary.get("best_epoch")), changes)
 
 
 def _latest_validation(rows: Sequence[dict[str, Any]]) -> dict[str, float | None]:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from anyrank.configuration import options_beside
 from anyrank.inference.tables import write_csv
 from anyrank.recipes import build_recipe
 from anyrank.trainers import Options, Recipe, Terms, UsageError
-from anyrank.trainers.checkpoint.run_folder import json_safe
+from anyrank.trainers.checkpoint.run_folder import BEST_WEIGHTS, SUMMARY, json_safe, run_folder_of
 from anyrank.trainers.checkpoint.weights import read_weights
 from anyrank.trainers.job import evaluation_job
 from anyrank.trainers.recipe import sample_name
@@ -20,8 +20,10 @@ from anyrank.zoo import ZOO
 from .loading import choose_split
 
 
-def print_scores(options: Options, split: str | None, cases_file: Path | None) -> None:
+def print_scores(options: Options, split: str | None, cases_file: Path | None, *, overwrite: bool) -> None:
     """Every rank scores its share of the samples, and the main rank prints one JSON object."""
+    if cases_file and cases_file.exists() and not overwrite:
+        raise UsageError(f"{cases_file} exists. Choose another file for --cases, or pass --overwrite.")
     weights = read_weights(options.init or "")
     run_options = options_beside(Path(options.init or ""))
     if options.model in ZOO and not run_options and not options.names_other_data(options.model_dump(exclude_none=True)):
@@ -34,7 +36,10 @@ def print_scores(options: Options, split: str | None, cases_file: Path | None) -
         recipe = evaluator.recipe
         split = choose_split(recipe, split)
         dataset = getattr(recipe, split)
-        scores, cases = evaluator.scores_and_cases(dataset, step)
+        if cases_file:
+            scores, cases = evaluator.scores_and_own_cases(dataset, step)
+        else:
+            scores = evaluator.scores(dataset, step)
         if split != "train":
             scores |= evaluator.probe(dataset)
         if evaluator.distributed.is_main and cases_file:
@@ -42,10 +47,22 @@ def print_scores(options: Options, split: str | None, cases_file: Path | None) -
             _write_cases(cases_file, cases, sample_names, recipe)
 
     result: dict[str, Any] = scores | {"data": options.data, "part": split, "samples": evaluator.sample_count}
+    if split == "val" and same_data and _has_best_weights(Path(options.init or "")):
+        result["chose_the_weights"] = True
     if recipe.skipped:
         result["skipped"] = recipe.skipped
     if evaluator.distributed.is_main:
         print(json.dumps(json_safe(result)))
+
+
+def _has_best_weights(weights: Path) -> bool:
+    """Whether these are a run's best weights, and its validation has chosen them."""
+    folder = run_folder_of(weights)
+    if folder is None or (weights != folder and weights.name != BEST_WEIGHTS):
+        return False
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        return bool(json.loads((folder / SUMMARY).read_bytes())["best_epoch"])
+    return False
 
 
 def _write_cases(file: Path, cases: Terms, sample_names: list[str], recipe: Recipe) -> None:

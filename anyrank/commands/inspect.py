@@ -39,7 +39,7 @@ def inspect_data(options: Options, *, overwrite: bool = False) -> int:
         raise UsageError(f"{picture_file} exists. Choose another --out, or pass --overwrite.")
     zoo_model = ZOO[options.model].load()
     reading_options = options.model_copy(update={"skip_bad": True, **zoo_model.without_augmentation})
-    with seeded_for_building(options.seed):
+    with seeded_for_building(options.building_seed):
         data: Parts = zoo_model.load_data(reading_options, {})
 
     lines = [("data", data.description)]

@@ -13,18 +13,19 @@ from anyrank.trainers.checkpoint.run_folder import REPORT, write_file
 from anyrank.trainers.checkpoint.weights import read_weights
 from anyrank.trainers.job import evaluation_job
 from anyrank.trainers.metrics.report import pictures_in_report, render_pictures, render_report
+from anyrank.zoo import ZOO
 
 
 def write_report(folder: Path) -> Path:
-    """New pictures need the data and the weights. Without those, the pictures of the last report are kept."""
+    """This runs no code of the user's. So only a zoo model gets new pictures, and only with its data and weights."""
     run = Run(folder)
     file = folder / REPORT
+    pictures = pictures_in_report(file.read_text("utf-8", "replace") if file.exists() else "")
     try:
-        pictures = _draw_pictures(run)
+        if run.options["model"] in ZOO:
+            pictures = _draw_pictures(run)
     except RunError as error:
         warn(f"No new pictures. {error}")
-        last_report = file.read_text("utf-8", "replace") if file.exists() else ""
-        pictures = pictures_in_report(last_report)
     write_file(file, render_report(folder.resolve().name, run.summary, run.history, pictures, run.options))
     return file
 

@@ -16,7 +16,7 @@ from anyrank.launcher import train_in_subprocesses
 from anyrank.recipes import RecipeSource, build_recipe
 from anyrank.run import Run
 from anyrank.trainers import Options, Recipe, RunError
-from anyrank.trainers.batching.loaders import with_loader_defaults
+from anyrank.trainers.batching.loaders import options_as_used
 from anyrank.trainers.batching.sampler import evenly_spaced
 from anyrank.trainers.batching.stream import Stream
 from anyrank.trainers.checkpoint.serialization import Checkpoint, read_checkpoint
@@ -59,7 +59,7 @@ def _require_success(status: int) -> None:
 def _shortened_recipe(options: Options, source: RecipeSource, lockstep: Lockstep | None) -> Recipe:
     """An epoch has three steps. The last has two samples, which leaves a third process without any."""
     recipe = build_recipe(options, source)
-    batch_size = with_loader_defaults(options, recipe).batch_size
+    batch_size = options_as_used(options, recipe).batch_size
     train = recipe.train
     sampler = recipe._batching.sampler
     if sampler:

@@ -20,12 +20,22 @@ from anyrank.trainers.callbacks.hooks import HOOKS, STATE_METHODS, require_valid
 from anyrank.trainers.distributed.context import weight_dtype
 from anyrank.trainers.findings import definition_location
 from anyrank.trainers.metrics.metric_objects import RecordingMetrics
-from anyrank.trainers.recipe import COUNTERS, RecipeFunction, signature_of
+from anyrank.trainers.modes import Modes
+from anyrank.trainers.recipe import (
+    COUNTERS,
+    FINAL_LOSS,
+    RecipeFunction,
+    all_phases,
+    learning_functions,
+    required_arguments,
+    signature_of,
+)
 from anyrank.zoo.own_hebbian import with_winners
 
 from .datasets import with_plain_datasets
 from .float64 import Float64Mode
 from .metric_objects import as_metrics_function, metric_objects_of
+from .unused_options import unused_options
 
 Function = Callable[..., Any]
 
@@ -45,11 +55,10 @@ ARGUMENTS = {
 
 
 def adapt_recipe(recipe: Recipe, options: Options) -> Recipe:
-    if not isinstance(recipe.model, nn.Module):
-        raise UsageError(f"`model` must be an instance of nn.Module, not {recipe.model!r}.")
+    unused = unused_options(recipe, options)
     adapter = RecipeAdapter(unwrap_model(recipe.model), in_float64=options.precision == "fp64")
     recipe = with_winners(with_plain_datasets(recipe, options))
-    return replace(
+    adapted = replace(
         recipe,
         model=adapter.model,
         loss=recipe.loss and adapter.adapt_loss(recipe.loss),
@@ -63,7 +72,17 @@ def adapt_recipe(recipe: Recipe, options: Options) -> Recipe:
         probe=recipe.probe and replace(recipe.probe, embed=adapter.wrap_with_keys(recipe.probe.embed, "embed")),
         summarize=recipe.summarize and adapter.wrap(recipe.summarize, "summarize"),
         pictures=recipe.pictures and adapter.wrap(recipe.pictures, "pictures"),
+        _unused_options=unused,
+        _modes=Modes(adapter.model),  # The user may have called `eval` after making the recipe.
     )
+    return replace(adapted, monitor=FINAL_LOSS) if _monitors_a_scheduled_loss(adapted) else adapted
+
+
+def _monitors_a_scheduled_loss(recipe: Recipe) -> bool:
+    """While a weight such as a KL term's rises, the loss does too, and the first epoch would look best."""
+    functions = [function for phase in all_phases(recipe) if phase.loss for function in learning_functions(phase)]
+    takes_counters = any({"step", "epoch"} & set(required_arguments(function)) for function in functions)
+    return takes_counters and recipe.monitor == "loss" and recipe.val is not None
 
 
 def unwrap_model(model: nn.Module) -> nn.Module:

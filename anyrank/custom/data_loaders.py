@@ -1,23 +1,23 @@
-"""What anyrank takes from a recipe's DataLoader: its dataset, its sampler, its batch size and `drop_last`."""
+"""What anyrank takes from a recipe's DataLoader: its dataset, its order, its batches and its workers."""
 
 import functools
 import itertools
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 from torch.utils import data
 
-from anyrank.trainers import Options, RecipeWarning, UsageError
+from anyrank.trainers import Options, UsageError
 from anyrank.trainers.batching.rng import make_key
 from anyrank.trainers.batching.user_sampler import UserSampler
 from anyrank.trainers.recipe import Batching
 
-# These visit every sample once in an epoch, so the loop's own shuffling takes their place.
+# These visit every sample once in an epoch, so the loop's own order, shuffled or not, takes their place.
 PLAIN_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 
 
@@ -66,20 +66,15 @@ def dataset_of_loader(name: str, loader: data.DataLoader[Any], seed: int) -> Any
 
 
 def batching_of(loader: data.DataLoader[Any], options: Options) -> Batching:
-    """--batch-size replaces a plain DataLoader's way of batching, of which `drop_last` is a part."""
     sampler = _user_sampler(loader, options.seed)
+    batching = Batching(sampler=sampler, workers=loader.num_workers or None, worker_init_fn=loader.worker_init_fn)
     if sampler and sampler.yields_batches:
-        return Batching(sampler=sampler)
+        return batching
 
     batches: Any = loader.batch_sampler
-    drop_last = batches.drop_last
-    is_plain = sampler is None and not isinstance(loader.dataset, data.IterableDataset)
-    if drop_last and is_plain and "batch_size" in options.model_fields_set:
-        drop_last = False
-        if "drop_last" not in options.model_fields_set:
-            text = "With --batch-size, the DataLoader's drop_last is not used. Pass --drop-last or --no-drop-last."
-            warnings.warn(text, RecipeWarning, stacklevel=1)
-    return Batching(batch_size=batches.batch_size, drop_last=drop_last, sampler=sampler)
+    keeps_order = type(batches.sampler) is data.SequentialSampler or not getattr(batches.sampler, "shuffle", True)
+    shuffle = bool(sampler) or not keeps_order
+    return replace(batching, batch_size=batches.batch_size, drop_last=batches.drop_last, shuffle=shuffle)
 
 
 def _user_sampler(loader: data.DataLoader[Any], seed: int) -> UserSampler | None:

@@ -15,8 +15,9 @@ from anyrank.trainers import Options, Recipe, RecipeWarning, UsageError
 from anyrank.trainers.batching.stream import Stream
 from anyrank.trainers.checkpoint.encoding import tensor_checksum
 from anyrank.trainers.distributed.context import weight_dtype
-from anyrank.trainers.recipe import Batching
+from anyrank.trainers.recipe import Batching, Collate
 
+from .augmented_validation import AUGMENTED, LIKE_TEST, Loading, loaded_like_test
 from .data_loaders import batching_of, dataset_of_loader
 from .splitting import held_out_indices
 
@@ -27,21 +28,41 @@ def with_plain_datasets(recipe: Recipe, options: Options) -> Recipe:
     val = None if recipe.val is None else as_dataset("val", recipe.val, dtype, options.seed)
     test = None if recipe.test is None else as_dataset("test", recipe.test, dtype, options.seed)
 
-    loaders = [given for given in (recipe.train, recipe.val, recipe.test) if isinstance(given, data.DataLoader)]
-    collate = recipe.collate or _common_collate(loaders)
+    collate, held_out_collates = _collates_of(recipe)
     batching = batching_of(recipe.train, options) if isinstance(recipe.train, data.DataLoader) else Batching()
-    if isinstance(train, Stream) and options.workers:
+    batching = replace(batching, held_out_collates=held_out_collates)
+    if isinstance(train, Stream) and options.workers and "workers" in options.given_now:
         _warn("--workers does not apply to an IterableDataset. Each process reads it itself, to keep its order.")
 
     if options.fold and val is not None:
         _warn("--fold validates on a part of `train`, so the recipe's own `val` is not used.")
     if options.fold or (val is None and options.val_fraction):
-        train, val = _split_off_validation(train, recipe, options)
+        train, val = _split_off_validation(train, recipe, options, keep_order=not batching.shuffle)
         if batching.sampler:
             batching.sampler.restrict_to(train.indices)
+        val, batching = _without_augmentation(Loading(val, collate), test, batching, recipe, dtype)
     if batching.sampler and batching.sampler.yields_batches:
         batching = _with_size_of_largest_batch(batching, options)
     return replace(recipe, train=train, val=val, test=test, collate=collate, _batching=batching)
+
+
+def _without_augmentation(
+    val: Loading, test: Any, batching: Batching, recipe: Recipe, dtype: torch.dtype
+) -> tuple[Any, Batching]:
+    """Return the samples to validate on, which were split off from `train`, and `batching` with their collate."""
+    if recipe.unaugmented is not None:
+        dataset = as_dataset("unaugmented", recipe.unaugmented, dtype)
+        if isinstance(dataset, Stream) or len(dataset) != len(val.dataset.dataset):
+            raise UsageError("`unaugmented` must hold the same samples as `train`, in the same order.")
+        is_loader = isinstance(recipe.unaugmented, data.DataLoader) and not recipe.collate
+        collate = _own_collate(recipe.unaugmented) if is_loader else val.collate
+        val = Loading(data.Subset(dataset, val.dataset.indices), collate)
+    elif val.is_random():
+        like_test = loaded_like_test(val.dataset, Loading(test, batching.held_out_collates.get("test", val.collate)))
+        _warn(LIKE_TEST if like_test else AUGMENTED)
+        batching = replace(batching, validates_like_test=bool(like_test))
+        val = like_test or val
+    return val.dataset, replace(batching, held_out_collates={**batching.held_out_collates, "validation": val.collate})
 
 
 def _with_size_of_largest_batch(batching: Batching, options: Options) -> Batching:
@@ -57,12 +78,18 @@ def _warn(text: str) -> None:
     warnings.warn(text, RecipeWarning, stacklevel=1)
 
 
-def _common_collate(loaders: list[data.DataLoader[Any]]) -> Any:
-    """A collate may be a dataclass, like those of transformers, which can be compared but not put into a set."""
-    collates = [loader.collate_fn for loader in loaders if loader.collate_fn is not data.default_collate]
-    if any(collate is not collates[0] and collate != collates[0] for collate in collates):
-        raise UsageError("The DataLoaders collate in different ways. Give the recipe one `collate` for all splits.")
-    return collates[0] if collates else None
+def _collates_of(recipe: Recipe) -> tuple[Collate | None, dict[str, Collate | None]]:
+    """Return the collate of training, and those of the other splits. A split that is no DataLoader borrows one."""
+    if recipe.collate:
+        return recipe.collate, {}
+    splits = {"validation": recipe.val, "test": recipe.test, "training": recipe.train}
+    collates = {name: _own_collate(split) for name, split in splits.items() if isinstance(split, data.DataLoader)}
+    borrowed = next(iter(collates.values()), None)
+    return collates.pop("training", borrowed), collates
+
+
+def _own_collate(loader: data.DataLoader[Any]) -> Collate | None:
+    return None if loader.collate_fn is data.default_collate else loader.collate_fn
 
 
 def as_dataset(name: str, value: Any, dtype: torch.dtype, seed: int = 0) -> Any:
@@ -122,7 +149,7 @@ def _dataset_of_arrays(name: str, arrays: tuple[Any, ...], dtype: torch.dtype) -
     return data.TensorDataset(*(tensor.to(dtype) if tensor.dtype == torch.float64 else tensor for tensor in tensors))
 
 
-def _split_off_validation(dataset: Any, recipe: Recipe, options: Options) -> list[Any]:
+def _split_off_validation(dataset: Any, recipe: Recipe, options: Options, *, keep_order: bool) -> list[Any]:
     if isinstance(dataset, Stream):
         raise UsageError(
             "--fold and --val-fraction hold samples out by their index, which an IterableDataset lacks. Give the "
@@ -136,7 +163,10 @@ def _split_off_validation(dataset: Any, recipe: Recipe, options: Options) -> lis
         raise UsageError(f"--val-fraction {options.val_fraction} leaves none of {len(dataset)} sample(s) to train on.")
     # This is `random_split`, whose lists of indices would take ten times the memory.
     dtype = torch.int32 if len(dataset) < 2**31 else torch.int64
-    order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(options.seed), dtype=dtype).numpy()
+    generator = torch.Generator().manual_seed(options.building_seed)
+    order = torch.randperm(len(dataset), generator=generator, dtype=dtype).numpy()
+    if keep_order:
+        order[:-val_size].sort()
     return [data.Subset(dataset, _as_compact_list(part)) for part in (order[:-val_size], order[-val_size:])]
 
 

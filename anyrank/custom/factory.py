@@ -6,6 +6,7 @@ it does not know, and the names and their values are checked here.
 """
 
 import difflib
+import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +15,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from anyrank.trainers import Recipe, RecipeWarning, UsageError
+from anyrank.trainers.errors import another_run
 from anyrank.trainers.options import ALIASES, flag
+from anyrank.trainers.privacy import HIDDEN, is_secret
 from anyrank.trainers.recipe import required_arguments, signature_of
 
 from .options import CustomOptions
@@ -42,6 +45,8 @@ class RecipeFactory:
         """Return the recipe. Afterwards `options` holds the value of each of the function's own options."""
         if options.data is not None and not self.has_parameter("data"):
             raise UsageError("This recipe brings its own data. To use --data, give its function a parameter `data`.")
+        if options.data == HIDDEN:
+            raise UsageError("The run's --data holds a secret, and was not stored. Give it again.")
         self.complete(options)
 
         recipe = self.source
@@ -60,7 +65,9 @@ class RecipeFactory:
         values = {name: parameter.default for name, parameter in self.parameters.items()}
         for name, value in options.recipe_options.items():
             negated = name.removeprefix("no_")
-            if name in self.parameters:
+            if name in self.parameters and value == HIDDEN:
+                values[name] = self._secret_from_environment(name)
+            elif name in self.parameters:
                 values[name] = self._checked(name, value, is_new=name in options.given_now)
             elif value == [] and self._is_switch(negated):
                 values[negated] = False
@@ -73,13 +80,24 @@ class RecipeFactory:
             if value is EMPTY:
                 raise UsageError(f"The recipe's function needs {name!r}. Say {flag(name)}.")
             default = self.parameters[name].default
-            if options.resumed_options and name not in options.resumed_options and default not in (value, EMPTY):
-                raise UsageError(
-                    f"Cannot resume, since this would be another run: {flag(name)} changed from {default} to {value}. "
-                    "Undo that, or start afresh with another --out."
-                )
+            is_new = options.resumed_options and name not in options.resumed_options
+            if is_new and default not in (value, EMPTY) and not is_secret(name, value):
+                raise another_run([f"{flag(name)} changed from {default} to {value}"])
         options.recipe_options.clear()
         options.recipe_options.update(values)
+
+    def _secret_from_environment(self, name: str) -> Any:
+        """A run stores no secret. Without the flag, the variable of the same name gives it, such as HF_TOKEN."""
+        if os.environ.get(name.upper()):
+            return self._checked(name, os.environ[name.upper()], is_new=False)
+        how = f"Say {flag(name)}, or set {name.upper()}."
+        default = self.parameters[name].default
+        if default is EMPTY:
+            raise UsageError(f"The recipe's function needs {name!r}, which is a secret and was not stored. {how}")
+        if default:
+            return default
+        _warn(f"{flag(name)} is a secret and was not stored, so the recipe gets its default. If it needs more: {how}")
+        return HIDDEN
 
     def _checked(self, name: str, value: Any, *, is_new: bool) -> Any:
         """Return the value as config.yaml keeps it. A flag without a value arrives as an empty list."""
@@ -103,9 +121,12 @@ class RecipeFactory:
         kwargs = {}
         for name in PASSED_OPTIONS:
             if self.has_parameter(name) and getattr(options, name) is not None:
-                kwargs[name] = getattr(options, name)
+                kwargs[name] = options.building_seed if name == "seed" else getattr(options, name)
         for name, value in options.recipe_options.items():
-            if value != self.parameters[name].default:  # Otherwise the function gets its very own default.
+            if value not in (
+                self.parameters[name].default,
+                HIDDEN,
+            ):  # Otherwise the function gets its very own default.
                 kwargs[name] = convert(value, self.parameters[name].annotation)
 
         for name in required_arguments(self.source):

@@ -8,9 +8,19 @@ from typing import Any
 
 import cloudpickle
 
-from anyrank.trainers import UsageError
+from anyrank.trainers import Options, UsageError
+from anyrank.trainers.distributed.launch import local_rank
+from anyrank.trainers.errors import write_line
 
 from .options import split_recipe_name
+
+
+def find_recipe(options: Options) -> Any:
+    """Like `find_source`. If a stored run has named the file and the user has not, say which one runs."""
+    file, _ = split_recipe_name(options.model)
+    if file and file.is_file() and "model" not in options.given_now and local_rank() == 0:
+        write_line(f"anyrank: importing the run's recipe, {file}", sys.stderr)
+    return find_source(options.model)
 
 
 def find_source(model: str) -> Any:

@@ -6,9 +6,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, PositiveFloat
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from anyrank.trainers import Options, Tag
+from anyrank.trainers.options import OptimizerName, Schedule
 
 NO_FILE = "python"
 
@@ -22,7 +23,6 @@ class CustomOptions(Options):
     # Any other name is meant for the recipe's function. `RecipeFactory` checks those once the recipe's file has run.
     model_config = ConfigDict(extra="allow")
 
-    _given_now: frozenset[str] = frozenset()
     _resumed_options: frozenset[str] = frozenset()
 
     model: Annotated[str, Tag.MAY_CHANGE]  # The recipe's file may move.
@@ -33,6 +33,15 @@ class CustomOptions(Options):
     """The share of training samples to validate on, if the recipe has no `val`."""
     lr: Annotated[PositiveFloat | None, Tag.WARN_IF_CHANGED] = None  # type: ignore[assignment]
     """The learning rate (default: the recipe's optimizer's, or 0.001). Never scale it by the number of processes."""
+    # Where the recipe decides one of these itself, a run stores None. Anywhere else, None stands for the default.
+    epochs: Annotated[PositiveInt | None, Tag.WARN_IF_CHANGED] = 10  # type: ignore[assignment]
+    """Passes over the training samples."""
+    optimizer: OptimizerName | None = "adam"  # type: ignore[assignment]
+    """The optimizer, unless the recipe has its own. sgd has momentum 0.9."""
+    weight_decay: NonNegativeFloat | None = 0.0  # type: ignore[assignment]
+    """The optimizer's weight decay, unless the recipe has its own optimizer."""
+    schedule: Schedule | None = "constant"  # type: ignore[assignment]
+    """How the learning rate falls, unless the recipe has its own schedule: cosine each step, and linear each epoch."""
     rehearse: bool = True
     """Start with a dry run on a few samples, which makes dropout per-sample and warns of what depends on the ranks."""
 
@@ -43,18 +52,12 @@ class CustomOptions(Options):
         return self.model_extra
 
     @property
-    def given_now(self) -> frozenset[str]:
-        """The names of the options that the user has given to this job, as opposed to a run's stored ones."""
-        return self._given_now
-
-    @property
     def resumed_options(self) -> frozenset[str]:
         """The names of the options that the resumed run has stored. There are none if the run is new."""
         return self._resumed_options
 
-    def note_origins(self, given_now: Collection[str], resumed_options: Collection[str]) -> None:
-        self._given_now = frozenset(given_now)
-        self._resumed_options = frozenset(resumed_options)
+    def note_resumed_options(self, names: Collection[str]) -> None:
+        self._resumed_options = frozenset(names)
 
     @property
     def name(self) -> str:
@@ -62,15 +65,21 @@ class CustomOptions(Options):
         return function if file is None else file.stem
 
     @property
+    def public_name(self) -> str:
+        file, function = split_recipe_name(self.model)
+        return function if file is None else f"{file.stem}:{function}"
+
+    @property
     def checks_batches(self) -> bool:
         """--no-rehearse says that the result may depend on how a batch is split."""
         return self.guards and self.rehearse
 
-    def how_to_resume(self, folder: Path) -> str:
+    def how_to_resume(self, folder: Path, processes: int = 1, machines: int = 1) -> str:
         file, _ = split_recipe_name(self.model)
-        if file is None:
-            return f"anyrank.train(..., out={str(folder)!r}, resume=True)"
-        return super().how_to_resume(folder)
+        if file:
+            return super().how_to_resume(folder, processes, machines)
+        launch = f", processes={processes}" if processes > 1 and machines == 1 else ""
+        return f"anyrank.train(..., out={str(folder)!r}, resume=True{launch})"
 
 
 def is_custom(model: str) -> bool:

@@ -13,7 +13,9 @@ from torch.utils.data import DataLoader, default_collate
 
 from anyrank.launcher import run_in_subprocesses
 from anyrank.trainers import Options, Recipe, UsageError
+from anyrank.trainers.batching.splits import collate_of
 from anyrank.trainers.batching.stream import indexable
+from anyrank.trainers.checkpoint.resume import require_same_samples
 from anyrank.trainers.checkpoint.weights import Weights, copy_weights
 from anyrank.trainers.distributed.launch import processes_to_start
 from anyrank.trainers.distributed.process_state import preserve_process_state
@@ -71,12 +73,18 @@ def _learn_random_ops(evaluator: Evaluator, dataset: Any) -> None:
 
 def dataset_to_predict(evaluator: Evaluator, data: Any) -> Any:
     """Turn whatever a recipe's `train` may be into a dataset. A DataLoader's own `collate_fn` is used with it."""
+    recipe = evaluator.recipe
+    collate = collate_of(recipe, recipe.test, training=False)
     if isinstance(data, DataLoader) and data.collate_fn is not default_collate:
-        evaluator.recipe = replace(evaluator.recipe, collate=data.collate_fn)
-        evaluator.loaders.recipe = evaluator.recipe
-    if isinstance(data, Tensor | np.ndarray) and _has_tuples(evaluator.recipe.train):
+        collate = data.collate_fn
+    if isinstance(data, Tensor | np.ndarray) and _has_tuples(recipe.train):
         data = (data,)  # Otherwise `batch[0]` would be the first sample, instead of the inputs.
-    return as_dataset("dataset", data, evaluator.distributed.dtype)
+    dataset = as_dataset("dataset", data, evaluator.distributed.dtype)
+    require_same_samples(dataset, evaluator.distributed)
+
+    evaluator.recipe = replace(recipe, collate=collate, _batching=replace(recipe._batching, held_out_collates={}))
+    evaluator.loaders.recipe = evaluator.recipe
+    return dataset
 
 
 def predict_dataset(build: BuildRecipe, options: Options, weights: Weights, data: Any) -> Any:

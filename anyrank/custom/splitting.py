@@ -17,7 +17,7 @@ def held_out_indices(num_samples: int, groups: Sequence[Any] | None, options: Op
     fold = parse_fold(options.fold) if options.fold else None
     try:
         is_val = choose_validation(
-            num_samples, options.val_fraction, options.seed, fold=fold, groups=names, group_word="group"
+            num_samples, options.val_fraction, options.building_seed, fold=fold, groups=names, group_word="group"
         )
     except DataError as error:
         raise UsageError(str(error)) from None

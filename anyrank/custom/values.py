@@ -78,7 +78,7 @@ def is_list_text(text: str) -> bool:
 def as_list(text: str) -> list[Any]:
     """Turn "[12, 32]", which is how a wandb sweep writes a list, into its items. Any other text is a single item."""
     if is_list_text(text):
-        with suppress(yaml.YAMLError):
+        with suppress(yaml.YAMLError, RecursionError):
             return yaml.load(f"[{text.strip()[1:-1]}]", yaml.BaseLoader)  # This loader leaves each item as text.
     return [text]
 

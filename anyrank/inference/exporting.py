@@ -75,8 +75,21 @@ def to_onnx(
     for value in list(graph.inputs):
         if not value.uses() and not value.is_graph_output():
             graph.inputs.remove(value)
+    _remove_traces_of_source(program.model)
     program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
     return program.model_proto.SerializeToString()
+
+
+def _remove_traces_of_source(model: Any) -> None:
+    """torch notes on each node the paths and the lines of source that made it."""
+    for graph in (*model.graphs(), *model.functions.values()):
+        graph.metadata_props.clear()
+        for node in graph:
+            node.metadata_props.clear()
+            node.doc_string = None
+        initializers = getattr(graph, "initializers", {}).values()
+        for value in (*graph.inputs, *initializers, *(value for node in graph for value in node.outputs)):
+            value.metadata_props.clear()
 
 
 def compare_with_torch(onnx_file: bytes, cases: Sequence[Case]) -> float:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def write_csv(file: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 def _as_cell(value: object) -> object:
     if isinstance(value, float):
-        return float(f"{value:.8g}")
+        return "" if math.isnan(value) else float(f"{value:.8g}")
     if isinstance(value, str) and value.lstrip(" \n").startswith(FORMULA_PREFIXES):
         return f"'{value}"
     return value

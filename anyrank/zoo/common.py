@@ -31,7 +31,7 @@ def reader_kwargs(options: ZooOptions) -> dict[str, Any]:
     return {
         "val_fraction": options.val_fraction,
         "fold": fold,
-        "seed": options.seed,
+        "seed": options.building_seed,
         "group": options.group,
         "table": options.table,
         "skip_bad": options.skip_bad,

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
 from anyrank.trainers import Probe, Recipe
 from anyrank.trainers.batching.stream import Stream
 

@@ -4,7 +4,8 @@ import io
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from functools import partial
 from multiprocessing import resource_tracker
 from typing import Any, NamedTuple
 
@@ -19,13 +20,11 @@ from ..distributed.context import DistributedContext
 from ..distributed.signals import block_stop_signals, exit_with_parent
 from ..errors import RunError
 from ..options import Options
+from ..recipe import Batching, Collate, sample_name
 from .dataset_state import reopen_inherited_files, seedable_transforms
 from .nested import map_tensors
 from .rng import RNGState, fork_global_rngs, make_key, seed_global_rngs
 from .sampler import GlobalBatchSampler, MicroBatchSpec
-from .user_sampler import UserSampler
-
-Collate = Callable[[list[Any]], Any]
 
 # Without workers, small batches are loaded several at a time, while the code for that is in the CPU's cache.
 PREFETCH_SECONDS = 0.004
@@ -76,8 +75,11 @@ class MicroBatchDataset(Dataset):
     `unseeded_batch(indices)`, which is faster.
     """
 
-    def __init__(self, dataset: Any, dtype: torch.dtype, collate: Collate | None = None) -> None:
+    def __init__(
+        self, dataset: Any, dtype: torch.dtype, collate: Collate | None = None, split: str | None = None
+    ) -> None:
         self.dataset = dataset
+        self.split = split  # Its name, for messages.
         self.dtype = dtype
         self.collate = collate
         self.seedable = seedable_transforms(dataset)
@@ -85,7 +87,7 @@ class MicroBatchDataset(Dataset):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle with cloudpickle, so that a spawned worker can get lambdas and a notebook's classes."""
         buffer = io.BytesIO()
-        pickling.save((self.dataset, self.dtype, self.collate), buffer)
+        pickling.save((self.dataset, self.dtype, self.collate, self.split), buffer)
         return _unpickle_dataset, (buffer.getvalue(),)
 
     def fetch(self, spec: MicroBatchSpec, device: torch.device) -> MicroBatch:
@@ -122,8 +124,23 @@ class MicroBatchDataset(Dataset):
                 seed_global_rngs(key)
                 for number, transform in enumerate(self.seedable):
                     transform.set_random_state(seed=make_key(key, number) % 2**31)
-                samples.append(self.dataset[index])
-            return collate(samples)
+                try:
+                    samples.append(self.dataset[index])
+                except Exception as error:
+                    error.add_note(f"This happened while loading {self._describe([index])}.")
+                    raise
+            try:
+                return collate(samples)
+            except Exception as error:
+                error.add_note(f"This happened while collating {self._describe(spec.indices)}.")
+                raise
+
+    def _describe(self, indices: Sequence[int]) -> str:
+        names = list(map(str, indices))
+        with suppress(Exception):
+            names = [sample_name(self.dataset, index) for index in indices]
+        samples = f"sample {names[0]}" if len(names) == 1 else f"the samples {', '.join(names)}"
+        return f"{samples} of the {self.split} split" if self.split else samples
 
 
 class Loader:
@@ -136,10 +153,13 @@ class Loader:
         distributed: DistributedContext,
         *,
         training: bool,
-        user_sampler: UserSampler | None = None,
+        batching: Batching,
     ) -> None:
+        self.dataset = dataset.dataset
         self.distributed = distributed
-        self.user_sampler = user_sampler
+        self.user_sampler = batching.sampler if training else None
+        self.workers = count_workers(options, distributed)
+        self._is_stale = False
         self.wait_seconds = 0.0  # How long the latest batch took to arrive.
         self.sampler = GlobalBatchSampler(
             len(dataset.dataset),
@@ -150,7 +170,8 @@ class Loader:
             world_size=distributed.world_size,
             shards=options.shards,
             drop_last=training and options.drop_last,
-            user_sampler=user_sampler,
+            shuffle=batching.shuffle,
+            user_sampler=self.user_sampler,
         )
         on_gpu = distributed.device.type == "cuda"
         loader = DataLoader(
@@ -159,7 +180,7 @@ class Loader:
             collate_fn=_already_collated,
             generator=torch.Generator(),  # Without it, each pass would draw from the global generator.
             pin_memory=options.pin_memory and on_gpu,
-            **_worker_kwargs(options, distributed),
+            **_worker_kwargs(self.workers, options, batching),
         )
 
         # `prepare` gives each rank every Nth micro-batch of the sampler, and moves it to that rank's GPU.
@@ -172,20 +193,30 @@ class Loader:
 
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         """Yield this rank's share of each of the epoch's global batches, from the batch `start` on."""
+        if start == 0 and len(self.dataset) != self.sampler.num_samples:
+            self.sampler.resize(len(self.dataset))
         self.sampler.seek(epoch, start)
         self._require_same_order(epoch)
-        if start >= self.epoch_length:
-            return
-        micro_batches = iter(self.prepared)
-        has_workers = self.prepared.num_workers > 0
+        position = start
+        while position < self.epoch_length:
+            self.sampler.seek(epoch, position)
+            self._is_stale = False
+            for batch in self._batches_from(position):
+                position += 1
+                yield batch
+                if self._is_stale:
+                    self.prepared.end()  # Accelerate keeps a list of the passes that have not ended.
+                    break
 
+    def _batches_from(self, start: int) -> Iterator[Batch]:
+        micro_batches = iter(self.prepared)
         position = start
         while position < self.epoch_length:
             started = time.perf_counter()
-            starts_workers = has_workers and position == start
+            starts_workers = self.workers and position == start
             with block_stop_signals() if starts_workers else nullcontext():
                 ready = [_next_batch(micro_batches)]
-            prefetch_until = started if has_workers else started + PREFETCH_SECONDS
+            prefetch_until = started if self.workers else started + PREFETCH_SECONDS
             while position + len(ready) < self.epoch_length and time.perf_counter() < prefetch_until:
                 ready.append(_next_batch(micro_batches))
 
@@ -194,19 +225,27 @@ class Loader:
             yield from ready
         next(micro_batches, None)  # This lets Accelerate see the end of the epoch.
 
+    def reload(self) -> None:
+        """The dataset has changed. Drop the batches that were loaded ahead, and the workers' copies of it."""
+        self._is_stale = True
+        self.close()
+
     def state_dict(self, step: int) -> dict[str, Any]:
-        """Without a user's sampler there is nothing to save, since the order follows from the seed and the epoch."""
-        return self.user_sampler.state_dict() if self.user_sampler else {}
+        """Without a user's sampler, the order follows from the seed, the epoch and the number of samples."""
+        return self.user_sampler.state_dict() if self.user_sampler else {"samples": self.sampler.num_samples}
 
     def load_state_dict(self, state: Mapping[str, Any], *_unused: Any) -> None:
         if self.user_sampler and state:
             self.user_sampler.load_state_dict(state)
+        elif "samples" in state:
+            self.sampler.resize(state["samples"])
 
     def close(self) -> None:
         """End persistent workers now, instead of whenever the garbage is collected."""
-        iterator = self.prepared.base_dataloader._iterator
-        if iterator is not None:
-            iterator._shutdown_workers()
+        loader = self.prepared.base_dataloader
+        if loader._iterator is not None:
+            loader._iterator._shutdown_workers()
+            loader._iterator = None
 
     def _require_same_order(self, epoch: int) -> None:
         if not self.user_sampler:
@@ -216,11 +255,14 @@ class Loader:
             raise RunError(f"The ranks' samplers differ in epoch {epoch + 1}. {SAME_ON_ALL_RANKS}")
 
 
-def _worker_kwargs(options: Options, distributed: DistributedContext) -> dict[str, Any]:
+def count_workers(options: Options, distributed: DistributedContext) -> int:
+    if options.workers is None and distributed.device.type == "cuda":
+        return min(4, distributed.cores - 1)
+    return options.workers or 0
+
+
+def _worker_kwargs(workers: int, options: Options, batching: Batching) -> dict[str, Any]:
     """Return the DataLoader's arguments that concern its worker processes."""
-    workers = options.workers
-    if workers is None and distributed.device.type == "cuda":
-        workers = min(4, distributed.cores - 1)
     if not workers:
         return {}
 
@@ -232,14 +274,16 @@ def _worker_kwargs(options: Options, distributed: DistributedContext) -> dict[st
         "num_workers": workers,
         "persistent_workers": options.persistent_workers,
         "multiprocessing_context": start_method,
-        "worker_init_fn": _init_worker,
+        "worker_init_fn": partial(_init_worker, batching.worker_init_fn),
     }
 
 
-def _init_worker(_worker_id: int) -> None:
+def _init_worker(users_function: Callable[[int], None] | None, worker_id: int) -> None:
     torch.set_flush_denormal(True)  # The rank does so too, and a spawned worker would not inherit it.
     reopen_inherited_files()
     exit_with_parent()
+    if users_function:
+        users_function(worker_id)
 
 
 def _next_batch(micro_batches: Iterator[MicroBatch]) -> Batch:

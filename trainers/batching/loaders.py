@@ -8,9 +8,11 @@ from ..options import Options
 from ..recipe import Recipe, all_phases, counters_used_by
 from .loader import Loader, MicroBatchDataset
 from .order import BatchBounds
+from .splits import collate_of, split_of
 from .stream import Stream, length_of
 from .stream_loader import StreamLoader
 
+DECIDED_BY_SOME_RECIPES = ("epochs", "optimizer", "weight_decay", "schedule")
 GIVE_A_LENGTH = "Pass --steps-per-epoch N, or give the IterableDataset a `__len__`."
 
 
@@ -33,21 +35,40 @@ class Loaders:
         for loader in self._loaders.values():
             loader.close()
 
+    def reload(self) -> None:
+        for loader in self._loaders.values():
+            loader.reload()
+
     def _make(self, dataset: Any, *, training: bool) -> Loader | StreamLoader:
-        collate = self.recipe.collate
+        collate = collate_of(self.recipe, dataset, training=training)
+        split = split_of(self.recipe, dataset, training=training)
         if isinstance(dataset, Stream):
-            return StreamLoader(dataset, collate, self.options, self.distributed, training=training)
-        micro_batches = MicroBatchDataset(dataset, self.distributed.dtype, collate)
-        user_sampler = self.recipe._batching.sampler if training else None
-        return Loader(micro_batches, self.options, self.distributed, training=training, user_sampler=user_sampler)
+            return StreamLoader(dataset, collate, split, self.options, self.distributed, training=training)
+        micro_batches = MicroBatchDataset(dataset, self.distributed.dtype, collate, split)
+        return Loader(micro_batches, self.options, self.distributed, training=training, batching=self.recipe._batching)
 
 
-def with_loader_defaults(options: Options, recipe: Recipe) -> Options:
-    """Take the batch size and `drop_last` from the recipe's DataLoader, unless the user has given those options."""
+def options_as_used(options: Options, recipe: Recipe) -> Options:
+    """Return the options that really apply to a recipe.
+
+    Its DataLoader gives the defaults of some. Others have no effect, since the recipe decides those things itself.
+    """
     batching = recipe._batching
-    defaults = {"batch_size": batching.batch_size, "drop_last": batching.drop_last}
+    defaults: dict[str, Any] = {"batch_size": batching.batch_size, "drop_last": batching.drop_last}
     changes = {name: value for name, value in defaults.items() if value and name not in options.model_fields_set}
-    return options.model_copy(update=changes)
+    if options.workers is None and not isinstance(recipe.train, Stream):
+        changes["workers"] = batching.workers
+    if options.shards and options.accumulate > 1:
+        if "accumulate" in options.given_now:
+            raise UsageError(
+                "--accumulate would have no effect with --shards, since a process runs one shard at a time. "
+                "Leave it out. More shards need less memory."
+            )
+        changes["accumulate"] = 1
+    for name in DECIDED_BY_SOME_RECIPES:
+        if getattr(options, name) is None:
+            changes[name] = type(options).model_fields[name].default
+    return options.model_copy(update=changes | dict(recipe._unused_options))
 
 
 def count_steps_per_epoch(recipe: Recipe, options: Options) -> int | None:

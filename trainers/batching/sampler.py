@@ -66,6 +66,7 @@ class GlobalBatchSampler:
         world_size: int = 1,
         shards: int | None = None,
         drop_last: bool = False,
+        shuffle: bool = True,
         user_sampler: UserSampler | None = None,
     ) -> None:
         self.num_samples = num_samples
@@ -73,10 +74,16 @@ class GlobalBatchSampler:
         self.seed = seed
         self.training = training
         self.drop_last = drop_last
+        self.shuffle = shuffle
         self.user_sampler = user_sampler
         self.splitter = make_splitter(global_batch_size, accumulation_steps, shards, world_size)
         self.batch_bounds = self._bounds_for(num_samples)
         self.seek(epoch=0)
+
+    def resize(self, num_samples: int) -> None:
+        """A callback may make the dataset grow from one epoch to the next."""
+        self.num_samples = num_samples
+        self.batch_bounds = self._bounds_for(num_samples)
 
     def seek(self, epoch: int, batch: int = 0) -> None:
         """Set where the next pass starts. Accelerate would call a `set_epoch` method with its own count."""
@@ -112,7 +119,7 @@ class GlobalBatchSampler:
         epoch = self.epoch
         if self.user_sampler:
             pieces: Iterable[np.ndarray] = [self.user_sampler.order(epoch).indices[position:].numpy()]
-        elif self.training:
+        elif self.training and self.shuffle:
             pieces = shuffled(self.num_samples, make_key(self.seed, "order", epoch), position)
         else:
             pieces = in_order(self.num_samples, position)

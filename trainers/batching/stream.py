@@ -6,6 +6,9 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
 from ..checkpoint.python_state import PythonState
 from ..errors import UsageError
 from ..introspection import Scope, find_scopes, is_user_class
@@ -45,7 +48,7 @@ class Stream:
         head = list(islice(samples, HEAD_SAMPLES))
         if not head:
             raise UsageError(f"{type(self.source).__name__} yields no samples.")
-        self._first_pass = chain(deepcopy(head), samples)
+        self._first_pass = chain(copy_of_sample(head), samples)
         return Examples(head)
 
     def samples(self, pass_number: int) -> Iterator[Any]:
@@ -86,7 +89,20 @@ class Examples:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> Any:
-        return deepcopy(self.samples[index % len(self.samples)])  # A collate function may change what it is given.
+        return copy_of_sample(self.samples[index % len(self.samples)])  # A collate function may change it.
+
+
+def copy_of_sample(sample: Any) -> Any:
+    """Like `deepcopy`, which for a row of a large tensor would copy that whole tensor."""
+    with _CopyingOnlyViews():
+        return deepcopy(sample)
+
+
+class _CopyingOnlyViews(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__:
+            return args[0].detach().clone().requires_grad_(args[0].requires_grad)
+        return function(*args, **(kwargs or {}))
 
 
 def indexable(dataset: Any) -> Any:

@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_leaves
 from ..distributed.context import DistributedContext
 from ..errors import RunError, StopWithError, UsageError
 from ..options import Options
-from .loader import SAME_ON_ALL_RANKS, Batch, Collate, MicroBatchDataset
+from ..recipe import Collate
+from .loader import SAME_ON_ALL_RANKS, Batch, MicroBatchDataset
 from .rng import make_key
 from .sampler import make_splitter, sample_keys
 from .stream import Stream
@@ -42,6 +43,7 @@ class StreamLoader:
         self,
         stream: Stream,
         collate: Collate | None,
+        split: str | None,
         options: Options,
         distributed: DistributedContext,
         *,
@@ -55,9 +57,10 @@ class StreamLoader:
         self.fixed_epoch_length = options.steps_per_epoch if training else None
         self.epoch_length = self.fixed_epoch_length  # Otherwise it is known once the epoch's last batch has been read.
         self.wait_seconds = 0.0
+        self.workers = 0
 
         self._samples_by_position: dict[int, Any] = {}
-        self._dataset = MicroBatchDataset(self._samples_by_position, distributed.dtype, collate)
+        self._dataset = MicroBatchDataset(self._samples_by_position, distributed.dtype, collate, split)
         self._latest: StreamBatch | None = None
         self._steps_read = 0  # Batches that have been read, over all passes.
         self._pass_number = -1
@@ -74,10 +77,11 @@ class StreamLoader:
             self.epoch_length = start if is_over else None
 
         position = start
+        pass_started = time.perf_counter()
         while position != self.epoch_length:
             started = time.perf_counter()
             batch = self._read_batch()
-            self._require_same_on_all_ranks(batch)
+            self._check_on_all_ranks(batch, seconds=started - pass_started)
             position += 1
             if batch.ends_pass and not self.fixed_epoch_length:
                 self.epoch_length = position
@@ -106,6 +110,9 @@ class StreamLoader:
                 "Make its order depend only on a seed and on `set_epoch`."
             )
 
+    def reload(self) -> None:
+        """A stream has no workers, and its samples cannot be read a second time."""
+
     def close(self) -> None:
         self._pass = iter(())
 
@@ -121,7 +128,12 @@ class StreamLoader:
     def _read_batch(self) -> StreamBatch:
         if self._pass_number < 0 or (self._latest and self._latest.ends_pass):
             self._begin_pass(self._pass_number + 1)
-        batch = next(self._pass, None)
+        try:
+            batch = next(self._pass, None)
+        except Exception as error:
+            read = self._latest.start + len(self._latest.samples) if self._latest else 0
+            error.add_note(f"This happened in the {self._dataset.split or 'given'} stream, after sample {read}.")
+            raise
         if batch is None:
             raise self._empty_pass_error()
         self._latest = batch
@@ -163,9 +175,21 @@ class StreamLoader:
         own_specs = specs[self.distributed.rank :: self.distributed.world_size]
         return [self._dataset.fetch(spec, self.distributed.device) for spec in own_specs]
 
-    def _require_same_on_all_ranks(self, batch: StreamBatch) -> None:
-        if len(set(self.distributed.all_gather_object(batch.describe()))) > 1:
+    def _check_on_all_ranks(self, batch: StreamBatch, seconds: float) -> None:
+        """The ranks must read the same samples. And outside of training, a stream has to end."""
+        seems_endless = (
+            not self.training and seconds > self.options.timeout and batch.start >= (self.stream.length or 0)
+        )
+        descriptions, votes = zip(*self.distributed.all_gather_object((batch.describe(), seems_endless)), strict=True)
+        if len(set(descriptions)) > 1:
             raise RunError(f"The ranks' streams differ from about sample {batch.start} on. {SAME_ON_ALL_RANKS}")
+        if any(votes):
+            problem = (
+                f"The {self._dataset.split or 'given'} stream {type(self.stream.source).__name__} has not ended after "
+                f"{batch.start:,} samples and {self.options.timeout:g} s (--timeout). Make it end, as `take(1000)` or "
+                "`itertools.islice` does. If it is only long, give it a `__len__` or raise --timeout."
+            )
+            raise StopWithError(UsageError(problem))
 
     def _empty_pass_error(self) -> Exception:
         name = type(self.stream.source).__name__

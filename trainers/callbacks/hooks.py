@@ -15,6 +15,7 @@ from ..errors import UsageError
 from ..findings import definition_location
 from ..invariance.micro_batch import MicroBatchContext
 from ..recipe import COUNTERS, required_arguments, signature_of
+from .dataset_changes import DatasetChanges
 
 HOOKS = ("on_step_end", "on_validation_end")
 STATE_METHODS = ("state_dict", "load_state_dict")
@@ -31,7 +32,9 @@ class Callbacks:
         context: MicroBatchContext,
         distributed: DistributedContext,
         progress: Progress,
+        dataset_changes: DatasetChanges,
     ) -> None:
+        self.dataset_changes = dataset_changes
         self.seed = seed
         self.callbacks = callbacks
         self.context = context
@@ -104,7 +107,8 @@ class Callbacks:
         trainable = [parameter.requires_grad for parameter in model.parameters()]
 
         seed_all_rngs(make_key(self.seed, name, self.progress.step))  # The ranks draw the same numbers.
-        with torch.no_grad(), self.context.suspended():
+        watching = self.dataset_changes.watching(thoroughly=name == "on_validation_end")
+        with torch.no_grad(), self.context.suspended(), watching:
             for hook, arguments in self._hooks[name]:
                 offered["scores"] = scores | logged
                 hook(**{argument: offered[argument] for argument in arguments})

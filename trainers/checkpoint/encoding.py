@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     """Put the tensors into `tensors`, uncopied, and mark what JSON would lose, such as tuples and numbers as keys."""
     if isinstance(value, Tensor):
         return _encode_tensor(value, path, tensors)
+    if type(value) is list and _holds_only_scalars(value):
+        return value
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         return {"numpy": _encode_tensor(torch.from_numpy(np.array(value)), path, tensors)}
     if isinstance(value, Mapping):
@@ -37,6 +39,11 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     raise CannotEncode(f"a {type(value).__name__}")
+
+
+def _holds_only_scalars(items: Iterable[Any]) -> bool:
+    """A long history of losses then needs no call for each number."""
+    return set(map(type, items)) <= {str, int, float, bool}
 
 
 def _encode_tensor(tensor: Tensor, path: str, tensors: dict[str, Tensor]) -> Any:
@@ -73,7 +80,7 @@ def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
         case {"bytes": digits}:
             return bytes.fromhex(digits)
         case list():
-            return [decode(item, tensors) for item in value]
+            return value if _holds_only_scalars(value) else [decode(item, tensors) for item in value]
     return value
 
 
@@ -83,7 +90,7 @@ def can_encode(value: Any) -> bool:
     if isinstance(value, Mapping):
         return all(map(can_encode, value.items()))
     if isinstance(value, list | tuple | set | deque):
-        return all(map(can_encode, value))
+        return _holds_only_scalars(value) or all(map(can_encode, value))
     try:
         encode(value, "", {})
     except CannotEncode:

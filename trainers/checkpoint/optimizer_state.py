@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from ..errors import another_run
 from .encoding import can_encode
 from .python_state import cannot_save, restore_value
 
 LR_FIELDS = ("lr", "initial_lr", "max_lr", "min_lr")  # These follow from the step, and are not saved.
+IMPLEMENTATION_FIELDS = ("foreach", "fused", "capturable", "differentiable")  # These may depend on the device.
 STANDARD_ATTRIBUTES = ("state", "param_groups", "defaults", "grad_scale", "found_inf")
 STANDARD_PREFIXES = ("_optimizer_", "_opt_called", "_zero_grad", "_warned", "_step_supports", "_accelerate")
 PARAMETER = "/parameter"  # A reference to one of the optimizer's parameters is stored as (PARAMETER, its index).
@@ -54,6 +56,7 @@ def load_optimizer_state(optimizer: Optimizer, stored: Mapping[str, Any]) -> Non
     optimizer = unwrap_optimizer(optimizer)
     parameters = _parameters(optimizer)
     device = parameters[0].device
+    _require_fitting(optimizer, stored)
 
     def with_parameters(value: Any) -> Any:
         value = tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
@@ -76,6 +79,18 @@ def load_optimizer_state(optimizer: Optimizer, stored: Mapping[str, Any]) -> Non
         if list(map(id, _parameters(inner))) == list(map(id, parameters)):
             inner.param_groups = optimizer.param_groups
     _match_memory_formats(optimizer)
+
+
+def _require_fitting(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
+    """torch would fail with a traceback, or only in the next step."""
+    groups = stored.get("groups", optimizer.param_groups)
+    count = len(_parameters(optimizer))
+    fits = len(groups) == len(optimizer.param_groups)
+    fits &= all(index < count for index in stored["optimizer"] if isinstance(index, int))
+    if type(optimizer).__module__.startswith("torch.optim."):  # `eps` tells Adam and its kin from SGD.
+        fits &= all(("eps" in group) == ("eps" in optimizer.defaults) for group in groups)
+    if not fits:
+        raise another_run(["the optimizer or its parameters changed"])
 
 
 def _parameters(optimizer: Optimizer) -> list[nn.Parameter]:

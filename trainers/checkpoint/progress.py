@@ -2,8 +2,9 @@
 
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 Scores = dict[str, float]
 
@@ -31,8 +32,10 @@ class Progress:
     validated_step: int = 0  # The step after which the latest validation was finished.
     validations_since_best: int | None = None
     test: Scores | None = None
+    has_outdated_scores: bool = False  # Whether `val` and `test` were measured in a way that has been corrected.
     run_id: str = field(default_factory=lambda: secrets.token_hex(6))  # The main rank's is the id of the wandb run.
     changes: list[str] = field(default_factory=list)  # Notes on options that were changed on resuming.
+    optimizers: dict[str, Any] = field(default_factory=dict)  # The settings of those that have been used so far.
     findings: dict[str, str] = field(default_factory=dict)  # What the guards have found, each under a key.
 
     def __post_init__(self) -> None:
@@ -95,6 +98,12 @@ class Progress:
         if patience is None or self.validations_since_best is None:
             return False
         return self.validations_since_best >= patience
+
+    def is_done(self, epochs_of_phases: Sequence[int], patience: int | None) -> bool:
+        """Whether the run has been tested, and has no step left to take."""
+        has_ended_phase = self.phase_epoch >= epochs_of_phases[self.phase] or self.should_stop_early(patience)
+        is_last_phase = self.phase + 1 == len(epochs_of_phases) or self.is_stopped_by_callback
+        return self.test is not None and has_ended_phase and is_last_phase
 
     def enter_next_phase(self) -> None:
         self.phase += 1

@@ -5,6 +5,7 @@ import pickle
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..introspection import COLLECTIONS, GENERATORS, ModuleScope, Scope, get_generator_state, set_generator_state
+from ..introspection import (
+    COLLECTIONS,
+    GENERATORS,
+    ModuleScope,
+    Scope,
+    get_generator_state,
+    is_user_class,
+    set_generator_state,
+)
 from .encoding import can_encode, tensor_checksum
 
 MAX_HASHED_BYTES = 2**26  # A larger tensor or array is judged by its identity and its count of in-place changes.
@@ -70,11 +79,27 @@ class PythonState:
             for name, value in scope.read().items():
                 if id(value) in saved or isinstance(value, torch.device):  # A resumed run may have other devices.
                     continue
+                if (
+                    _is_private_to_a_library(scope, name)
+                    and not isinstance(value, GENERATORS)
+                    and not can_encode(value)
+                ):
+                    continue
                 if isinstance(scope, ModuleScope) and isinstance(value, nn.Parameter):
                     # This module lies outside the model, like a teacher that a callback updates.
                     yield (scope.path, name), value, tensor_checksum(value)
                 else:
                     yield (scope.path, name), value, fingerprint(value)
+
+
+def _is_private_to_a_library(scope: Scope, name: str) -> bool:
+    """The user can do nothing about such an attribute, like the one in which a Hugging Face model notes its mode."""
+    return isinstance(scope, ModuleScope) and name.startswith("_") and not _is_set_by_user(type(scope.module), name)
+
+
+def _is_set_by_user(cls: type, name: str) -> bool:
+    methods = [member for base in cls.__mro__ if is_user_class(base) for member in vars(base).values()]
+    return any(name in method.__code__.co_names for method in methods if isinstance(method, FunctionType))
 
 
 def cannot_save(name: str, value: Any) -> str:

@@ -1,46 +1,46 @@
 """Whether two jobs, or two ranks of one job, are really training the same run."""
 
-import hashlib
 import shlex
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch.utils._pytree import tree_leaves
-from torch.utils.data import TensorDataset
-
-from ..batching.dataset_state import own_generators, preserve_own_generators
-from ..batching.loader import SAME_ON_ALL_RANKS, MicroBatchDataset
-from ..batching.sampler import MicroBatchSpec, evenly_spaced
+from ..batching.loader import SAME_ON_ALL_RANKS
 from ..batching.sharding import sharding_location, streams_of
-from ..batching.stream import indexable, length_of
 from ..batching.stream_loader import rough_checksum
 from ..distributed.context import DistributedContext
-from ..errors import UsageError, warn
+from ..errors import UsageError, another_run, warn
 from ..options import Options, Tag, flag
+from ..privacy import HIDDEN
 from ..recipe import Phase, Recipe, all_phases
 from ..shards.determinism import environment_changes
-from .python_state import fingerprint
-from .run_folder import BEST_WEIGHTS, CHECKPOINTS, LAST_WEIGHTS, RunFolder
+from .fingerprints import DataDescription, data_changes, describe_splits
+from .migrations import migrate_checkpoint
+from .progress import Progress
+from .recipe_source import describe_edits, read_source
+from .run_folder import BEST_WEIGHTS, CHECKPOINTS, LAST_WEIGHTS, RunFolder, stored_options
 from .serialization import Checkpoint, load_newest_checkpoint
-
-FINGERPRINTED_SAMPLES = 8
-HASHED_VALUES_AT_ONCE = 2**20
-UNREPEATABLE = "unrepeatable"  # This stands for the fingerprint of a dataset whose samples differ each time.
-SEEDED_PREFIX = "seeded:"  # This marks a fingerprint that was taken with MONAI's transforms seeded. Not every one was.
 
 RunDescription = Mapping[str, Any]  # Checkpoints store it, so its keys and its fingerprints are format.
 
 
-def describe_run(recipe: Recipe, options: Options, environment: Mapping[str, str]) -> RunDescription:
+class Resumption(NamedTuple):
+    checkpoint: Checkpoint
+    kept_options: dict[str, Any]  # These stay as the run has stored them, whatever was given now.
+    changed_options: dict[str, str]  # A few words on each, by its name.
+    notes: list[str]  # What else has changed.
+    is_done: bool
+
+
+def describe_run(
+    recipe: Recipe, options: Options, data: DataDescription, environment: Mapping[str, str]
+) -> RunDescription:
     """Return what decides a run's result: the options that matter, the phases, and each split's size and contents."""
     sampler = recipe._batching.sampler
     harmless = options.tagged(Tag.MAY_CHANGE)
     return {
         "options": {name: value for name, value in options.stored().items() if name not in harmless},
-        "data": _describe_data(recipe),
+        **data,
         "phases": [_describe_phase(phase) for phase in all_phases(recipe)],
         "sampler": sampler.order(0).checksum if sampler else None,
         "environment": dict(environment),  # It is empty without --shards.
@@ -53,27 +53,46 @@ def _describe_phase(phase: Phase) -> str:
     return f"{phase.name} ({' and '.join(update.name for update in phase.updates)})"
 
 
-def find_checkpoint(folder: RunFolder, description: RunDescription, options: Options) -> Checkpoint | None:
-    """Return the checkpoint to resume from, or None if the run has yet to start."""
+def find_checkpoint(
+    folder: RunFolder, recipe: Recipe, description: RunDescription, options: Options
+) -> Resumption | None:
+    """Return the checkpoint to resume from and what has changed since, or None if the run has yet to start."""
     checkpoint, damaged = load_newest_checkpoint(folder)
     if checkpoint is None:
         _require_nothing_to_lose(folder, damaged)
         return None
+    init = stored_options(folder.path).get("init")
+    notes = migrate_checkpoint(checkpoint, recipe, description, has_init=bool(init))
 
     # A run that was stored before an option existed has had its default.
     fields = type(options).model_fields | Options.model_fields
     defaults = {name: fields[name].default for name in description["options"] if name in fields}
     stored = {**checkpoint["run"], "options": defaults | checkpoint["run"]["options"]}
-    changes = _allowed_changes(stored, description)
+    changed_options = _allowed_changes(stored, description)
     for file, cause in damaged.items():  # They are renamed, so that they cannot crowd intact ones out.
         renamed = file.rename(file.with_suffix(".damaged"))
         warn(f"The checkpoint {file} is damaged ({cause}). It is now {renamed.name}; trying the one before.")
-    progress = checkpoint["progress"]
-    for change in changes:
-        note = f"{change} at step {progress['step']}."
-        progress["changes"].append(note)
-        warn(note)
-    return checkpoint
+
+    new_environment = " and ".join(environment_changes(stored.get("environment", {}), description["environment"]))
+    step = checkpoint["progress"]["step"]
+    if new_environment:
+        notes.append(f"The bits may differ from those of an unbroken run, since {new_environment} at step {step}.")
+
+    kept_options = {"init": init}  # Another --init would not be read.
+    epochs = [phase.epochs or options.epochs for phase in all_phases(recipe)]
+    if Progress(**checkpoint["progress"]).is_done(epochs, options.patience):
+        if changed_options:
+            warn(
+                f"The run is done, so it keeps its options, although {'; '.join(changed_options.values())}. To train "
+                "on, give it more --epochs, or start another run from its weights with --init."
+            )
+        kept_options |= {name: stored["options"][name] for name in changed_options}
+        return Resumption(checkpoint, kept_options, {}, notes, is_done=True)
+
+    edits = describe_edits(read_source(folder.path), recipe._source)
+    if edits:
+        notes.append(f"The recipe was edited at step {step}: {edits}.")
+    return Resumption(checkpoint, kept_options, changed_options, notes, is_done=False)
 
 
 def _require_nothing_to_lose(folder: RunFolder, damaged: Mapping[Path, str]) -> None:
@@ -116,21 +135,29 @@ def require_same_run(
         message = f"Between rank 0 and rank {rank}, {'; '.join(differences)}."
         message += " Give every machine the same options and data."
         location = None if changed_options else sharding_location(recipe)
-        if heads or main["sampler"] or location:
+        if heads or main["sampler"] or location or not changed_options:
             message += f" {SAME_ON_ALL_RANKS}"
         if location:
             message += f"\nThe split may begin at {location}: {location.source}"
         raise UsageError(message)
 
 
-def held_out_changes(stored_data: Mapping[str, Any], recipe: Recipe) -> list[str]:
-    """Return how the recipe's validation and test splits differ from those that a run has stored."""
+def require_same_samples(dataset: Any, distributed: DistributedContext) -> None:
+    """For a dataset that is not the recipe's, and that each rank has made for itself."""
+    if distributed.world_size > 1:
+        main, *others = distributed.all_gather_object(describe_splits({"given": dataset}))
+        if any(data_changes(main, other) for other in others):
+            raise UsageError(f"The ranks were given different samples. {SAME_ON_ALL_RANKS}")
+
+
+def held_out_changes(stored_data: Mapping[str, Any], data: DataDescription) -> list[str]:
+    """Return how the validation and test splits differ from those that a run has stored with its weights."""
     held_out = {split: summary for split, summary in stored_data.items() if split != "training"}
-    return _changed_data(held_out, _describe_data(recipe))
+    return data_changes({"data": held_out}, data)
 
 
-def _allowed_changes(stored: RunDescription, current: RunDescription) -> list[str]:
-    """Return the differences that a resumed run may have, and refuse any other."""
+def _allowed_changes(stored: RunDescription, current: RunDescription) -> dict[str, str]:
+    """Return the options that have changed, if a resumed run may differ in those. Refuse any other difference."""
     changed = _changed_options(stored, current)
     refused = [text for name, text in changed.items() if name not in Options.tagged(Tag.WARN_IF_CHANGED)]
     if stored.get("phases", current["phases"]) != current["phases"]:
@@ -138,86 +165,21 @@ def _allowed_changes(stored: RunDescription, current: RunDescription) -> list[st
     if not refused:  # A changed option, such as the seed, may change the data too. The option is then the cause.
         refused = _changed_samples(stored, current)
     if refused:
-        raise UsageError(
-            f"Cannot resume, since this would be another run: {'; '.join(refused)}. "
-            "Undo that, or start afresh with another --out."
-        )
-    notes = list(changed.values())
-    new_environment = environment_changes(stored.get("environment", {}), current["environment"])
-    if new_environment:
-        notes.append(f"The bits may differ from those of an unbroken run, since {' and '.join(new_environment)}")
-    return notes
+        raise another_run(refused)
+    return changed
 
 
 def _changed_options(old: RunDescription, new: RunDescription) -> dict[str, str]:
     changed = {}
     for name, old_value in old["options"].items():
         new_value = new["options"].get(name)
-        if old_value != new_value:
+        if old_value != new_value and HIDDEN not in (old_value, new_value):
             changed[name] = f"{flag(name)} changed from {old_value} to {new_value}"
     return changed
 
 
 def _changed_samples(old: RunDescription, new: RunDescription) -> list[str]:
-    differences = _changed_data(old["data"], new["data"])
+    differences = data_changes(old, new)
     if not differences and old.get("sampler") != new["sampler"]:
         differences.append("the order that the sampler gives changed")
     return differences
-
-
-def _changed_data(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    differences = []
-    for split, (old_size, old_fingerprint) in old.items():
-        new_size, new_fingerprint = new[split]
-        if old_size != new_size:
-            differences.append(f"the {split} data changed from {old_size} to {new_size} samples")
-        elif old_fingerprint != new_fingerprint and _are_comparable(old_fingerprint, new_fingerprint):
-            differences.append(f"the contents of the {split} data changed")
-    return differences
-
-
-def _are_comparable(first: str, second: str) -> bool:
-    if UNREPEATABLE in (first, second):
-        return False
-    return first.startswith(SEEDED_PREFIX) == second.startswith(SEEDED_PREFIX)
-
-
-def _describe_data(recipe: Recipe) -> dict[str, list[Any]]:
-    description = {}
-    for split, dataset in (("training", recipe.train), ("validation", recipe.val), ("test", recipe.test)):
-        description[split] = [0, ""] if dataset is None else [length_of(dataset), _fingerprint(indexable(dataset))]
-    return description
-
-
-def _fingerprint(dataset: Any) -> str:
-    """Return a dataset's own `fingerprint`, or a hash of a whole TensorDataset, or else a hash of a few samples."""
-    if hasattr(dataset, "fingerprint"):
-        return str(dataset.fingerprint)
-
-    if type(dataset) is TensorDataset:
-        digest = hashlib.blake2b(digest_size=12)
-        for tensor in dataset.tensors:
-            rows_at_once = max(1, HASHED_VALUES_AT_ONCE * len(tensor) // max(1, tensor.numel()))
-            for rows in tensor.detach().split(rows_at_once):
-                digest.update(rows.cpu().double().contiguous().numpy().data)
-        return digest.hexdigest()
-
-    samples = MicroBatchDataset(dataset, torch.float32, collate=list)
-    spec = MicroBatchSpec.from_indices(evenly_spaced(len(dataset), FINGERPRINTED_SAMPLES))
-    first = _hash_samples(samples, spec)
-    generators = list(own_generators(dataset).values())
-    states = fingerprint(generators)
-    with preserve_own_generators(dataset):
-        if _hash_samples(samples, spec) != first or fingerprint(generators) != states:
-            return UNREPEATABLE
-    return SEEDED_PREFIX + first if samples.seedable else first
-
-
-def _hash_samples(samples: MicroBatchDataset, spec: MicroBatchSpec) -> str:
-    digest = hashlib.blake2b(digest_size=12)
-    for leaf in tree_leaves(samples.__getitems__(spec).data):
-        with suppress(TypeError, ValueError, RuntimeError):  # The leaf is neither a number nor an array.
-            magnitude = torch.as_tensor(leaf).double().abs().sum()
-            # Only three digits count, since transforms round differently from one machine to the next.
-            digest.update(f"{magnitude:.3g} ".encode())
-    return digest.hexdigest()

@@ -24,7 +24,8 @@ LAST_WEIGHTS = "model.safetensors"
 BEST_WEIGHTS = "best.safetensors"
 EMA_WEIGHTS = "ema.safetensors"
 CHECKPOINTS = "checkpoints"
-RUN_FILES = (CONFIG, METRICS, SUMMARY, REPORT, LAST_WEIGHTS, BEST_WEIGHTS, EMA_WEIGHTS, CHECKPOINTS)
+RECIPE_SOURCE = "recipe-source"
+RUN_FILES = (CONFIG, METRICS, SUMMARY, REPORT, LAST_WEIGHTS, BEST_WEIGHTS, EMA_WEIGHTS, CHECKPOINTS, RECIPE_SOURCE)
 
 DEFAULT_PARENT = Path("runs")
 MIN_BACKGROUND_BYTES = 2**22  # A smaller file reaches the disk in a moment.
@@ -53,13 +54,17 @@ class RunFolder:
             raise UsageError(f"Cannot write to {path}: {error.strerror}. Choose another --out.") from None
 
         existing = [name for name in RUN_FILES if (self.path / name).exists()]
-        can_resume = CONFIG in existing
-        if existing and not (options.resume and can_resume):
+        if existing and not (options.resume and _holds_a_run(self.path)):
             self._lock.release()
-            fix = (
-                "Add --resume to carry on with it, or choose another --out." if can_resume else "Choose another --out."
+            names = ", ".join(existing)
+            if _holds_a_run(self.path):
+                raise UsageError(
+                    f"{self.path} already holds a run ({names}). Add --resume to carry on with it, or choose another "
+                    "--out."
+                )
+            raise UsageError(
+                f"{self.path} holds no run, but files that one would replace ({names}). Choose another --out."
             )
-            raise UsageError(f"{self.path} already holds a run ({', '.join(existing)}). {fix}")
 
     def __enter__(self) -> Self:
         return self
@@ -118,7 +123,7 @@ class RunFolder:
         """Return the status that the latest job has left in the summary."""
         try:
             return json.loads((self.path / SUMMARY).read_bytes())["status"]
-        except (OSError, ValueError, KeyError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return None
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
@@ -135,13 +140,27 @@ class RunFolder:
         self.write(METRICS, "".join(json.dumps(row) + "\n" for row in kept))
 
 
+def _holds_a_run(folder: Path) -> bool:
+    """A config.yaml alone may be the user's own, even if it began as a copy of a run's."""
+    config = folder / CONFIG
+    has_more = any((folder / name).exists() for name in (METRICS, SUMMARY, CHECKPOINTS, LAST_WEIGHTS))
+    return has_more and config.is_file() and b"format_version" in config.read_bytes()
+
+
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     rows = []
     with suppress(FileNotFoundError):
         for line in (folder / METRICS).read_bytes().splitlines():
-            with suppress(ValueError):  # A crash may have cut the last line short.
+            with suppress(ValueError, RecursionError):  # A crash may have cut the last line short.
                 rows.append(json.loads(line))
     return rows
+
+
+def run_folder_of(weights: Path) -> Path | None:
+    """Return the folder that is meant, or the one that holds this file as a run's own weights."""
+    if weights.is_dir():
+        return weights
+    return weights.parent if weights.name in (BEST_WEIGHTS, LAST_WEIGHTS, EMA_WEIGHTS) else None
 
 
 def stored_options(folder: Path) -> dict[str, Any]:

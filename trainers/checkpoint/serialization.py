@@ -1,7 +1,7 @@
 """The checkpoint format: one safetensors file, with everything that is not a tensor as JSON in its header.
 
     checkpoints/step-000000120.safetensors
-        header    format_version   "1"
+        header    format_version   "2"
                   state            JSON of `Trainer.state_dict()`, in which each tensor is {"tensor": NAME}
                   checksum         SHA-256 of the state and the tensors
         tensors   /model/..., /best/..., /optimizer/..., /python_state/...
@@ -16,7 +16,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from torch import Tensor
 
 from ..errors import RunError, UsageError
@@ -44,7 +43,7 @@ def load_newest_checkpoint(folder: RunFolder) -> tuple[Checkpoint | None, dict[P
     for file in _newest_first(folder):
         try:
             return read_checkpoint(file), damaged
-        except (SafetensorError, ValueError, KeyError) as error:
+        except (ValueError, KeyError) as error:
             damaged[file] = str(error)
         except OSError as error:
             raise RunError(f"Cannot read {file}: {error}.") from None
@@ -58,7 +57,7 @@ def read_checkpoint(file: Path) -> Checkpoint:
         raise UsageError(f"{file} has format version {version}, which needs a newer release of anyrank.")
     if _checksum(header["state"], tensors) != header["checksum"]:
         raise ValueError("its checksum does not match")
-    return decode(json.loads(header["state"]), tensors)
+    return decode(json.loads(header["state"]), tensors) | {"format_version": int(version)}
 
 
 def _newest_first(folder: RunFolder) -> list[Path]:

@@ -1,19 +1,22 @@
 """Reading and writing safetensors files without a second copy of all their tensors in memory."""
 
 import json
+import math
+import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
+from io import BufferedReader
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from .encoding import tensor_bytes
 
 LENGTH_BYTES = 8  # A file begins with the length of its JSON header. The tensors' bytes follow that header.
-MAX_MAPPED_BYTES = 2**25
 
 
 def safetensors_chunks(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Iterator[bytes | memoryview]:
@@ -45,19 +48,45 @@ def _name_of(dtype: torch.dtype) -> str:
     return json.loads(file[LENGTH_BYTES:][:length])["example"]["dtype"]
 
 
-def read_safetensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Return the tensors and the header. The tensors are copies, so the file may be replaced afterwards."""
-    with safe_open(file, "pt") as stored:
-        unread = list(reversed(stored.keys()))
-        header = stored.metadata() or {}
+@cache
+def _dtypes_by_name() -> dict[str, torch.dtype]:
+    dtypes = {}
+    for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}:
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # safetensors lacks some.
+            dtypes[_name_of(dtype)] = dtype
+    return dtypes
 
-    tensors = {}
-    while unread:
-        # What has been read of an open file counts as this process's memory, so it is closed now and then.
-        with safe_open(file, "pt") as stored:
-            mapped_bytes = 0
-            while unread and mapped_bytes < MAX_MAPPED_BYTES:
-                name = unread.pop()
-                tensors[name] = stored.get_tensor(name).clone()
-                mapped_bytes += tensors[name].nbytes
-    return tensors, header
+
+def read_safetensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors and the header's metadata. Raises ValueError if the file is damaged.
+
+    safetensors' own reader refuses a header of over 100 MB, which a recipe's Python state can reach.
+    """
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(LENGTH_BYTES), "little")
+        data_bytes = file.stat().st_size - LENGTH_BYTES - length
+        if data_bytes < 0:
+            raise ValueError("it is cut short, or is no safetensors file")
+        try:
+            header = json.loads(stream.read(length))
+            metadata = dict(header.pop("__metadata__", None) or {})
+            in_file_order = sorted(header, key=lambda name: header[name]["data_offsets"])
+            tensors = {}
+            position = 0
+            for name in in_file_order:
+                tensors[name] = _read_tensor(stream, header[name], position, data_bytes)
+                position += tensors[name].nbytes
+        except (KeyError, TypeError, AttributeError, RuntimeError):
+            raise ValueError("its header is damaged") from None
+    return dict(sorted(tensors.items())), metadata
+
+
+def _read_tensor(stream: BufferedReader, entry: Mapping[str, Any], position: int, data_bytes: int) -> Tensor:
+    dtype = _dtypes_by_name()[entry["dtype"]]
+    end = position + math.prod(entry["shape"]) * dtype.itemsize
+    if entry["data_offsets"] != [position, end] or end > data_bytes:
+        raise ValueError("it is cut short, or its header is damaged")
+    tensor = torch.empty(entry["shape"], dtype=dtype, device="cpu")
+    if tensor.numel():
+        stream.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+    return tensor

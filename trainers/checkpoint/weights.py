@@ -3,24 +3,25 @@
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ..errors import UsageError
 from .encoding import can_encode, cpu_copy, decode, encode, tensor_bytes, tensor_checksum
 from .python_state import cannot_save
-from .run_folder import BEST_WEIGHTS
+from .run_folder import BEST_WEIGHTS, CHECKPOINTS
 from .tensor_files import read_safetensors, safetensors_chunks
 
 WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)")  # DataParallel and DDP add the first, torch.compile the second.
 STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net")
 HEADER_FIELDS = ("facts", "options", "data", "counters", "frozen")  # These names are part of the stored format.
+CHECKSUM = "anyrank_crc32"
 ENCODED_PREFIX = "/encoded"
 EXTRA_STATE = "_extra_state"  # A state dict holds the result of `get_extra_state` under this name.
 
@@ -47,7 +48,14 @@ def weights_file_chunks(weights: Weights) -> Iterator[bytes | memoryview]:
     others = {name: value for name, value in weights.tensors.items() if name not in tensors}
     if others:
         header["encoded"] = json.dumps(encode(others, ENCODED_PREFIX, tensors))
-    return safetensors_chunks(tensors, {"format": "pt"} | header)
+    return safetensors_chunks(tensors, {"format": "pt", CHECKSUM: _checksum(tensors, header)} | header)
+
+
+def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, str]) -> str:
+    checksum = zlib.crc32(" ".join(header.get(name, "") for name in (*HEADER_FIELDS, "encoded")).encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensor_bytes(tensors[name]), checksum)
+    return str(checksum)
 
 
 def _is_plain_tensor(value: Any) -> bool:
@@ -62,18 +70,31 @@ def read_weights(path: str | Path, *, strip_prefixes: bool = True) -> Weights:
     try:
         if file.suffix.lower() == ".safetensors":
             stored, header = read_safetensors(file)
+            if CHECKSUM in header and header[CHECKSUM] != _checksum(stored, header):
+                raise ValueError("its checksum does not match")
             tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(ENCODED_PREFIX)}
             tensors |= decode(json.loads(header.get("encoded", "{}")), stored)
         else:
             tensors = _read_torch_file(file)
             header = {}
         fields = {name: dict(json.loads(header.get(name, "{}"))) for name in HEADER_FIELDS}
-    except (OSError, ValueError, SafetensorError) as error:
+    except OSError as error:
         raise UsageError(f"Cannot read the weights in {file}: {error}") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(_explain_damage(file, str(error))) from None
 
     while strip_prefixes and tensors and all(map(WRAPPER_PREFIX.match, tensors)):
         tensors = {WRAPPER_PREFIX.sub("", name): tensor for name, tensor in tensors.items()}
     return Weights(tensors, **fields)
+
+
+def _explain_damage(file: Path, cause: str) -> str:
+    if file.suffix.lower() != ".safetensors":
+        return f"Cannot read the weights in {file}: {cause}"
+    message = f"Cannot read the weights in {file}, which is damaged: {cause}."
+    if (file.parent / CHECKPOINTS).is_dir():
+        message += " Resuming the run writes the file again from its checkpoint."
+    return message
 
 
 def _read_torch_file(file: Path) -> dict[str, Tensor]:

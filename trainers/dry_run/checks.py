@@ -14,7 +14,7 @@ from ..errors import RunError, UsageError
 from ..findings import Finding, error_location
 from ..invariance.random_ops import RandomOp
 from ..invariance.terms import Sums, add_to, divide_means
-from ..recipe import term_name
+from ..recipe import FINAL_LOSS, term_name
 from . import diagnose
 from .runner import DryRunner, RecipeCall, recipe_calls
 from .snapshot import Attribute, Snapshot
@@ -152,7 +152,7 @@ def check_loading(runner: DryRunner, call: RecipeCall) -> Finding | None:
 
 def _has_random_collate(runner: DryRunner, call: RecipeCall) -> bool:
     """Whether another seed makes another batch of the same samples."""
-    collate = runner.recipe.collate
+    collate = runner.collate(call)
     if collate is None:
         return False
     batches = []
@@ -207,7 +207,7 @@ def _affects_next_batch(runner: DryRunner, call: RecipeCall, attribute: Attribut
 
 def require_monitored_score(runner: DryRunner) -> None:
     recipe = runner.recipe
-    if not recipe.val or recipe.monitor in ("loss", None):
+    if not recipe.val or recipe.monitor in ("loss", FINAL_LOSS, None):
         return
     evaluation_calls = [call for call in recipe_calls(recipe) if not call.training]
     has_coupled_loss = any(call.role == "embed" for call in evaluation_calls)

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,8 +14,10 @@ from ..batching.loader import MicroBatch, MicroBatchDataset
 from ..batching.loaders import count_epochs
 from ..batching.nested import map_tensors, tensors_in
 from ..batching.sampler import MicroBatchSpec
+from ..batching.splits import collate_of, split_of
 from ..batching.stream import indexable
 from ..errors import UsageError
+from ..guards.rollback import Rollback
 from ..invariance.batchnorm import CrossRankBatchNorm, normalize_each_sample
 from ..invariance.global_augment import Column, columns_of, with_rows_of
 from ..invariance.micro_batch import MicroBatchContext
@@ -23,7 +26,17 @@ from ..invariance.random_ops import PerSampleRNGMode, RandomOp
 from ..invariance.terms import NO_GRADIENT, Sums, loss_with_totals, mean_parts_of, per_sample_terms, sum_terms
 from ..metrics.metric_objects import split_off_metric_calls
 from ..options import Options
-from ..recipe import Counters, CoupledLoss, Phase, Recipe, RecipeFunction, all_phases, counters_used_by, single_updates
+from ..recipe import (
+    Collate,
+    Counters,
+    CoupledLoss,
+    Phase,
+    Recipe,
+    RecipeFunction,
+    all_phases,
+    counters_used_by,
+    single_updates,
+)
 from .snapshot import Snapshot
 
 # Before training, the batch has five samples. Each number stands for one of them.
@@ -120,7 +133,7 @@ class DryRunner:
         self.second_half: tuple[int, ...] = SECOND_HALF
         self._may_backward = True
         self._indices: Sequence[int] | None = None
-        self._datasets: dict[int, MicroBatchDataset] = {}
+        self._datasets: dict[tuple[int, bool], MicroBatchDataset] = {}
 
     def use_samples(self, indices: Sequence[int], seed: int) -> None:
         """During training, run the samples at these indices of the dataset in place of the usual five.
@@ -142,18 +155,25 @@ class DryRunner:
 
     @contextmanager
     def preserving_model(self) -> Iterator[None]:
-        """Like `replacing_batch_norm`. Afterwards, the model is also as it was."""
+        """Like `replacing_batch_norm`. Afterwards, the model and the recipe's variables are also as they were."""
         with self.replacing_batch_norm():
             self.initial_state = Snapshot(self.model)
+            variables = Rollback(self.recipe, without=[*self.model.parameters(), *self.model.buffers()])
             try:
                 yield
             finally:
                 self.initial_state.restore()
+                variables.restore()
+
+    def collate(self, call: RecipeCall) -> Collate | None:
+        return collate_of(self.recipe, call.dataset, training=call.training)
 
     def fetch(self, call: RecipeCall, samples: Sequence[int]) -> MicroBatch:
-        if id(call.dataset) not in self._datasets:
-            self._datasets[id(call.dataset)] = MicroBatchDataset(call.dataset, self.dtype, self.recipe.collate)
-        return self._datasets[id(call.dataset)].fetch(self._spec(call, samples), self.device)
+        key = (id(call.dataset), call.training)
+        if key not in self._datasets:
+            split = split_of(self.recipe, call.dataset, training=call.training)
+            self._datasets[key] = MicroBatchDataset(call.dataset, self.dtype, self.collate(call), split)
+        return self._datasets[key].fetch(self._spec(call, samples), self.device)
 
     def samples(self, call: RecipeCall, samples: Sequence[int]) -> list[Any]:
         """Return those samples as the collate function gets them."""
@@ -181,7 +201,7 @@ class DryRunner:
         self, call: RecipeCall, samples: Sequence[int], tracer: AbstractContextManager[Any] | None = None
     ) -> tuple[Any, MicroBatch]:
         """Return what the recipe's function returns for some samples, and their micro-batch."""
-        self.model.train(call.training)
+        self.recipe._modes.train(call.training)
         micro_batch = self.fetch(call, samples)
         mixed = None
         if call.training and self.recipe._batching.augment_mixes_samples:
@@ -313,9 +333,13 @@ def initialize_lazy_modules(runner: DryRunner) -> None:
     def has_lazy_tensors() -> bool:
         return any(map(nn.parameter.is_lazy, (*recipe.model.parameters(), *recipe.model.buffers())))
 
+    if not has_lazy_tensors():
+        return
+    model = recipe.model
+    variables = Rollback(recipe, without=[*model.modules(), *model.parameters(), *model.buffers()])
     for call in recipe_calls(recipe):
         if not has_lazy_tensors():
-            return
+            break
         micro_batch = runner.fetch(call, FIRST_HALF)
         data = micro_batch.data
         offered = {"keys": micro_batch.keys, **runner.context.counters}
@@ -323,8 +347,39 @@ def initialize_lazy_modules(runner: DryRunner) -> None:
             if recipe.augment:
                 data = RecipeFunction(recipe.augment)(data, **offered)
             RecipeFunction(call.function)(recipe.model.eval(), data, **offered)
+    variables.restore()
     if has_lazy_tensors():
         raise UsageError("A lazy layer never runs, and so has no shape. Remove it, or give it its sizes.")
+
+
+def find_parts_without_gradient(runner: DryRunner) -> None:
+    """Tell the recipe's `Modes` of each part in eval mode that the loss runs only under no_grad, or detaches."""
+    modes = runner.recipe._modes
+    parts = modes.set_apart()
+    if not parts or any(phase.rule for phase in all_phases(runner.recipe)):
+        return
+    model = runner.model
+    have_run: set[nn.Module] = set()
+    have_gradient: set[nn.Parameter] = set()
+    with suppress(Exception), ExitStack() as cleanup:  # The dry run meets any error again, and explains it.
+        cleanup.enter_context(runner.preserving_model())
+        cleanup.callback(model.zero_grad)
+        for module in {module for part in parts for module in part.modules()}:
+            cleanup.enter_context(module.register_forward_pre_hook(lambda module, _inputs: have_run.add(module)))
+
+        calls = [call for call in recipe_calls(runner.recipe) if call.training]
+        for call, counters in product(calls, runner.counters_to_try):
+            runner.context.counters = counters
+            result, _ = runner.forward(call, WHOLE)
+            if call.role == "loss":
+                result = loss_with_totals(per_sample_terms(result, torch.zeros(len(WHOLE), device=runner.device)))
+            torch.autograd.backward([tensor.sum() for tensor in tensors_in(result) if tensor.requires_grad])
+            have_gradient.update(parameter for parameter in model.parameters() if parameter.grad is not None)
+
+        for part in parts:
+            if not have_run.isdisjoint(part.modules()) and have_gradient.isdisjoint(part.parameters()):
+                modes.without_gradient.add(part)
+        modes.set_trained([parameter for parameter in model.parameters() if parameter.requires_grad])
 
 
 class _PerSampleNorm(CrossRankBatchNorm):

@@ -1,5 +1,6 @@
 """Everything that a model remembers: its parameters and buffers, and what its modules keep in plain attributes."""
 
+from collections import deque
 from collections.abc import Collection
 from copy import copy
 from typing import Any, NamedTuple
@@ -84,7 +85,7 @@ class Snapshot:
 
 
 def _shallow_copy(value: Any) -> Any:
-    return copy(value) if isinstance(value, list | dict) else value
+    return copy(value) if isinstance(value, list | dict | deque) else value
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -118,7 +118,7 @@ class Guards:
         if during_training:  # A resumed run may never meet it again, so the checkpoint keeps it.
             text = self.progress.findings.setdefault(key, text)
         self.findings.append(text)
-        self.logger.warn(text)
+        self.logger.warn(text, finding.kind)
 
     def _check_batch(self, batch: Batch) -> None:
         self._checks += 1

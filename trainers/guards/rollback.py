@@ -1,12 +1,12 @@
 """Undoing whatever extra forward passes do to a recipe's weights, attributes, closures and globals."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..checkpoint.encoding import tensor_checksum
 from ..checkpoint.python_state import fingerprint, is_iterator
@@ -27,15 +27,19 @@ MAX_COPIED_BYTES = 2**26  # Outside of a module, a larger tensor or array is tak
 class Rollback:
     """A copy of the recipe's state at one moment. Tensors are copied to the CPU, so that no GPU memory is needed."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.scopes = [(scope, scope.read()) for scope in recipe_scopes(recipe)]
+    def __init__(self, recipe: Recipe, *, without: Iterable[nn.Module | Tensor] = ()) -> None:
+        """The attributes of the modules in `without` are left out, and so are the values of the tensors in it."""
+        left_out = set(map(id, without))
+        scopes = [scope for scope in recipe_scopes(recipe) if id(getattr(scope, "module", None)) not in left_out]
+        self.scopes = [(scope, scope.read()) for scope in scopes]
         self.is_complete = True
         self.contents: dict[int, tuple[str, Any, Any]] = {}  # By id: a mutable object's path, itself, and a copy.
         for scope, variables in self.scopes:
             for name, value in variables.items():
                 for item in _nested(value):
                     self.is_complete &= not is_iterator(item)
-                    if id(item) not in self.contents and _needs_copy(item, in_module=isinstance(scope, ModuleScope)):
+                    is_new = id(item) not in self.contents and id(item) not in left_out
+                    if is_new and _needs_copy(item, in_module=isinstance(scope, ModuleScope)):
                         self.contents[id(item)] = (f"{scope.path}.{name}", item, _copy_contents(item))
 
     def restore(self) -> dict[str, Any]:

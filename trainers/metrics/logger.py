@@ -6,16 +6,21 @@ import operator
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from ..batching.sampler import make_splitter
 from ..batching.stream import length_of
 from ..checkpoint.progress import Progress, Scores
 from ..checkpoint.run_folder import REPORT, RunFolder, read_metrics
 from ..distributed.context import DistributedContext
+from ..distributed.launch import local_world_size
 from ..errors import RunError, warn
 from ..options import Options
+from ..privacy import hide_secrets
 from ..recipe import Pictures, Recipe, all_phases
 from .console import Console, format_scores
 from .memory import ResourceWarnings, read_rank_stats, stats_columns
@@ -24,6 +29,7 @@ from .report import render_pictures, render_report
 from .trackers import Trackers
 
 WARMUP_STEPS = 3  # The first steps of a job are slow, and do not count in its speed.
+PUBLIC_IN_SUMMARY = ("status", "val", "test", "chosen_by", "weights_sha256")
 
 
 class StepTotals(NamedTuple):
@@ -73,7 +79,7 @@ class MetricsLogger:
         self.environment = environment
         self.console = Console()
         self.resource_warnings = ResourceWarnings()
-        self.trackers = Trackers(options, self.warn)
+        self.trackers = Trackers(options, partial(self.warn, kind="tracker"))
 
         # The totals of this job so far, and what they were at three earlier moments.
         self._totals = StepTotals()
@@ -84,20 +90,20 @@ class MetricsLogger:
         self._latest_means: Scores = {}
         self._started_at = time.monotonic()
         self._peak_memory = [0.0] * distributed.world_size
-        self._warnings: list[str] = []
+        self._warnings: dict[str, str] = {}  # The kind of each, by its text.
         self._is_running = False
         self.guard_seconds = 0.0
         device = distributed.device
         self._device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
-    def start(self, recipe: Recipe, steps_per_epoch: int | None) -> None:
+    def start(self, recipe: Recipe, steps_per_epoch: int | None, workers: int) -> None:
         self.recipe = recipe
         if not self.folder:
             return
         options = self.options
         progress = self.progress
-        self.folder.write_config(options)
         self.folder.truncate_metrics(progress.rows, progress.step)
+        self.folder.write_config(options)
         self.folder.write_summary(self._summary("running"))
 
         splits = {"train": recipe.train, "val": recipe.val, "test": recipe.test}
@@ -114,6 +120,7 @@ class MetricsLogger:
                 "samples": ", ".join(f"{_size_text(dataset)} {name}" for name, dataset in splits.items() if dataset),
                 "epochs": f"{epochs_text}; {steps_text}, in batches of {options.batch_size}",
                 "ranks": f"{ranks_text}, {options.precision}",
+                "per rank": f"{self._samples_text()}, {workers} loader worker(s)",
                 "shards": self._shards_text(),
                 "folder": f"{self.folder.path}{resumed_text}",
                 **self.trackers.start(self.folder.path, progress.run_id),
@@ -121,7 +128,7 @@ class MetricsLogger:
         )
 
         self._is_running = True
-        self.trackers.log_warnings(self._summary("running")["warnings"])
+        self.trackers.log_warnings(self._kinds_of_warnings())
         last_steps = [options.max_steps] if options.max_steps else []
         if steps_per_epoch:
             steps_left = (sum(epochs.values()) - progress.epoch) * steps_per_epoch - progress.batch
@@ -170,10 +177,10 @@ class MetricsLogger:
         self.trackers.log(row)
 
         for warning in self.resource_warnings.check(stats, totals.seconds):
-            self.warn(warning)
+            self.warn(warning, "resources")
         diagnosis = self.recipe.diagnose(row) if self.recipe.diagnose else None
         if diagnosis:
-            self.warn(diagnosis)
+            self.warn(diagnosis, "diagnosis")
 
     def show_epoch(self, title: str, val: Scores, is_best: bool) -> None:
         if self.folder:
@@ -207,30 +214,51 @@ class MetricsLogger:
         self._print_results(summary, self.folder)
 
         self.trackers.log_images(image_grids(pictures), self.progress.step)
-        self.trackers.finish(summary, timeout=3 if status == "stopped" else 120)
+        self.trackers.finish(self._for_trackers(summary), timeout=3 if status == "stopped" else 120)
 
     def record_failure(self, message: str) -> None:
         """Record a failure, as far as that is still possible. This is not a collective."""
         if self.folder:
             self._is_running = False
             self.console.close()
-            summary = self._summary("failed") | {"error": message}
+            summary = self._summary("failed") | {"error": hide_secrets(message, self.options.secret_texts())}
             with suppress(RunError):
                 self.folder.write_summary(summary)
-            self.trackers.finish(summary, timeout=3)
+            self.trackers.finish(self._for_trackers(summary), timeout=3)
 
-    def warn(self, warning: object) -> None:
-        """Show a warning once, and keep it for the summary."""
-        text = str(warning)
+    def warn(self, warning: object, kind: str = "other") -> None:
+        """Show a warning once, and keep it for the summary. It may name files, so a tracker gets only its `kind`."""
+        text = hide_secrets(str(warning), self.options.secret_texts())
         if not self.folder or text in self._warnings:
             return
-        self._warnings.append(text)
+        self._warnings[text] = kind
         warn(text)
         if self._is_running:  # The job may yet be killed, so this does not wait for its end.
-            summary = self._summary("running")
-            self.trackers.log_warnings(summary["warnings"])
+            self.trackers.log_warnings(self._kinds_of_warnings())
             with suppress(RunError):
-                self.folder.write_summary(summary)
+                self.folder.write_summary(self._summary("running"))
+
+    def _kinds_of_warnings(self) -> list[str]:
+        earlier = ["changed"] if self.progress.changes else []
+        earlier += [key.partition(" at ")[0] if " at " in key else "replicas" for key in self.progress.findings]
+        return sorted({*earlier, *self._warnings.values()})
+
+    def _for_trackers(self, summary: Mapping[str, Any]) -> dict[str, Any]:
+        public = {name: summary[name] for name in PUBLIC_IN_SUMMARY if name in summary}
+        return public | {"warnings": self._kinds_of_warnings()}
+
+    def _samples_text(self) -> str:
+        """Say how many samples a rank runs at once."""
+        options = self.options
+        world_size = self.distributed.world_size
+        splitter = make_splitter(options.batch_size, options.accumulate, options.shards, world_size)
+        rows = np.arange(options.batch_size)
+        specs = list(splitter.split(rows, rows))
+        sizes = [len(spec.indices) for spec in specs if not spec.is_padding]
+        text = f"{min(sizes)} to {max(sizes)}" if min(sizes) < max(sizes) else str(max(sizes))
+        idle = sum(all(spec.is_padding for spec in specs[rank::world_size]) for rank in range(world_size))
+        idle_text = f" ({idle} of {world_size} ranks get none and are idle: raise --batch-size)" if idle else ""
+        return f"{text} sample(s) at a time{idle_text}"
 
     def _shards_text(self) -> str:
         shards = self.options.shards
@@ -265,12 +293,15 @@ class MetricsLogger:
             "peak_memory_mib": [round(peak, 1) for peak in self._peak_memory],
             "best_epoch": self.progress.best_epoch,
             "best_step": self.progress.best_step,
+            "chosen_by": f"val/{self.recipe.monitor}" if self.progress.best_epoch else None,
             "val": self.progress.val,
             "test": self.progress.test or {},
             "warnings": list(
                 dict.fromkeys([*self.progress.changes, *self.progress.findings.values(), *self._warnings])
             ),
             "skipped": dict(self.recipe.skipped),
+            "changes": self.progress.changes,
+            "optimizers": self.progress.optimizers,
         }
         if self.distributed.core_sharing.fewest_threads < self.distributed.threads:
             summary["fewest_threads"] = self.distributed.core_sharing.fewest_threads
@@ -287,7 +318,7 @@ class MetricsLogger:
         val_text = format_scores(summary["val"])
         if val_text and status == "done" and summary["best_epoch"]:
             when = f"step {summary['best_step']}" if self.options.val_every else f"epoch {summary['best_epoch']}"
-            val_text += f" (best weights, {when})"
+            val_text += f" (best weights, {when}; {self.recipe.monitor} here chose them, so it is optimistic)"
 
         lines = {
             status: progress_text,
@@ -298,7 +329,9 @@ class MetricsLogger:
             "report": str(folder.path / REPORT),
         }
         if status != "done":
-            lines["resume"] = self.options.how_to_resume(folder.path)
+            world_size = self.distributed.world_size
+            machines = 1 if self.distributed.is_single_machine else max(2, world_size // local_world_size())
+            lines["resume"] = self.options.how_to_resume(folder.path, world_size, machines)
         self.console.print("")
         self.console.print_labelled(lines)
 
@@ -320,7 +353,7 @@ class _LogHandler(logging.Handler):
         text = record.getMessage()
         distributed = self.logger.distributed
         if record.levelno >= logging.WARNING and distributed.is_main:
-            self.logger.warn(text)
+            self.logger.warn(text, "model")
         elif record.levelno >= logging.WARNING:
             warn(f"rank {distributed.rank}: {text}")
         elif distributed.is_main and text not in self.shown:

@@ -35,7 +35,7 @@ class TrackerLogger:
     def hyperparameters(self) -> dict[str, Any]:
         """Return the options as numbers and text, since not every tracker takes lists or None."""
         values = {}
-        for name, value in self.options.stored().items():
+        for name, value in self.options.for_trackers().items():
             if isinstance(value, int | float | str):
                 values[name] = value
             elif isinstance(value, list):

@@ -16,6 +16,16 @@ from PIL.Image import Image
 from .tracker_logger import PROJECT, TrackerLogger
 
 SEND_SECONDS = 1.0
+# By default, wandb also sends the command line, paths, the names of the host and the user, and the git remote.
+SEND_NO_METADATA: dict[str, Any] = {
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    "disable_code": True,
+    "disable_job_creation": True,
+    "save_code": False,
+    "host": "hidden",
+}
 
 
 class WandbLogger(TrackerLogger):
@@ -76,8 +86,7 @@ class WandbLogger(TrackerLogger):
     def finish(self, summary: Mapping[str, Any]) -> None:
         self._send_rows()
         run = self.tracker.run
-        keys = ("status", "val", "test", "warnings", "weights_sha256")
-        run.summary.update({key: summary[key] for key in keys if key in summary})
+        run.summary.update(dict(summary))
         run.finish(exit_code=int(summary["status"] == "failed"))
 
     def finishes_in_a_thread(self, status: str) -> bool:
@@ -85,13 +94,16 @@ class WandbLogger(TrackerLogger):
         return True
 
     def _open(self, project: str, mode: str, folder: Path, run_id: str) -> None:
+        import wandb
+
         self.tracker = WandBTracker(
             project,
             mode=mode,
             dir=folder,
             name=os.environ.get("WANDB_NAME") or folder.resolve().name,
             id=os.environ.get("WANDB_RUN_ID") or run_id,
-            config=self.options.stored(),
+            config=self.options.for_trackers(),
+            settings=wandb.Settings(**SEND_NO_METADATA),
             reinit="create_new",  # A wandb run that the user's program has open is neither ended nor written to.
             resume="allow",  # Offline, this makes `wandb sync` add each job to the run instead of replacing it.
         )

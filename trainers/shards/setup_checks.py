@@ -16,11 +16,6 @@ from .determinism import environment_changes
 def remarks_on_shards(recipe: Recipe, options: Options, environments: Sequence[Mapping[str, str]]) -> list[str]:
     """`environments` holds each rank's result of `describe_environment`."""
     remarks = []
-    if options.accumulate > 1:
-        remarks.append(
-            "--accumulate has no effect with --shards, since a process runs one shard at a time. "
-            "To save more memory, start a run with more shards."
-        )
     if _gives_batch_norm_one_sample(recipe, options):
         remarks.append(
             f"With {options.shards} shards of a batch of {options.batch_size}, BatchNorm gets a single sample at a "

@@ -18,7 +18,7 @@ from anyrank.trainers.checkpoint.run_folder import RunFolder
 from anyrank.trainers.checkpoint.serialization import read_checkpoint, save_checkpoint
 
 
-def test_safetensors_reads_what_is_written_piece_by_piece(tmp_path, monkeypatch):
+def test_safetensors_reads_what_is_written_piece_by_piece(tmp_path):
     tied = torch.randn(3, 4)
     tensors = {
         "odd bytes": torch.tensor([True, False, True]),
@@ -34,7 +34,6 @@ def test_safetensors_reads_what_is_written_piece_by_piece(tmp_path, monkeypatch)
     file.write_bytes(b"".join(tensor_files.safetensors_chunks(tensors, {"note": "ü"})))
     torch.testing.assert_close(safetensors.torch.load_file(file), tensors, rtol=0, atol=0)
 
-    monkeypatch.setattr(tensor_files, "MAX_MAPPED_BYTES", 20)
     read, header = tensor_files.read_safetensors(file)
     torch.testing.assert_close(read, tensors, rtol=0, atol=0)
     assert header == {"note": "ü"}

@@ -57,3 +57,39 @@ def test_a_released_run_trains_on_to_its_own_result(name, processes, tmp_path):
     assert largest_gap(weights(out, "best"), load_file(FIXTURE / name / "final-best.safetensors")) < 1e-9
     for row, expected in zip(rows(out), json.loads((FIXTURE / name / "scores.json").read_text()), strict=True):
         assert {column: row[column] for column in expected} == pytest.approx(expected, abs=1e-9, rel=0)
+
+
+def resume_twice(name, function, tmp_path):
+    """Return the folder, and the outputs of the first job of this release and of the one after it."""
+    out = copy_of(name, tmp_path)
+    first = train(out, "--resume", "--model", recipe_of(function), "--max-steps", 7)
+    return out, first.output, train(out, "--resume").output
+
+
+def test_a_released_run_with_a_woken_teacher_gets_its_statistics_back_and_says_so_once(tmp_path):
+    out, first, second = resume_twice("frozen-teacher", "frozen_teacher", tmp_path)
+    assert ("The frozen teacher stays in eval mode." in first, "warning" in second) == (True, False)
+    assert weights(FIXTURE / "frozen-teacher/run")["teacher.1.running_mean"].any()
+    assert not weights(out)["teacher.1.running_mean"].any()
+    assert len(summary(out)["warnings"]) == 1
+
+
+def test_a_released_run_that_was_shuffled_goes_on_in_order(tmp_path):
+    out, first, _ = resume_twice("in-order", "in_order", tmp_path)
+    assert "keep the order of their DataLoader" in first
+    assert [row["train/position"] for row in rows(out)[-3:]] == [3.5, 11.5, 19.5]
+
+
+def test_a_released_run_loses_its_secret_and_its_ignored_options_but_not_its_result(tmp_path):
+    out, first, _ = resume_twice("ignored-flags", "own_optimizer", tmp_path)
+    assert "never had an effect: optimizer sgd, weight_decay 0.5, schedule cosine" in first
+    assert "revoke it" in first
+    assert [file for file in out.rglob("*.*") if b"made-up-token" in file.read_bytes()] == []
+    assert anyrank.load(out).options["optimizer"] is None
+    assert largest_gap(weights(out), load_file(FIXTURE / "ignored-flags/final.safetensors")) < 1e-9
+
+
+def test_a_released_config_repeats_its_run(tmp_path):
+    config = FIXTURE / "python-state/run/config.yaml"
+    run = anyrank.train(recipe_of("python-state"), config=config, out=tmp_path, max_steps=None)
+    assert largest_gap(run.weights, load_file(FIXTURE / "python-state/final.safetensors")) < 1e-9

@@ -1,0 +1,123 @@
+"""Opening what an earlier release has stored. No other file knows of older runs.
+
+Format version 2 differs from version 1 in these ways:
+
+- A run holds no secret, and an option that had no effect is stored as null.
+- It holds its recipe's source, its optimizers' settings, and checksums of its weights and of its data's columns.
+- Version 1 trained, split or scored some recipes and some data wrongly. Such a run goes on in the corrected way, and
+  says so once.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..privacy import without_secrets
+
+if TYPE_CHECKING:  # Reading a config.yaml must not wait for torch.
+    from torch import nn
+
+    from ..recipe import Recipe
+
+REMOVED_OPTIONS = ("skip_absent_classes",)
+# Version 1 stored these defaults even for a recipe that brings its own optimizer, schedule or epochs.
+DEFAULTS_STORED_UNUSED = {"optimizer": "adam", "weight_decay": "0.0", "schedule": "constant", "epochs": "10"}
+
+
+def migrate_config(options: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """Return the options of a config.yaml, which are still text, as this release would have stored them."""
+    options = dict(options)
+    if version > 1:
+        return options
+    for name in REMOVED_OPTIONS:
+        options.pop(name, None)
+    is_own_recipe = ":" in str(options.get("model"))
+    if is_own_recipe:
+        options.setdefault("drop_last", "false")
+        for name, default in DEFAULTS_STORED_UNUSED.items():
+            if options.get(name) == default:
+                options[name] = None  # Where the option has an effect, null stands for its default.
+    return options
+
+
+def migrate_checkpoint(
+    checkpoint: dict[str, Any], recipe: "Recipe", description: Mapping[str, Any], *, has_init: bool
+) -> list[str]:
+    """Change a checkpoint in place, so that the run with this `description` can go on from it.
+
+    Returns what to tell the user.
+    """
+    if checkpoint["format_version"] > 1:
+        return []
+    notes = _migrate_options(checkpoint["run"], recipe)
+
+    of_data = _corrections_of_data(recipe)
+    if of_data:
+        checkpoint["run"]["data"] = description["data"]  # Its old fingerprints no longer apply.
+    corrections = of_data + _corrections_of_training(checkpoint, recipe, has_init=has_init)
+    if corrections:
+        progress = checkpoint["progress"]
+        progress["has_outdated_scores"] = True
+        notes.append(
+            f"An earlier release began this run, which goes on from step {progress['step']} with corrections. "
+            + " ".join(corrections)
+        )
+    return notes
+
+
+def _migrate_options(run: dict[str, Any], recipe: "Recipe") -> list[str]:
+    stored = {name: value for name, value in run["options"].items() if name not in REMOVED_OPTIONS}
+    run["options"] = without_secrets(stored) | dict(recipe._unused_options)
+
+    notes = []
+    if without_secrets(stored) != stored:
+        notes.append(
+            "An earlier release has stored a secret with this run. It is left out from now on, but older checkpoints "
+            "and wandb's files still hold it, so revoke it."
+        )
+    ignored = [
+        f"{name} {stored[name]}"
+        for name, unused in recipe._unused_options.items()
+        if stored.get(name) not in (None, unused) and str(stored[name]) != DEFAULTS_STORED_UNUSED.get(name)
+    ]
+    if ignored:
+        notes.append(f"An earlier release has recorded options that never had an effect: {', '.join(ignored)}.")
+    return notes
+
+
+def _corrections_of_data(recipe: "Recipe") -> list[str]:
+    corrections = list(recipe._corrections)
+    batching = recipe._batching
+    if not batching.shuffle:
+        corrections.append("The training samples keep the order of their DataLoader, which does not shuffle.")
+    if batching.validates_like_test:
+        corrections.append("The validation samples are no longer augmented.")
+    return corrections
+
+
+def _corrections_of_training(checkpoint: dict[str, Any], recipe: "Recipe", *, has_init: bool) -> list[str]:
+    corrections = []
+    if any(collate != recipe.collate for collate in recipe._batching.held_out_collates.values()):
+        corrections.append("Each split has the collate function of its own DataLoader.")
+    if recipe.monitor == "final_loss":
+        corrections.append("The best weights are chosen by the loss as it is at the end of its schedule.")
+
+    woken = {name: part for name, part in recipe._modes.frozen.items() if _depends_on_mode(part)}
+    if woken:
+        corrections.append(f"The frozen {' and '.join(woken)} stays in eval mode.")
+    if not has_init:  # Otherwise the statistics came from a file, and not from the recipe.
+        _restore_statistics(checkpoint, woken)
+    return corrections
+
+
+def _depends_on_mode(part: "nn.Module") -> bool:
+    names = [type(module).__name__ for module in part.modules()]
+    return any("Drop" in name or "BatchNorm" in name or "InstanceNorm" in name for name in names)
+
+
+def _restore_statistics(checkpoint: dict[str, Any], parts: Mapping[str, "nn.Module"]) -> None:
+    """Version 1 has overwritten the running statistics of these parts. The recipe has just built them afresh."""
+    for prefix, part in parts.items():
+        for name, buffer in part.named_buffers(prefix):
+            for weights in (checkpoint["model"], checkpoint.get("best"), checkpoint.get("ema")):
+                if weights and name in weights and name.endswith(("running_mean", "running_var", "batches_tracked")):
+                    weights[name] = buffer.to("cpu", copy=True)
