@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils._pytree import tree_leaves
 
 from ..batching.loader import MicroBatch, MicroBatchDataset
@@ -336,7 +337,8 @@ def initialize_lazy_modules(runner: DryRunner) -> None:
     if not has_lazy_tensors():
         return
     model = recipe.model
-    variables = Rollback(recipe, without=[*model.modules(), *model.parameters(), *model.buffers()])
+    lazy_modules = [module for module in model.modules() if isinstance(module, LazyModuleMixin)]
+    variables = Rollback(recipe, without=[*lazy_modules, *model.parameters(), *model.buffers()])
     for call in recipe_calls(recipe):
         if not has_lazy_tensors():
             break
