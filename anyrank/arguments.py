@@ -27,6 +27,8 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, prog: str, **kwargs: Any) -> None:
         super().__init__(prog, argument_default=argparse.SUPPRESS, allow_abbrev=False, **kwargs)
+        # Before Python 3.14, argparse takes values such as -1e-3 and -1000:400 for flags.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")

@@ -127,7 +127,7 @@ def _read_text(value: Any, annotation: Any) -> Any:
     if value in WORDS_FOR_NONE and NoneType in members:
         return None
     if len(members) > 1 or named:
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             number = json.loads(value.lower())
             if isinstance(number, int | float):
                 return TypeAdapter(annotation).validate_python(number, strict=True)

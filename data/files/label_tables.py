@@ -138,15 +138,17 @@ def _labels_of_rows(
         return _read_column(table, table.find_column(column))
     if named:
         return _read_column(table, named[0])
-    is_one_hot = all(row[number] in ONE_HOT_CELLS for row in table.rows for number in others)
-    if len(others) > 1 and table.has_header and is_one_hot:
+    not_one_hot = [(number, row[number]) for number in others for row in table.rows if row[number] not in ONE_HOT_CELLS]
+    if len(others) > 1 and table.has_header and not not_one_hot:
         return [[table.header[number] for number in others if float(row[number])] for row in table.rows]
     if len(others) == 1 or (others and not table.has_header):
         return _read_column(table, others[0])
     if others and is_needed:
         choices = ", ".join(table.header[number] for number in others)
+        number, cell = not_one_hot[0]
         raise DataError(
-            f"Cannot tell which column of {table.file} holds the classes. Name one with --label: {choices}."
+            f"Cannot tell which column of {table.file} holds the classes. Name one with --label: {choices}. "
+            f"For a column for each class, all of these must hold 0 or 1, but {table.header[number]!r} has {cell!r}."
         )
     return []
 

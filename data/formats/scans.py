@@ -134,8 +134,10 @@ def decode_scan(scan: Scan, *, size: Shape) -> np.ndarray:
     voxels = _read_voxels(scan)
     while voxels.ndim > 3 and voxels.shape[-1] == 1:
         voxels = voxels[..., 0]
-    if voxels.ndim != 3 or not voxels.size:
-        raise ValueError(f"has the shape {voxels.shape}, not three axes. Save one volume of it, or their mean")
+    if voxels.ndim > 3:
+        raise ValueError(f"has the shape {voxels.shape}, as in a time series. Save one volume of it, or their mean")
+    if voxels.ndim < 3 or not voxels.size:
+        raise ValueError(f"has the shape {voxels.shape}, not three axes")
     not_finite = ~np.isfinite(voxels)
     lowest = 0 if not_finite.all() else voxels[~not_finite].min()
     voxels = np.where(not_finite, lowest, voxels)

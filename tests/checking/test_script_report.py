@@ -284,11 +284,13 @@ def test_a_file_with_a_recipe_is_still_checked_as_a_recipe(text, has_arguments, 
         (["script.py", "--format", "xml"], "invalid choice"),
         (["missing.py"], "Cannot read .*missing.py"),
         (["broken.ipynb"], "not a Jupyter notebook"),
+        (["deep.ipynb"], "Cannot read .*deep.ipynb"),
     ],
 )
 def test_a_wrong_command_is_refused(args, message, tmp_path):
     write_script(tmp_path, "")
     (tmp_path / "broken.ipynb").write_text("[]")
+    (tmp_path / "deep.ipynb").write_text("[" * 100_000)
     with pytest.raises(UsageError, match=message):
         run_check(args, "")
 

@@ -7,6 +7,7 @@ from files import dicom, noise, save
 from using_runs import anyrank_, scores_in, table
 
 import anyrank
+from anyrank.arguments import parse_training
 from anyrank.data import load_images
 from anyrank.data.formats.value_range import find_extremes, robust_range
 
@@ -75,6 +76,10 @@ def test_images_in_different_units_get_a_remark_and_can_be_stretched(tmp_path):
     each = load_images(tmp_path, val_fraction=0, value_ranges=())
     assert all(each.train[index][0].max() == 1 for index in range(4))
     assert "value_ranges" not in each.facts
+
+
+def test_a_given_range_may_start_below_zero():
+    assert parse_training(["--model", "hebbian", "--value-range", "-1000:400"]).given_ranges() == ((-1000, 400),)
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ def read_cells(script: Path) -> list[Cell]:
             return _read_notebook(script)
         with tokenize.open(script) as file:
             return [Cell(str(script), file.read())]
-    except (OSError, ValueError, SyntaxError) as error:
+    except (OSError, ValueError, SyntaxError, RecursionError) as error:
         raise UsageError(f"Cannot read {script}: {error}.") from error
 
 

@@ -81,6 +81,14 @@ def test_roboflows_one_hot_columns(tmp_path):
     assert classes_of(parts) == classes_of(parts, "val") == {"a": "x", "b": "y"}
 
 
+def test_a_cell_that_spoils_one_hot_columns_is_named(tmp_path):
+    for name in "ab":
+        save(tmp_path / f"{name}.png", noise(0, 8, 8))
+    (tmp_path / "labels.csv").write_text("file,cat,dog\na.png,1,0\nb.png,0,yes\n")
+    with pytest.raises(DataError, match="'dog' has 'yes'"):
+        load_images(tmp_path)
+
+
 def test_a_column_gives_the_splits_and_missing_partners_are_named(tmp_path):
     write_images(tmp_path, "abcde")
     (tmp_path / "all.csv").write_text("file,split,label\na,train,1.0\nb,train,2.0\nc,test,1\nd,train,\nz,train,2\n")
