@@ -105,6 +105,10 @@ class Layerwise:
                 )
         return None
 
+    def centers(self, name: str) -> bool:
+        """Return whether a layer's inputs are centered where they need it."""
+        return self.center and self._competes(name)
+
     def _competes(self, name: str) -> bool:
         """Under Oja's rule, all units are meant to become alike."""
         return not isinstance(self.rules[name], OjaRule)
@@ -123,7 +127,7 @@ class Layerwise:
                 is_normalized = any(args[0] is output and output._version == version for output, version in normalized)
                 has_few_inputs = isinstance(layer, nn.Linear) and layer.in_features < MIN_CENTERED_FEATURES
                 with torch.no_grad():
-                    if self.center and self._competes(name) and not (is_normalized or has_few_inputs):
+                    if self.centers(name) and not (is_normalized or has_few_inputs):
                         visit(name, layer.weight.flatten(1), *_centered_rows(layer, args[0]))
                     else:
                         visit(name, layer.weight.flatten(1), _input_rows(layer, args[0]), None)

@@ -206,6 +206,7 @@ class Recipe:
     """Files that were left out of the data, each with the reason, to keep in the run's summary."""
     _batching: Batching = field(default=Batching(), repr=False)
     _corrections: Sequence[str] = field(default=(), repr=False)  # A zoo model's `Parts.corrections`.
+    _corrections_of_rules: Sequence[str] = field(default=(), repr=False)  # How its local rules have changed.
     _unused_options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # With the values to record.
     _source: Source | None = field(default=None, repr=False)
     _modes: Modes = field(default=None, repr=False)  # type: ignore[assignment]

@@ -13,6 +13,8 @@ from anyrank.trainers.batching.stream import Stream
 if TYPE_CHECKING:
     from anyrank.models import Layerwise
 
+CORRECTION = "Layerwise now centers the inputs of competing units, and the default delta of KrotovRule is 0.1."
+
 
 def layerwise_rules(recipe: Recipe) -> list["Layerwise"]:
     """Return each `Layerwise` whose `statistics` a phase uses, also after the recipe has been adapted."""
@@ -27,6 +29,8 @@ def layerwise_rules(recipe: Recipe) -> list["Layerwise"]:
 def with_winners(recipe: Recipe) -> Recipe:
     """Add a probe that counts the winners among the held-out samples. The recipe's own probe runs beside it."""
     rules = layerwise_rules(recipe)
+    if any(layerwise.centers(name) for layerwise in rules for name in layerwise.rules):
+        recipe = replace(recipe, _corrections_of_rules=[CORRECTION])
     has_stream = any(isinstance(split, Stream) for split in (recipe.train, recipe.val, recipe.test))
     if not rules or has_stream:  # A probe reads samples by their index.
         return recipe

@@ -93,7 +93,7 @@ def test_all_unreadable_files_are_named_at_once(tmp_path):
     nifti(tmp_path / "fine.nii", volume(0, SIZE))
     nifti(tmp_path / "series.nii", volume(0, (*SIZE, 3)))
     (tmp_path / "cut.nii").write_bytes((tmp_path / "fine.nii").read_bytes()[:500])
-    with pytest.raises(DataError, match=r"(?s)2 file.*cut\.nii.*series\.nii: has the shape \(6, 7, 8, 3\)"):
+    with pytest.raises(DataError, match=r"(?s)2 file.*cut\.nii.*series\.nii: .*\(6, 7, 8, 3\), as in a time series"):
         load(tmp_path)
 
 

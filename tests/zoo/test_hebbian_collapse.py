@@ -5,9 +5,12 @@ import torch
 from torch import nn
 
 import anyrank
+from anyrank.custom.adapter import adapt_recipe
 from anyrank.data import load_images
-from anyrank.models import KrotovRule, Layerwise, SoftHebbRule
+from anyrank.models import KrotovRule, Layerwise, OjaRule, SoftHebbRule
 from anyrank.models.winners import has_collapsed
+from anyrank.trainers import Options
+from anyrank.trainers.checkpoint.migrations import migrate_checkpoint
 from anyrank.zoo import hebbian
 from anyrank.zoo.options import HebbianOptions
 
@@ -159,3 +162,16 @@ def test_an_own_recipe_gets_the_scores_and_the_warning(center, data, tmp_path):
     assert row.get("val/fitted") == (240 if center else None)
     assert (row["val/winning_2"] > 0.25) == center
     assert ["has collapsed" in str(warning) for warning in run.summary["warnings"]] == [True] * (not center)
+
+
+@pytest.mark.parametrize(("rule", "is_corrected"), [(KrotovRule(), True), (OjaRule(), False)])
+def test_a_released_run_is_told_that_its_rule_has_changed(rule, is_corrected):
+    layerwise = Layerwise({"0": rule})
+    phase = anyrank.Phase(
+        name="hebbian", rule=anyrank.LocalRule(statistics=layerwise.statistics, change=layerwise.change)
+    )
+    recipe = anyrank.Recipe(model=two_convolutions(), train=(torch.rand(4, 1, 13, 13), torch.zeros(4)), phases=[phase])
+    checkpoint = {"format_version": 1, "run": {"options": {}, "data": "as stored"}, "progress": {"step": 4}}
+    notes = migrate_checkpoint(checkpoint, adapt_recipe(recipe, Options(model="own.py:recipe")), {}, has_init=False)
+    assert ["Layerwise now centers" in note for note in notes] == [True] * is_corrected
+    assert checkpoint["run"]["data"] == "as stored"

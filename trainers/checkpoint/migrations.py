@@ -95,7 +95,7 @@ def _corrections_of_data(recipe: "Recipe") -> list[str]:
 
 
 def _corrections_of_training(checkpoint: dict[str, Any], recipe: "Recipe", *, has_init: bool) -> list[str]:
-    corrections = []
+    corrections = list(recipe._corrections_of_rules)
     if any(collate != recipe.collate for collate in recipe._batching.held_out_collates.values()):
         corrections.append("Each split has the collate function of its own DataLoader.")
     if recipe.monitor == "final_loss":
