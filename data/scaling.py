@@ -88,7 +88,7 @@ def _dicom_corrections(files: Sequence[Path]) -> list[str]:
     if not dicom_files:
         return []
     traits, _ = decode_readable(dicom_files, _read_traits)
-    applies = traits.values.reshape(-1, len(DICOM_CORRECTIONS)).any(0)
+    applies = traits.values.reshape(-1, len(DICOM_CORRECTIONS)).sum(0)
     return list(compress(DICOM_CORRECTIONS, applies))
 
 

@@ -157,7 +157,7 @@ def _require_one_volume(file: Path) -> None:
 def _require_even_gaps(heights: Sequence[float], names: Sequence[str]) -> None:
     gaps = np.diff(heights)
     if gaps.min() < SAME_PLACE:
-        raise ValueError(f"another slice lies where {names[gaps.argmin() + 1]} does, {TIME_SERIES}")
+        raise ValueError(f"another slice lies where {names[int(gaps.argmin()) + 1]} does, {TIME_SERIES}")
     usual_gap = np.median(gaps)
     for gap, name in zip(gaps, names[1:], strict=True):
         if abs(gap - usual_gap) > SPACING_TOLERANCE * usual_gap:
