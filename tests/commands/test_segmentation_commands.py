@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from files import mask_folders, noise, save, small_rated_set, square
-from jobs import summary, train, weights
+from jobs import start_training, summary, train, weights
 from PIL import Image
 from using_runs import anyrank_, scores_in
 
@@ -76,6 +76,18 @@ def test_one_small_training_image_is_learned(tmp_path):
     assert "1 train, 1 val" in job.output
     assert summary(run)["val"]["dice"] > 0.8
     assert weights(run)["uEnc5.bn.num_batches_tracked"] == 0
+
+
+@pytest.mark.slow
+def test_a_resume_takes_another_ignore_index_only_if_the_masks_stay_the_same(tmp_path):
+    data = small_rated_set(tmp_path / "data")
+    train(run := tmp_path / "run", *TINY, "--data", data, "--epochs", 2, "--max-steps", 1)
+    assert (
+        "contents of the training data changed"
+        in start_training(run, "--resume", "--ignore-index", 2, 255).wait(2).output
+    )
+    train(run, "--resume", "--ignore-index", 255)
+    assert summary(run)["status"] == "done"
 
 
 def deep_set(root):

@@ -67,7 +67,9 @@ def find_checkpoint(
     # A run that was stored before an option existed has had its default.
     fields = type(options).model_fields | Options.model_fields
     defaults = {name: fields[name].default for name in description["options"] if name in fields}
-    stored = {**checkpoint["run"], "options": defaults | checkpoint["run"]["options"]}
+    harmless = options.tagged(Tag.MAY_CHANGE)  # An earlier release may have counted some of these.
+    decisive = {name: value for name, value in checkpoint["run"]["options"].items() if name not in harmless}
+    stored = {**checkpoint["run"], "options": defaults | decisive}
     changed_options = _allowed_changes(stored, description)
     for file, cause in damaged.items():  # They are renamed, so that they cannot crowd intact ones out.
         renamed = file.rename(file.with_suffix(".damaged"))

@@ -49,7 +49,9 @@ class UVAEOptions(ImageOptions):
     """The images' folder: a name within --data, a path, or a pattern such as '*_leftImg8bit.png'."""
     masks: Annotated[list[str], OneOrMore, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC] = Field([])
     """The masks' folder in the same way, or files of polygons. Several folders are several raters."""
-    ignore_index: Annotated[list[Annotated[str, BeforeValidator(_mask_value)]], OneOrMore] = Field(["none"])
+    ignore_index: Annotated[list[Annotated[str, BeforeValidator(_mask_value)]], OneOrMore, Tag.MAY_CHANGE] = Field(
+        ["none"]
+    )
     """The masks' values for pixels that do not count, such as 255 or '#000000'. auto finds them, and none has none."""
     size: Annotated[Size, Tag.SHAPES_NETWORK] = (128, 128)
     """Images are resized to this: one side, or HEIGHTxWIDTH. The default is refused if it erases small objects."""
