@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import DataError
 from ..formats import scans
-from ..formats.class_tables import VOC_TABLE, ClassTable, find_class_table, read_lines, read_nnunet_table
+from ..formats.class_tables import SEGNET_TABLE, VOC_TABLE, ClassTable, find_class_table, read_lines, read_nnunet_table
 from ..formats.images import ImageSource, stem_of
 from ..formats.masks import MaskSource
 from .bad_files import BadFiles
@@ -106,6 +106,8 @@ def _pair_mask_files(
         source += f", in the layout of {roles.layout.name}"
     above_masks = [folder for file in mask_files[:1] for folder in file.parents if folder.is_relative_to(root)]
     table = find_class_table(above_masks)
+    if not table.names and any(file.parent.name == "trainannot" for file in mask_files):
+        table = SEGNET_TABLE
     if roles.layout == NNUNET:
         table = read_nnunet_table(_dataset_folder(root, roles))
     if roles.layout == VOC and pairs.keys() == {"train"}:

@@ -18,10 +18,27 @@ class ClassTable:
     names: Mapping[int, str] = field(default_factory=dict)  # By mask value. Without names, the masks' values decide.
     ignored: frozenset[int] = frozenset()
     numbers_are_arbitrary: bool = False  # Polygons have only labels, which another dataset may number differently.
+    is_guess: bool = False  # A guess from the folders' names holds only if the masks have exactly its values.
 
 
 # VOC draws a border around each object. It has the index 255, and is cream in copies that are stored as RGB.
 VOC_TABLE = ClassTable(ignored=frozenset([255, pack_color(224, 224, 192)]))
+
+# SegNet's copy of CamVid ships no table. Its 0 is the sky, and no background.
+SEGNET_CLASSES = (
+    "Sky",
+    "Building",
+    "Pole",
+    "Road",
+    "Pavement",
+    "Tree",
+    "SignSymbol",
+    "Fence",
+    "Car",
+    "Pedestrian",
+    "Bicyclist",
+)
+SEGNET_TABLE = ClassTable(dict(enumerate(SEGNET_CLASSES)), ignored=frozenset([11]), is_guess=True)
 
 
 def find_class_table(folders: Sequence[Path]) -> ClassTable:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import DataError
-from .class_tables import ClassTable
+from .class_tables import SEGNET_CLASSES, ClassTable
 from .images import Size, resize_plane
 from .masks import COLOR_FLAG, Mask, MaskSource, MaskSummary, as_colors, format_value, map_rows, parse_value
 
@@ -46,6 +46,8 @@ class MaskEncoding:
     @property
     def has_background(self) -> bool:
         """Whether the first class is a background. In CamVid and ADE20K, it is a class like any other."""
+        if self.names == SEGNET_CLASSES:
+            return False
         return not self.names or self.values[0] == 0 or bool(BACKGROUND_NAME.search(self.names[0]))
 
     @property
@@ -157,6 +159,8 @@ def choose_mask_encoding(
     """
     values = _MaskValues(summaries)
     _require_objects(values, num_classes)
+    if table.is_guess and (num_classes or set(values.all) != {*table.names, *table.ignored}):
+        table = ClassTable()
     has_colored_table = max(table.names, default=0) >= COLOR_FLAG
     if has_colored_table != values.has_colors:  # The table is for another copy of the masks.
         table = ClassTable(ignored=table.ignored if not table.names else frozenset())

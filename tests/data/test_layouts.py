@@ -219,6 +219,22 @@ def test_a_class_whose_color_is_not_in_the_table_is_not_dropped(color, side, cou
     assert read(tmp_path, ignore_index=f"#{bytes(color).hex()}").ignore_index == 255
 
 
+@pytest.mark.parametrize(
+    ("count", "settings", "last_class"),
+    [(12, {}, "Bicyclist"), (12, {"ignore_index": "none"}, "11"), (12, {"classes": 12}, "11"), (13, {}, "12")],
+)
+def test_segnets_classes_are_taken_only_for_masks_with_all_of_them(count, settings, last_class, tmp_path):
+    mask = np.uint8(np.arange(16).reshape(4, 4) % count).repeat(4, 0).repeat(4, 1)
+    for split in ("train", "val"):
+        save(tmp_path / f"{split}/a.png", noise(len(split), 16, 16, 3))
+        save(tmp_path / f"{split}annot/a.png", mask)
+    parts = read(tmp_path, **settings)
+    is_camvid = last_class == "Bicyclist"
+    assert parts.classes[-1] == last_class
+    assert parts.encoding.has_background != is_camvid
+    assert np.array_equal(masks_in(parts.val), [np.where(is_camvid & (mask == 11), 255, mask)])
+
+
 def test_camvid_as_segnet_ships_it(tmp_path):
     for split in ("train", "val", "test"):
         save(tmp_path / f"{split}/a.png", noise(0, 16, 16, 3))
