@@ -56,7 +56,7 @@ def run_in_subprocesses(job: RankJob, payload: Any, options: Options, world_size
             ) from error
 
         status = start_processes(["-P", "-c", RANK_PROGRAM, name], world_size)
-        if (exchange / "failure").exists():
+        if (exchange / "failure").exists() and status != 130:
             error_class = UsageError if status == UsageError.status else RunError
             raise error_class((exchange / "failure").read_text("utf-8"))
         if (exchange / "result").exists():  # The job has ended well, however the interpreters then exited.

@@ -105,6 +105,7 @@ def run_job(
 
     with ExitStack() as cleanup, watchdog:
         trainer, folder = _make_trainer(build, options, distributed, watchdog, cleanup)
+        watchdog.expect_batches(trainer.options, is_training=True)
         exit_status = trainer.run()
     if not in_process:
         distributed.destroy_process_group()
@@ -146,6 +147,7 @@ def evaluation_job(
         loaders = Loaders(recipe, options, distributed)
         cleanup.callback(loaders.close)
         step = make_train_step(recipe, all_phases(recipe)[-1], options, distributed, context)
+        watchdog.expect_batches(options, is_training=False)
         yield Evaluator(recipe, context, loaders, distributed, after_batch=watchdog.heartbeat), step
     if not in_process:
         distributed.destroy_process_group()

@@ -7,19 +7,17 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 import torch
 import torch.distributed as dist
 
 from ..errors import RunError
-from ..findings import is_user_frame
+from ..findings import is_recipe_call, is_user_frame
 from .launch import launched_world_size, local_rank
+from .memory_advice import MemoryUse
 
 JOIN_GRACE_SECONDS = 3  # The ranks start at slightly different times.
-USE_LESS_MEMORY = (
-    "Raise --accumulate (or --shards, in a run with shards), lower --batch-size or --workers, use --recompute or "
-    "--precision bf16, or add processes."
-)
 LOST_CONTACT = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError")
 NETWORK_ERROR = re.compile(r"gloo|nccl|connect|socket|address", re.IGNORECASE)
 LIBRARY_FILE = re.compile(r"[/\\](torch|accelerate)[/\\]|python[\d.]+[/\\](?!site-packages)")
@@ -69,7 +67,7 @@ def is_lost_contact(error: BaseException) -> bool:
     return bool(LOST_CONTACT.search(str(error)))
 
 
-def explain_exception(error: BaseException, rank: int | None) -> tuple[int, str]:
+def explain_exception(error: BaseException, rank: int | None, memory: MemoryUse) -> tuple[int, str]:
     """Return the exit status and the message for an exception. `rank` is None if there is only one."""
     on_rank = "" if rank is None else f" on rank {rank}"
     if isinstance(error, RunError):
@@ -77,7 +75,8 @@ def explain_exception(error: BaseException, rank: int | None) -> tuple[int, str]
     if isinstance(error, KeyboardInterrupt):
         return 130, "Interrupted."
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
-        return 1, f"Out of memory{on_rank}. {USE_LESS_MEMORY}\n{error}"
+        is_on_gpu = isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error)
+        return 1, f"Out of memory{on_rank}. {memory.advice(is_on_gpu=is_on_gpu)}\n{error}"
     if rank is not None and is_lost_contact(error):
         return 1, f"Rank {rank} lost contact with another, which has died or been cut off."
     return 1, f"Training failed{on_rank}.\n{_format_user_traceback(error)}"
@@ -89,6 +88,17 @@ def _format_user_traceback(error: BaseException) -> str:
     while start and not is_user_frame(start.tb_frame):
         start = start.tb_next
     return "".join(traceback.format_exception(type(error), error, start or error.__traceback__)).rstrip()
+
+
+def running_sample_call() -> FrameType | None:
+    """Return the outermost frame in which the main thread loads samples, or runs a recipe's function on them."""
+    innermost = sys._current_frames()[threading.main_thread().ident or 0]
+    outermost = None
+    for frame, _ in traceback.walk_stack(innermost):
+        is_loading = frame.f_globals.get("__name__", "").startswith("anyrank.trainers.batching.")
+        if is_loading or is_recipe_call(frame.f_code.co_filename, frame.f_code.co_name):
+            outermost = frame
+    return outermost
 
 
 def main_thread_location() -> str:

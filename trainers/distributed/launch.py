@@ -2,6 +2,7 @@
 
 import os
 import platform
+import signal
 import sys
 import threading
 import time
@@ -46,7 +47,10 @@ def exit_with_launcher() -> None:
             launcher = psutil.Process(pid)
             while is_alive(launcher):
                 time.sleep(0.25)
-        os._exit(1)
+        if "ANYRANK_LAUNCHER" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
+            os._exit(1)
+        # With one process, `accelerate launch` also dies of the SIGHUP of a dropped connection. So save first.
+        os.kill(os.getpid(), signal.SIGTERM)
 
     launcher_pid = _int_from_env("ANYRANK_LAUNCHER", default=os.getppid())
     if under_launcher() and launcher_pid:

@@ -1,17 +1,26 @@
 """Signals that ask a job to stop. A handler only notes the signal, and the ranks then agree on a step to stop at."""
 
+import io
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from multiprocessing import parent_process
+from pathlib import Path
 from types import FrameType
+from typing import Any
 
-STOP_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+STOP_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
+# Nobody is there to press Ctrl-C again after these, so they end even a job that is stuck.
+FINAL_SIGNALS = [number for number in STOP_SIGNALS if number.name in ("SIGTERM", "SIGHUP")]
+QUIT_SIGNAL = getattr(signal, "SIGUSR2", None)  # With this, anyrank's launcher tells its ranks of a second Ctrl-C.
 CAN_IDENTIFY_SENDER = hasattr(signal, "sigtimedwait")  # This is true on Linux.
+SECONDS_FOR_A_COPY = 0.3  # A wrapper such as `timeout` passes on a Ctrl-C that has come from the terminal already.
 
 
 class StopRequest:
@@ -20,31 +29,39 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
         self._received_at = 0.0
-        self._count = 0
 
     def listen(self) -> None:
         handle_stop_signals(self._handle)
 
-    def _handle(self, number: int, _frame: FrameType | None) -> None:
-        self._count += 1
+    def note(self, number: int) -> bool:
+        """Note a signal, and return whether it is a second Ctrl-C."""
         if self.signal is None:
             # A copy of this signal may interrupt the handler itself, and must then find the time already noted.
             self._received_at = time.monotonic()
             self.signal = number
-        elif number == signal.SIGINT and not self._may_be_passed_on():
+        return number == signal.SIGINT and time.monotonic() - self._received_at > SECONDS_FOR_A_COPY
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        if self.note(number) and not launcher_counts_presses():
             raise KeyboardInterrupt
 
-    def _may_be_passed_on(self) -> bool:
-        """One Ctrl-C may arrive twice: from the terminal, and from the launcher. A busy machine delays the second."""
-        seconds = time.monotonic() - self._received_at
-        expects_copy = "ANYRANK_LAUNCHER" in os.environ and self._count == 2
-        return seconds < (5 if expects_copy else 1)
+
+def launcher_counts_presses() -> bool:
+    """A rank of anyrank's launcher gets each Ctrl-C once or twice: from the launcher, and perhaps from the terminal."""
+    return "ANYRANK_LAUNCHER" in os.environ
+
+
+def saves_on_ctrl_c() -> bool:
+    """Until training begins, there is nothing to save."""
+    return isinstance(getattr(signal.getsignal(signal.SIGINT), "__self__", None), StopRequest)
 
 
 def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:
     if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler.
         for number in STOP_SIGNALS:
-            signal.signal(number, handler)
+            is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+            if not is_under_nohup:
+                signal.signal(number, handler)
 
 
 @contextmanager
@@ -78,7 +95,41 @@ def watch_signals() -> Iterator[Callable[[], bytes]]:
     with reader, writer, ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False))
+            if launcher_counts_presses() and QUIT_SIGNAL:
+                signal.signal(QUIT_SIGNAL, lambda number, frame: None)  # Only a signal with a handler is received.
+                signal.signal(signal.SIGINT, _interrupt_once)
         yield received
+
+
+def _interrupt_once(number: int, _frame: FrameType | None) -> None:
+    """The launcher's copy of a Ctrl-C must not interrupt the rank while that tells the others why it ends."""
+    signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def outliving_the_terminal() -> Iterator[None]:
+    """Inside this context, printing does not fail when the terminal, or the `tee` behind a pipe, is gone.
+
+    That happens just before SIGHUP arrives, and a `print` in the user's code would end the run before it could save.
+    """
+
+    def write_or_discard(file: io.FileIO, data: Any) -> int | None:
+        try:
+            return io.FileIO.write(file, data)
+        except OSError:
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), file.fileno())
+            return len(data)
+
+    with ExitStack() as stack:
+        for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+            file = getattr(stream.buffer, "raw", stream.buffer)
+            if isinstance(file, io.FileIO):
+                vars(file)["write"] = partial(write_or_discard, file)
+                stack.callback(vars(file).pop, "write", None)
+                stack.callback(stream.flush)
+        yield
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,9 +17,17 @@ import psutil
 
 from ..metrics.console import can_show_progress_bar
 from .launch import refuse_on_windows
-from .signals import STOP_SIGNALS, handle_stop_signals, preserve_signal_handlers
+from .signals import (
+    QUIT_SIGNAL,
+    STOP_SIGNALS,
+    StopRequest,
+    handle_stop_signals,
+    outliving_the_terminal,
+    preserve_signal_handlers,
+)
 
 GRACE_SECONDS = 10  # How long the other ranks get to exit by themselves once one has failed.
+QUIT_SECONDS = 4  # How long they get after a second Ctrl-C, to note in the run's folder how it has ended.
 
 Process = subprocess.Popen[bytes]
 
@@ -42,18 +51,24 @@ def start_processes(python_args: Sequence[str], world_size: int) -> int:
 
     processes: list[Process] = []
 
+    stop_request = StopRequest()
+    quitting = threading.Event()
+
     def forward_signal(number: int, _frame: Any) -> None:
+        if stop_request.note(number) and QUIT_SIGNAL:
+            number = QUIT_SIGNAL
+            quitting.set()
         for process in processes:
             process.send_signal(number)
 
-    with preserve_signal_handlers():
+    with preserve_signal_handlers(), outliving_the_terminal():
         handle_stop_signals(forward_signal)
         try:
             for rank in range(world_size):
                 env = shared_env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
                 processes.append(subprocess.Popen([sys.executable, *python_args], env=env, stdout=pipe, stderr=pipe))
             with _output_relay(processes) as relay_output:
-                return _wait_for_exit(processes, relay_output)
+                return _wait_for_exit(processes, relay_output, quitting)
         finally:
             for process in processes:
                 process.kill()
@@ -96,8 +111,25 @@ def _may_exit_by_itself(process: Process) -> bool:
     return process.poll() is None and psutil.Process(process.pid).status() != psutil.STATUS_STOPPED
 
 
-def _wait_for_exit(processes: Sequence[Process], relay_output: Callable[[], object]) -> int:
+def _wait_at_most(seconds: float, processes: Sequence[Process], relay_output: Callable[[], object]) -> None:
+    deadline = time.monotonic() + seconds
+    while any(map(_may_exit_by_itself, processes)) and time.monotonic() < deadline:
+        relay_output()
+
+
+def _wait_after_second_ctrl_c(processes: Sequence[Process], relay_output: Callable[[], object]) -> int:
+    _wait_at_most(QUIT_SECONDS, processes, relay_output)
+    if processes[0].poll() != 128 + signal.SIGINT:  # Otherwise the ranks have said so.
+        print("anyrank: Interrupted.", file=sys.stderr)
+    for process in processes:
+        process.kill()
+    return 128 + signal.SIGINT
+
+
+def _wait_for_exit(processes: Sequence[Process], relay_output: Callable[[], object], quitting: threading.Event) -> int:
     while True:
+        if quitting.is_set():
+            return _wait_after_second_ctrl_c(processes, relay_output)
         statuses = [process.poll() for process in processes]
         failures = [(status, rank) for rank, status in enumerate(statuses) if status]
         if failures:
@@ -109,9 +141,7 @@ def _wait_for_exit(processes: Sequence[Process], relay_output: Callable[[], obje
     status, rank = min(failures)  # A negative status means that a signal killed the rank, which is the likelier cause.
     if status < 0:
         print(f"anyrank: rank {rank} was ended by {signal.Signals(-status).name}.", file=sys.stderr)
-    deadline = time.monotonic() + GRACE_SECONDS
-    while any(map(_may_exit_by_itself, processes)) and time.monotonic() < deadline:
-        relay_output()
+    _wait_at_most(GRACE_SECONDS, processes, relay_output)
 
     if status > 0:
         return status

@@ -15,23 +15,36 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from types import TracebackType
+from dataclasses import replace
+from types import FrameType, TracebackType
 from typing import Any, NoReturn, Self
 
 import psutil
 import torch.distributed as dist
 
+from ..errors import write_line
+from ..options import Options
 from .collective_log import Entry, describe_mismatch
 from .context import DistributedContext
-from .failures import USE_LESS_MEMORY, explain_exception, is_lost_contact, main_thread_location
-from .launch import is_alive
-from .signals import watch_signals
+from .failures import explain_exception, is_lost_contact, main_thread_location, running_sample_call
+from .launch import is_alive, local_rank
+from .memory_advice import MemoryUse
+from .signals import (
+    FINAL_SIGNALS,
+    QUIT_SIGNAL,
+    StopRequest,
+    launcher_counts_presses,
+    outliving_the_terminal,
+    saves_on_ctrl_c,
+    watch_signals,
+)
 from .store import REPLY_SECONDS, Store, StoreUnreachable
 
 POLL_SECONDS = 0.25
 COMPARE_COLLECTIVES_SECONDS = 1  # A rank that has made no progress for so long compares its collectives with another's.
 MIN_SILENCE_SECONDS = 5  # However short --timeout is, a busy machine may leave a watchdog silent for so long.
-SIGTERM_GRACE_SECONDS = 10  # After SIGTERM, a rank waits at least so long for its step to end.
+SIGTERM_GRACE_SECONDS = 10  # After SIGTERM or SIGHUP, a rank waits at least so long for its step to end.
+STOPPING = "Stopping after this step, to save the run. Press Ctrl-C again to quit without saving."
 
 
 class Watchdog:
@@ -64,6 +77,13 @@ class Watchdog:
         self._seconds_since_sigterm: float | None = None
         self._next_ranks_pulse = 0
         self._is_saving = False
+        self._final_signal = signal.SIGTERM
+        self._presses = StopRequest()
+
+        self._has_begun = False
+        self._sample_call: FrameType | None = None
+        self._seconds_in_sample_call = 0.0
+        self._memory = MemoryUse(distributed.world_size, has_gpu=distributed.device.type != "cpu")
 
         self._closed = threading.Event()
         self._failing = threading.Lock()
@@ -72,8 +92,17 @@ class Watchdog:
         self._store = Store(distributed.world_size)
         self._local_ranks = _find_local_ranks(distributed)
 
+    def expect_batches(self, options: Options, *, is_training: bool) -> None:
+        """Note the options with which the job's batches run, for the advice when memory runs out."""
+        self._memory = replace(self._memory, options=options, is_training=is_training)
+
     def heartbeat(self) -> None:
-        """Note that the job has made progress. The timeout applies from the first heartbeat on."""
+        """Note that the job has made progress.
+
+        Before the first heartbeat, the timeout applies only to each call that loads or runs a few samples. Building a
+        recipe, with its downloads, may take any time.
+        """
+        self._has_begun = True
         self._longest_idle_seconds = max(self._longest_idle_seconds, self._idle_seconds or 0.0)
         self._idle_seconds = 0.0
 
@@ -91,6 +120,7 @@ class Watchdog:
 
     def __enter__(self) -> Self:
         self._received_signals = self._cleanup.enter_context(watch_signals())
+        self._cleanup.enter_context(outliving_the_terminal())
         self._cleanup.callback(self._store.close)
         self._thread.start()
         return self
@@ -106,7 +136,7 @@ class Watchdog:
             has_peers = self.distributed.world_size > 1
             if has_peers and is_lost_contact(error):
                 time.sleep(6 * POLL_SECONDS)  # This is only a consequence, so let the cause be reported first.
-            status, message = explain_exception(error, self.rank if has_peers else None)
+            status, message = explain_exception(error, self.rank if has_peers else None, self._memory)
             if self.in_process and self._claim_first_failure(status, message):
                 self._thread.join()
                 self.on_failure(message)
@@ -126,9 +156,12 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._closed.wait(POLL_SECONDS):
+            for number in set(self._received_signals()):
+                self._note_signal(number)
             for rank, process in self._local_ranks.items():
                 if not is_alive(process):
-                    self._fail(1, f"Rank {rank} died. If the system killed it for want of memory: {USE_LESS_MEMORY}")
+                    advice = self._memory.advice(is_on_gpu=False)
+                    self._fail(1, f"Rank {rank} died. If the system killed it for want of memory: {advice}")
             self._count(POLL_SECONDS)
             silent_rank = self.next_rank
             try:
@@ -147,9 +180,9 @@ class Watchdog:
                 )
             if self._has_waited_too_long_after_sigterm():
                 self._fail(
-                    128 + signal.SIGTERM,
-                    f"Rank {self.rank} received SIGTERM, but is stuck at {main_thread_location()}, so nothing more "
-                    "was saved. The run can resume from its last checkpoint.",
+                    128 + self._final_signal,
+                    f"Rank {self.rank} received {self._final_signal.name}, but is stuck at {main_thread_location()}, "
+                    "so nothing more was saved. The run can resume from its last checkpoint.",
                 )
 
     def _count(self, seconds: float) -> None:
@@ -159,8 +192,24 @@ class Watchdog:
             self._idle_seconds = idle_seconds + seconds
         if self._seconds_since_sigterm is not None:
             self._seconds_since_sigterm += seconds
-        elif signal.SIGTERM in self._received_signals():
+
+        sample_call = None if self._has_begun else running_sample_call()
+        is_same_call = sample_call is not None and sample_call is self._sample_call
+        self._seconds_in_sample_call = self._seconds_in_sample_call + seconds if is_same_call else 0.0
+        self._sample_call = sample_call
+
+    def _note_signal(self, number: int) -> None:
+        """The main thread runs no handler while it is stuck in a collective or in native code. This thread does."""
+        if number in FINAL_SIGNALS and self._seconds_since_sigterm is None:
             self._seconds_since_sigterm = 0.0
+            self._final_signal = signal.Signals(number)
+
+        if number == signal.SIGINT and self._presses.signal is None and saves_on_ctrl_c() and local_rank() == 0:
+            write_line(STOPPING, sys.stderr)
+        is_second_press = number == signal.SIGINT and self._presses.note(number)
+        must_quit = number == QUIT_SIGNAL if launcher_counts_presses() else is_second_press
+        if must_quit and not self.in_process:
+            self._fail(128 + signal.SIGINT, "Interrupted.")
 
     def _has_waited_too_long_after_sigterm(self) -> bool:
         if self._seconds_since_sigterm is None:
@@ -182,7 +231,7 @@ class Watchdog:
         idle_seconds = self._idle_seconds or 0.0
         if idle_seconds >= COMPARE_COLLECTIVES_SECONDS and self.distributed.world_size > 1:
             self._compare_collectives()
-        if idle_seconds > self.timeout:
+        if max(idle_seconds, self._seconds_in_sample_call) > self.timeout:
             self._store.set("stalled", "yes")
         if self._store.get("stalled"):
             self._store.set(f"location/{self.rank}", main_thread_location())

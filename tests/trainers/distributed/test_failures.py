@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 import time
 from dataclasses import replace
@@ -12,8 +13,10 @@ import torch
 from jobs import ACCELERATE, ANYRANK, command, rows, start_training, summary, train, weights
 from toys import TOY, during_step, rank, small, toy, toy_loss
 
+from anyrank.arguments import parse_training
 from anyrank.trainers.batching.sampler import GlobalBatchSampler
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
+from anyrank.trainers.distributed.memory_advice import MemoryUse
 from anyrank.trainers.distributed.signals import StopRequest
 
 SAVING = [*TOY, "--epochs", 2, "--checkpoint-every", 2]
@@ -32,6 +35,7 @@ def assert_resumes(out, step, hook=None):
         (signal.SIGTERM, "fork", True),
         (signal.SIGINT, "fork", True),
         (signal.SIGUSR1, "fork", False),
+        (signal.SIGHUP, "fork", True),
         pytest.param(signal.SIGTERM, "spawn", True, marks=pytest.mark.slow),
     ],
 )
@@ -56,14 +60,70 @@ def test_a_second_ctrl_c_does_not_wait_for_a_step_that_hangs(tmp_path):
     assert_resumes(tmp_path, 2)
 
 
-def test_the_launchers_late_copy_of_a_ctrl_c_is_not_a_second_one(monkeypatch):
-    monkeypatch.setenv("ANYRANK_LAUNCHER", "1")
-    request = StopRequest()
-    request._handle(signal.SIGINT, None)
-    request._received_at -= 2
-    request._handle(signal.SIGINT, None)
-    with pytest.raises(KeyboardInterrupt):
-        request._handle(signal.SIGINT, None)
+def stall_without_running_handlers():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # As in a collective, the main thread does not wake.
+    time.sleep(600)
+
+
+def test_a_second_ctrl_c_does_not_wait_for_native_code_either(tmp_path):
+    job = start_training(tmp_path, *SAVING, hook=during_step(4, stall_without_running_handlers)).until_step(tmp_path, 3)
+    time.sleep(0.5)
+    job.send(signal.SIGINT).until(lambda: "Press Ctrl-C again" in job.output)
+    time.sleep(0.6)
+    assert "Interrupted" in job.send(signal.SIGINT).wait(130, PROMPTLY).output
+
+
+STUCK_RECIPE = """
+import os, pathlib, time, torch, anyrank
+def loss(model, batch, step):
+    if step == 2 and os.environ["RANK"] == "0":
+        pathlib.Path("stuck").touch()
+        time.sleep(600)
+    return model(batch)[:, 0]
+def recipe():
+    return anyrank.Recipe(model=torch.nn.Linear(4, 1), train=list(torch.ones(400, 4)), loss=loss)
+"""
+
+
+@pytest.mark.parametrize("from_terminal", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_second_ctrl_c_quits_all_processes(from_terminal, tmp_path):
+    (tmp_path / "stuck.py").write_text(STUCK_RECIPE)
+    job = command(*OWN, "--model", "stuck.py", "--log-with", "none", "--no-rehearse", "--out", "run", cwd=tmp_path)
+    job.until((tmp_path / "stuck").exists)
+    assert len(job.processes[0].children()) == 2
+    receivers = job.family() if from_terminal else job.processes
+    job.send(signal.SIGINT, receivers).until(lambda: "Press Ctrl-C again" in job.output)
+    time.sleep(1)
+    assert job.poll() == [None]  # The launcher's copy of the first press was not taken for a second one.
+    job.send(signal.SIGINT, receivers).wait(130, PROMPTLY)
+    assert job.output.count("anyrank: ") == job.output.count("anyrank: Interrupted.") == 1
+    assert job.output.count("Press Ctrl-C again") == 1
+    assert not job.family()
+
+
+def lose_the_terminal_and_print():
+    terminal, device = os.openpty()
+    for descriptor in (1, 2):
+        os.dup2(device, descriptor)
+    os.close(terminal)
+    print("a line of the recipe's own", flush=True)
+    signal.raise_signal(signal.SIGHUP)
+
+
+def test_sighup_saves_although_printing_fails(tmp_path):
+    start_training(tmp_path, *SAVING, hook=during_step(3, lose_the_terminal_and_print)).wait(129)
+    assert summary(tmp_path)["status"] == "stopped"
+    assert_resumes(tmp_path, 3)
+
+
+def as_under_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    during_step(3, signal.raise_signal, signal.SIGHUP)()
+
+
+def test_a_run_under_nohup_goes_on(tmp_path):
+    train(tmp_path, *SAVING, hook=as_under_nohup)
+    assert summary(tmp_path)["status"] == "done"
 
 
 def test_a_copy_of_ctrl_c_that_interrupts_the_handler_is_no_second_one(monkeypatch):
@@ -163,7 +223,7 @@ def divide_by_zero():
             [torch.empty, 2**50],
             2,
             1,
-            "Out of memory on rank 2. Raise --accumulate (or --shards, in a run with shards), lower --batch-size",
+            "Out of memory on rank 2. Raise --accumulate, lower --batch-size",
         ),
         ([signal.raise_signal, signal.SIGKILL], 1, [1, -9, 1], "Rank 1 died"),
         ([signal.raise_signal, signal.SIGKILL], 0, [-9, 1, 1], "rank 0"),
@@ -199,6 +259,53 @@ def test_a_stalled_rank_ends_the_job_and_is_located(processes, tmp_path):
     assert job.output.count("No progress for 3 s") == 1
     assert f"rank {processes - 1} is at {__file__}:{stall.__code__.co_firstlineno + 1} in stall" in job.output
     assert_resumes(tmp_path, 2)
+
+
+class HangingSamples(torch.utils.data.Dataset):
+    def __len__(self):
+        return 18
+
+    def __getitem__(self, index):
+        stall()
+
+
+def with_hanging_samples(recipe):
+    return replace(recipe, train=HangingSamples())
+
+
+def with_hanging_loss(recipe):
+    return replace(recipe, loss=lambda model, batch: stall())
+
+
+@pytest.mark.parametrize(("change", "processes"), [(with_hanging_samples, 2), (with_hanging_loss, 1)])
+def test_a_hang_before_training_obeys_the_timeout(change, processes, tmp_path):
+    job = start_training(tmp_path, *TOY, "--timeout", 2, processes=processes, hook=toy(change)).wait(1)
+    assert job.output.count("No progress for 2 s") == 1
+    assert job.output.count(" in stall") == processes
+
+
+def with_slow_download(recipe):
+    time.sleep(5 * (rank() == 0))
+    return recipe
+
+
+def test_building_the_recipe_may_take_longer_than_the_timeout(tmp_path):
+    train(tmp_path, *SAVING, "--timeout", 3, processes=2, hook=toy(with_slow_download))
+
+
+@pytest.mark.parametrize(
+    ("flags", "world_size", "is_on_gpu", "named"),
+    [
+        ("--batch-size 1", 1, False, "--recompute --precision"),
+        ("--batch-size 8 --accumulate 4 --recompute --precision bf16", 2, True, ""),
+        ("--batch-size 8", 2, True, "--accumulate --batch-size GPUs --recompute --precision"),
+        ("--batch-size 8 --shards 4 --workers 2 --recompute", 2, False, "--shards --batch-size --precision --workers"),
+    ],
+)
+def test_the_advice_on_memory_names_only_what_can_help(flags, world_size, is_on_gpu, named):
+    options = parse_training(["--model", "any.py", *flags.split()])
+    advice = MemoryUse(world_size, is_on_gpu, options, is_training=True).advice(is_on_gpu=is_on_gpu)
+    assert re.findall(r"--[\w-]+|GPUs", advice) == named.split()
 
 
 def fill_disk_at(file):
@@ -258,9 +365,12 @@ def assert_zoo_run_resumes(out):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_sigterm_to_the_launcher_saves(launcher, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_the_launcher_saves(number, launcher, tmp_path):
     job = launch_endless(launcher, tmp_path)
-    job.send(signal.SIGTERM, job.processes).wait(143, PROMPTLY)
+    has_no_handler = launcher is SIMPLE and number == signal.SIGHUP
+    job.send(number, job.processes).wait(-number if has_no_handler else 128 + number, PROMPTLY)
+    job.until(lambda: not job.family(), PROMPTLY)
     assert summary(tmp_path)["status"] == "stopped"
     assert job.output.count("anyrank train --resume") == 1
     assert_zoo_run_resumes(tmp_path)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from jobs import CPU_ONLY, ROOT, command, free_port, rows, summary
+from torch.distributed.launcher import LaunchConfig
 from toys import small
 
 STAND_INS = {
@@ -18,10 +19,20 @@ STAND_INS = {
 }
 
 
+SCRIPT = re.search(r"```bash\n(.*?)```", (ROOT / "docs/launching.md").read_text(), re.DOTALL)[1]
+
+
+def test_the_launcher_waits_for_nearly_as_long_as_slurm_signals_early(monkeypatch):
+    monkeypatch.setenv(*re.search(r"(?m)^export (TORCH\w+)=(.*)", SCRIPT).groups())
+    config = LaunchConfig(min_nodes=1, max_nodes=1, nproc_per_node=1)
+    if not hasattr(config, "shutdown_timeout"):
+        pytest.skip("needs a torch whose launcher has this setting")
+    assert 0 < int(re.search(r"USR1@(\d+)", SCRIPT)[1]) - config.shutdown_timeout <= 15
+
+
 @pytest.mark.slow
 def test_the_script_saves_requeues_and_resumes(tmp_path):
-    script = re.search(r"```bash\n(.*?)```", (ROOT / "docs/launching.md").read_text(), re.DOTALL)[1]
-    for name, body in {**STAND_INS, "job": script}.items():
+    for name, body in {**STAND_INS, "job": SCRIPT}.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
     env = CPU_ONLY | {"SLURM_JOB_ID": "7", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1", "SLURM_STEP_NUM_TASKS": "2"}
