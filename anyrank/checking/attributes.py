@@ -10,14 +10,14 @@ from anyrank.trainers.dry_run.snapshot import attributes_of
 from anyrank.trainers.findings import SourceLocation, attribute_location
 
 from .devices import OWN_GPU, Placement, placement_of, set_placement
-from .faults import Faults
+from .recipe_gpu import RecipeGPU
 
 
-def inspect_attributes(model: nn.Module, faults: Faults) -> dict[str, SourceLocation]:
+def inspect_attributes(model: nn.Module, gpu: RecipeGPU) -> dict[str, SourceLocation]:
     """Report the attributes that are surely wrong.
 
     A tensor on the CPU is no fault if the model moves it when it uses it. Such attributes are marked, and returned
-    with the lines that assign them.
+    with the lines that assign them. Nor is a module that never runs, so `gpu` reports a module when it does.
     """
     registered = {*model.modules(), *model.parameters(), *model.buffers()}
     on_cpu = {}
@@ -33,11 +33,11 @@ def inspect_attributes(model: nn.Module, faults: Faults) -> dict[str, SourceLoca
             placement = placement_of(tensors[0]) or Placement()
             location = assigned_at or placement.origin
             if isinstance(item, nn.Module | nn.Parameter):
-                faults.unregistered(location, name)
-                for tensor in tensors:
+                for tensor in set(tensors) - registered:
+                    gpu.unregistered[tensor] = (location, name)
                     tensor.data = tensor.data.to(OWN_GPU)  # Otherwise each use would report this fault again.
             elif placement.on_gpu:
-                faults.pinned_attribute(location, name)
+                gpu.faults.pinned_attribute(location, name)
             elif item.dim():
                 set_placement(item, Placement(origin=location, attribute=name))
                 if assigned_at:

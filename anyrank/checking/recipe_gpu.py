@@ -1,31 +1,31 @@
 """The pretend GPU of a recipe. `torch.cuda` tells its code that there are GPUs, and tells libraries the truth."""
 
 import os
-import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from anyrank.trainers.findings import is_user_frame, user_location
+from anyrank.trainers.findings import SourceLocation, is_recipe_call, is_user_frame, user_location
 
+from .cuda_answers import CARD, FIXED_ANSWERS, NVTX_ANSWERS, Event, Generator, Stream, cuda_tensor_types, memory_queries
 from .devices import (
     OWN_GPU,
     Placement,
     PretendGPUs,
     calling_frame,
-    is_on_gpu,
     parse_device,
     placement_of,
     set_placement,
 )
 from .faults import Faults
-
-TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+from .patching import returning
 
 
 class RecipeGPU(PretendGPUs):
@@ -35,6 +35,7 @@ class RecipeGPU(PretendGPUs):
         super().__init__()
         self.faults = faults
         self.used_attributes: set[str] = set()
+        self.unregistered: dict[Tensor, tuple[SourceLocation | None, str]] = {}  # The line and attribute of each.
         self._is_loading_data = False
 
     @contextmanager
@@ -72,6 +73,9 @@ class RecipeGPU(PretendGPUs):
         attributes = {placement.attribute for placement in placements if placement.attribute}
         if attributes and is_user_frame(calling_frame()):
             self.used_attributes |= attributes
+        for tensor in tensors:
+            if tensor in self.unregistered and _is_in_recipe_function():
+                self.faults.unregistered(*self.unregistered[tensor])
 
         if not self._is_loading_data:
             super().before_operation(name, tensors)
@@ -83,12 +87,23 @@ class RecipeGPU(PretendGPUs):
             self.faults.loads_on_gpu(placement.origin or user_location())
 
 
+def _is_in_recipe_function() -> bool:
+    """The loop's own snapshots also touch every tensor that a model holds."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(is_recipe_call(code.co_filename, code.co_name) for code in codes)
+
+
 @contextmanager
 def pretend_cuda(gpu: RecipeGPU) -> Iterator[None]:
     with ExitStack() as stack:
-        for name, replacement in _replacements(gpu).items():
-            stack.enter_context(patch(name, _only_for_user_code(replacement, real=pkgutil.resolve_name(name))))
-        stack.enter_context(patch.multiple(torch.cuda, **cuda_tensor_types()))
+        for module, replacements in _replacements(gpu).items():
+            for name in replacements.keys() & dir(module):
+                dispatch = _only_for_user_code(replacements[name], real=getattr(module, name))
+                stack.enter_context(patch.object(module, name, dispatch))
+        stack.enter_context(patch.multiple(torch.cuda, Event=Event, Stream=Stream, **cuda_tensor_types()))
+        stack.enter_context(patch.multiple(torch.cuda.device, **_selecting_a_device(gpu)))
+        stack.enter_context(patch.object(torch, "Generator", Generator))
+        stack.enter_context(patch.object(Tensor, "record_stream", returning(None)))
         stack.enter_context(patch("torch.serialization.default_restore_location", _storage_restorer(gpu)))
         stack.enter_context(patch.dict(os.environ, LOCAL_RANK=str(OWN_GPU.index)))
         # transformers would otherwise look for CUDA kernels on the Hub, which a pretend GPU cannot run.
@@ -101,7 +116,7 @@ def pretend_cuda(gpu: RecipeGPU) -> Iterator[None]:
             yield
 
 
-def _replacements(gpu: RecipeGPU) -> dict[str, Callable[..., Any]]:
+def _replacements(gpu: RecipeGPU) -> dict[ModuleType, dict[str, Callable[..., Any]]]:
     real_load = torch.load
     real_from_numpy = torch.from_numpy
 
@@ -120,20 +135,39 @@ def _replacements(gpu: RecipeGPU) -> dict[str, Callable[..., Any]]:
         set_placement(tensor, Placement(origin=user_location()))
         return tensor
 
-    return {
-        "torch.cuda.is_available": lambda: True,
-        "torch.cuda.device_count": lambda: OWN_GPU.index + 1,
-        "torch.cuda.current_device": lambda: OWN_GPU.index,
-        "torch.cuda.set_device": gpu.place,
-        "torch.cuda.get_device_name": lambda *_: "a pretend GPU",
-        "torch.cuda.synchronize": lambda *_: None,
-        "torch.accelerator.is_available": lambda: True,
-        "torch.accelerator.current_accelerator": lambda *_, **__: torch.device("cuda"),
-        "torch.set_default_device": set_default,
-        "torch.set_default_tensor_type": set_default,
-        "torch.load": load,
-        "torch.from_numpy": from_numpy,
+    devices = {
+        **FIXED_ANSWERS,
+        **{name: returning(answer) for name, answer in CARD.items()},
+        **memory_queries(held=returning(0), peak=returning(0), reset_peak=returning(None)),
+        **dict.fromkeys(("is_available", "is_initialized"), returning(True)),
+        **dict.fromkeys(("init", "synchronize"), returning(None)),
+        **dict.fromkeys(("current_device", "current_device_index"), returning(OWN_GPU.index)),
+        **dict.fromkeys(("set_device", "set_device_index"), gpu.place),
+        **dict.fromkeys(("current_stream", "default_stream"), Stream),
+        "device_count": returning(OWN_GPU.index + 1),
+        "current_accelerator": returning(torch.device("cuda")),
     }
+    return {
+        torch: {
+            "set_default_device": set_default,
+            "set_default_tensor_type": set_default,
+            "load": load,
+            "from_numpy": from_numpy,
+        },
+        torch.cuda: devices,
+        torch.accelerator: devices,
+        torch.cuda.nvtx: NVTX_ANSWERS,
+    }
+
+
+def _selecting_a_device(gpu: RecipeGPU) -> dict[str, Any]:
+    """Return replacements for the methods of the context `torch.cuda.device`."""
+
+    def enter(context: Any) -> None:
+        if context.idx >= 0 and is_user_frame(sys._getframe(1)):
+            gpu.place(context.idx)
+
+    return {"__enter__": enter, "__exit__": returning(False)}
 
 
 def _storage_restorer(gpu: RecipeGPU) -> Callable[[Any, str], Any]:
@@ -162,21 +196,3 @@ def _only_for_user_code(replacement: Callable[..., Any], real: Callable[..., Any
         return function(*args, **kwargs)
 
     return dispatch
-
-
-def cuda_tensor_types() -> dict[str, Any]:
-    """Return replacements for torch.cuda.FloatTensor and its like, by name."""
-    return {f"{prefix}Tensor": _cuda_tensor_type(f"{prefix}Tensor") for prefix in TENSOR_TYPES}
-
-
-def _cuda_tensor_type(name: str) -> type:
-    cpu_type = getattr(torch, name)
-
-    class CudaTensorType(type):
-        def __call__(cls, *args: Any, device: Any = None) -> Tensor:
-            return cpu_type(*args).cuda(device)
-
-        def __instancecheck__(cls, value: Any) -> bool:
-            return isinstance(value, cpu_type) and is_on_gpu(value)
-
-    return CudaTensorType(name, (), {"__module__": "torch.cuda", "dtype": cpu_type.dtype, "is_cuda": True})

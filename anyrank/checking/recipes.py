@@ -74,7 +74,7 @@ def _check_in_fp32(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
 
     initialize_lazy_modules(_make_runner(recipe, options, CPU, torch.float32))
     recipe.model.to(OWN_GPU)
-    attributes_on_cpu = inspect_attributes(recipe.model, gpu.faults)
+    attributes_on_cpu = inspect_attributes(recipe.model, gpu)
     recipe = note_mixing(_make_runner(recipe, options, OWN_GPU, torch.float32))
     runner = _make_runner(recipe, options, OWN_GPU, torch.float32)
     require_usable_mixing(runner, options_as_used(options, recipe))

@@ -107,7 +107,53 @@ def in_loss(line, imports="pass"):
     """
 
 
+def on_text(result, padded_row="[]", order="tokens"):
+    """A loss over 40 texts of 4 tokens. As in a language model, the last label of each is ignored."""
+    return f"""
+    def loss(model, tokens):
+        tokens = {order}
+        labels = tokens.masked_fill(tokens == 0, -100).flatten()
+        count = (labels != -100).sum()
+        logits = model(tokens).flatten(0, 1)
+        return {result}
+    def recipe():
+        texts = torch.randint(1, 5, (40, 4))
+        texts[:, 3] = texts[{padded_row}, 1:] = 0
+        return anyrank.Recipe(model=nn.Embedding(5, 5), train=list(texts), loss=loss)
+    """
+
+
+TOKEN_MEAN = "F.cross_entropy(logits, labels)"
 CASES = {
+    "text without padding": on_text(TOKEN_MEAN),
+    "text without padding, time first": on_text(TOKEN_MEAN, order="tokens.T"),
+    "one padded text": on_text(f"{TOKEN_MEAN}  # fault: coupling", padded_row=9),
+    "one padded text outside the first five": on_text(f"{TOKEN_MEAN}  # fault: coupling", padded_row=5),
+    "a mean times its count": on_text(f"anyrank.Mean({TOKEN_MEAN} * count, count)", padded_row=9),
+    "a mean times another count": on_text(
+        f"anyrank.Mean({TOKEN_MEAN} * len(tokens), count)  # fault: coupling", padded_row=9
+    ),
+    "modules that never run": in_forward(
+        "x = self.chosen(x)", "self.choices = dict(a=nn.PReLU(), b=nn.Linear(4, 4)); self.chosen = self.choices['a']"
+    ),
+    "a dict of modules of which one runs": in_forward(
+        "x = self.choices['b'](x)", "self.choices = dict(a=nn.PReLU(), b=nn.Linear(4, 4))  # fault: unregistered"
+    ),
+    "a list of parameters": in_forward(
+        "x = x * self.scales[0]", "self.scales = [nn.Parameter(torch.ones(4))]  # fault: unregistered"
+    ),
+    "questions about the card": in_forward(
+        "torch.cuda.reset_peak_memory_stats(); torch.cuda.max_memory_allocated(x.device); torch.cuda.mem_get_info()",
+        "assert torch.cuda.get_device_properties(0).total_memory and torch.cuda.is_bf16_supported()",
+    ),
+    "events and streams": in_forward(
+        "with torch.cuda.stream(torch.cuda.Stream()), torch.cuda.nvtx.range('a'): torch.cuda.Event(True).record()"
+    ),
+    "a generator beside the input": in_forward(
+        "x = x + torch.rand(4, device=x.device, generator=torch.Generator(x.device).manual_seed(0))"
+    ),
+    "selecting the input's gpu": in_forward("with torch.cuda.device(x.device): torch.cuda.empty_cache()"),
+    "selecting gpu 0": in_forward("with torch.cuda.device(0): pass  # fault: hard-coded device"),
     "an lstm's first state": with_first_state(
         "LSTM", "x[None], (x.new_zeros(1, len(x), 2), torch.zeros(1, len(x), 2))"
     ),
@@ -280,6 +326,25 @@ def test_finds_exactly_the_marked_lines(case, tmp_path):
     assert located(findings) == marked(file), findings
     assert torch.cuda.device_count() < 64
     assert not torch.is_autocast_enabled("cuda")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_the_loss_of_gpt2_itself_is_a_fault_only_on_padded_text(is_padded, tmp_path):
+    pytest.importorskip("transformers")
+    text = f"""
+    from transformers import GPT2Config, GPT2LMHeadModel
+    def loss(model, batch): return model(batch[0], labels=batch[1]).loss  {"# fault: coupling" * is_padded}
+    def recipe():
+        tokens = torch.randint(20, (12, 8))
+        labels = tokens.clone()
+        labels[::2, {4 if is_padded else 8}:] = -100
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2))
+        return anyrank.Recipe(model=model, train=(tokens, labels), loss=loss)
+    """
+    file = tmp_path / "case.py"
+    file.write_text(PREAMBLE + textwrap.dedent(text))
+    assert located(check("--model", file)) == marked(file)
 
 
 @pytest.mark.slow

@@ -11,9 +11,9 @@ from ..batching.nested import tensors_in
 from ..batching.rng import fork_global_rngs, seed_global_rngs
 from ..checkpoint.python_state import fingerprint
 from ..errors import RunError, UsageError
-from ..findings import Finding, error_location
+from ..findings import Finding, SourceLocation, error_location
 from ..invariance.random_ops import RandomOp
-from ..invariance.terms import Sums, add_to, divide_means
+from ..invariance.terms import MEAN_PART, Sums, add_to, divide_means, mean_parts_of
 from ..recipe import FINAL_LOSS, term_name
 from . import diagnose
 from .runner import DryRunner, RecipeCall, recipe_calls
@@ -24,6 +24,7 @@ from .tracing import BranchCoverage, TensorTrace, comparable_host_rng_state
 MAX_SEEDS_TRIED = 24
 MAX_SEEDS_CHECKED = 8
 MAX_SEEDS_FOR_COLLATE = 48
+MAX_BATCHES_FOR_PADDING = 6
 
 
 def dry_run(runner: DryRunner, checks: Iterable[Finding]) -> list[Finding]:
@@ -108,9 +109,11 @@ def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[s
         yield diagnose.unrepeatable_result(runner, call, trace)
         return
 
-    # A mean with class weights is reported on sight, since a few samples may not show its effect.
-    for location in trace.weighted_means:
-        yield diagnose.weighted_mean(location)
+    # A mean with class weights is reported on sight, since a few samples may not show its effect. A loss that
+    # returns an `anyrank.Mean` may have multiplied it by its count again, so only the halves can judge that.
+    has_own_counts = mean_parts_of("loss", whole) if call.role == "loss" else any(map(MEAN_PART.fullmatch, whole))
+    if not has_own_counts:
+        yield from map(diagnose.weighted_mean, _uneven_means(runner, call, trace))
 
     # Do the two halves add up to the whole?
     different_sums = _changed_by_splitting(runner, call, whole)
@@ -136,6 +139,19 @@ def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[s
         runner.run(call, (0,))
     except Exception as error:
         yield diagnose.single_sample_error(runner, error)
+
+
+def _uneven_means(runner: DryRunner, call: RecipeCall, trace: TensorTrace) -> list[SourceLocation]:
+    """Return the lines of the means in which some samples count for more than others."""
+    size = len(runner.whole)
+    other_batches = runner.other_batches(MAX_BATCHES_FOR_PADDING)
+    while trace.weighted_means:
+        uneven = [mean.location for mean in trace.weighted_means if not mean.weighs_samples_alike(size)]
+        if uneven or not other_batches:
+            return uneven
+        trace = TensorTrace(runner.dtype)  # Perhaps only a few of the texts are padded.
+        runner.run(call, other_batches.pop(), tracer=trace)
+    return []
 
 
 def check_loading(runner: DryRunner, call: RecipeCall) -> Finding | None:

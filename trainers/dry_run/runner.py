@@ -148,6 +148,11 @@ class DryRunner:
         self.first_half = self.whole[: len(indices) // 2]
         self.second_half = self.whole[len(indices) // 2 :]
 
+    def other_batches(self, count: int) -> list[Sequence[int]]:
+        """Return batches of further samples, each as large as `whole`. During training there are none."""
+        size = len(self.whole)
+        return [] if self._indices else [range(start, start + size) for start in range(size, size * (count + 1), size)]
+
     @contextmanager
     def replacing_batch_norm(self) -> Iterator[None]:
         """Run the recipe inside this context."""

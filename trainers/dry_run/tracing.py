@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..findings import SourceLocation, is_user_frame, user_location
 
+DEFAULT_IGNORE_INDEX = -100
+
 
 class TensorSummary(NamedTuple):
     """Enough of a tensor to tell whether two others are its halves."""
@@ -42,6 +44,21 @@ class TracedCall(NamedTuple):
     number: int  # It counts the calls to this function from this line.
 
 
+class WeightedMean(NamedTuple):
+    """A cross-entropy that divides by something other than the number of its labels."""
+
+    location: SourceLocation
+    is_ignored: Tensor | None  # For each label. None if the call itself names class weights or a label to ignore.
+
+    def weighs_samples_alike(self, num_samples: int) -> bool:
+        """A language model ignores the last label of every text. Its labels may be ordered by sample or by time."""
+        if self.is_ignored is None or self.is_ignored.numel() % num_samples:
+            return False
+        by_sample = self.is_ignored.reshape(num_samples, -1).sum(1)
+        by_time = self.is_ignored.reshape(-1, num_samples)
+        return len(by_sample.unique()) == 1 or bool((by_time == by_time[:, :1]).all())
+
+
 class TensorTrace(TorchFunctionMode):
     """Keeps a summary of every tensor that the user's code computes, in order."""
 
@@ -49,7 +66,7 @@ class TensorTrace(TorchFunctionMode):
         super().__init__()
         self.tolerance = 1e-10 if dtype == torch.float64 else 1e-4
         self.summaries: dict[TracedCall, TensorSummary] = {}
-        self.weighted_means: list[SourceLocation] = []
+        self.weighted_means: list[WeightedMean] = []
         self._calls: Counter[tuple[SourceLocation, str]] = Counter()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,9 +77,17 @@ class TensorTrace(TorchFunctionMode):
         location = user_location() if is_traced and "empty" not in name else None
         if location:
             self._record(location, name, output)
-            if function in (F.cross_entropy, F.nll_loss) and _is_weighted_mean(*args, **kwargs):
-                self.weighted_means.append(location)
+            if function in (F.cross_entropy, F.nll_loss):
+                self._note_weighted_mean(location, *args, **kwargs)
         return result
+
+    def _note_weighted_mean(self, location: SourceLocation, _input: Tensor, target: Tensor, **kwargs: Any) -> None:
+        if kwargs["reduction"] != "mean" or target.is_floating_point():
+            return
+        if kwargs["weight"] is not None or kwargs["ignore_index"] != DEFAULT_IGNORE_INDEX:
+            self.weighted_means.append(WeightedMean(location, None))
+        elif (target == DEFAULT_IGNORE_INDEX).any():
+            self.weighted_means.append(WeightedMean(location, target == DEFAULT_IGNORE_INDEX))
 
     def _record(self, location: SourceLocation, function: str, output: Tensor) -> None:
         self._calls[location, function] += 1
@@ -105,12 +130,6 @@ def _follows_from_halves(
         mean = first_share * first.sum + (1 - first_share) * second.sum
         return whole.has_sum(first.sum + second.sum) or whole.has_sum(mean)
     return is_padded
-
-
-def _is_weighted_mean(_input: Tensor, target: Tensor, **kwargs: Any) -> bool:
-    has_ignored_labels = kwargs["ignore_index"] != -100 or bool((target == -100).any())
-    has_unequal_weights = kwargs["weight"] is not None or has_ignored_labels
-    return has_unequal_weights and kwargs["reduction"] == "mean" and not target.is_floating_point()
 
 
 def comparable_host_rng_state() -> tuple[Any, ...]:

@@ -1,15 +1,22 @@
 """`torch.cuda` and its neighbours, as a machine with two GPUs would answer."""
 
-import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyrank.checking.cuda_answers import (
+    CARD,
+    FIXED_ANSWERS,
+    NVTX_ANSWERS,
+    Event,
+    Generator,
+    Stream,
+    cuda_tensor_types,
+    memory_queries,
+)
 from anyrank.checking.devices import (
     OWN_GPU,
     Placement,
@@ -19,34 +26,26 @@ from anyrank.checking.devices import (
     set_placement,
 )
 from anyrank.checking.patching import replace, returning, wrap
-from anyrank.checking.recipe_gpu import cuda_tensor_types
 from anyrank.checking.scripts.records import GPU_COUNT
 from anyrank.trainers.findings import user_location
 
 from . import memory
 from .gpus import gpus
-from .nvidia_smi import GPU_NAME, MEBIBYTES
 from .recorder import recorder
 from .second_gpu import second_gpu
 
-TOTAL_MEMORY = MEBIBYTES * 2**20
 # The rest of torch is told that there is no GPU, since it would go on to call into CUDA.
 TORCH_MODULES_THAT_SEE_GPUS = ("torch.nn.parallel", "torch._utils", "torch.distributed.algorithms")
-DO_NOTHING = (
-    *("empty_cache", "ipc_collect", "set_per_process_memory_fraction", "set_stream", "set_sync_debug_mode"),
-    *("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all"),
-    "reset_accumulated_memory_stats",
-)
 
 
 def install() -> None:
     for module in (torch.cuda, torch.accelerator):
         _pretend_devices(module)
         _pretend_memory(module)
-    replace(torch.cuda, **dict.fromkeys(DO_NOTHING, returning(None)), **cuda_tensor_types())
-    replace(torch.cuda, Stream=Stream, Event=Event, stream=lambda stream: nullcontext(), default_stream=_get_stream)
+    replace(torch.cuda, **FIXED_ANSWERS, **cuda_tensor_types())
+    replace(torch.cuda, Stream=DeviceStream, Event=Event, default_stream=_get_stream)
     replace(torch.cuda, device=DeviceContext, device_of=lambda tensor: DeviceContext(tensor.get_device()))
-    replace(torch.cuda.nvtx, range_push=returning(0), range_pop=returning(0), mark=returning(None))
+    replace(torch.cuda.nvtx, **NVTX_ANSWERS)
     replace(torch.cuda.amp.common, amp_definitely_not_available=returning(False))
     replace(torch.backends.mps, is_available=returning(False))
     replace(torch, Generator=Generator)
@@ -60,7 +59,6 @@ def install() -> None:
 
 
 def _pretend_devices(module: Any) -> None:
-    properties = SimpleNamespace(name=GPU_NAME, total_memory=TOTAL_MEMORY, major=8, minor=0, multi_processor_count=108)
     replace(
         module,
         is_available=lambda: _count_devices() > 0,
@@ -75,17 +73,7 @@ def _pretend_devices(module: Any) -> None:
         set_device_index=_set_device,
         set_device_idx=_set_device,
         current_stream=_get_stream,
-        get_device_name=_after_starting_cuda(GPU_NAME),
-        get_device_capability=_after_starting_cuda((8, 0)),
-        get_device_properties=_after_starting_cuda(properties),
-        is_bf16_supported=returning(True),
-        is_tf32_supported=returning(True),
-        is_current_stream_capturing=returning(False),
-        can_device_access_peer=returning(True),
-        utilization=returning(0),
-        initial_seed=torch.initial_seed,
-        get_rng_state=lambda *args, **kwargs: torch.get_rng_state(),
-        get_rng_state_all=lambda: [torch.get_rng_state()] * GPU_COUNT,
+        **{name: _after_starting_cuda(answer) for name, answer in CARD.items()},
     )
 
 
@@ -99,23 +87,7 @@ def _pretend_memory(module: Any) -> None:
     def reset_peak(device: Any = None) -> None:
         memory.recent_peak[gpus.machine_index(_index_of(device))] = held(device)
 
-    def stats(device: Any = None) -> dict[str, int]:
-        values = defaultdict(int)
-        for kind in ("allocated_bytes", "reserved_bytes", "active_bytes"):
-            values[f"{kind}.all.current"] = held(device)
-            values[f"{kind}.all.peak"] = peak(device)
-        return values
-
-    for kind in ("allocated", "reserved", "cached"):
-        replace(module, **{f"memory_{kind}": held, f"max_memory_{kind}": peak, f"reset_max_memory_{kind}": reset_peak})
-    replace(
-        module,
-        reset_peak_memory_stats=reset_peak,
-        empty_cache=returning(None),
-        memory_stats=stats,
-        mem_get_info=lambda device=None: (TOTAL_MEMORY - held(device), TOTAL_MEMORY),
-        memory_summary=lambda device=None, abbreviated=False: f"{GPU_NAME}: {held(device)} bytes allocated",
-    )
+    replace(module, **memory_queries(held, peak, reset_peak))
 
 
 def _count_devices() -> int:
@@ -169,63 +141,14 @@ class DeviceContext:
         self._context.__exit__(None, None, None)
 
 
-class Event:
-    """The CPU finishes each operation before the next, so an event only has to note the time."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.time = 0.0
-
-    def record(self, stream: Any = None) -> None:
-        self.time = time.perf_counter()
-
-    def elapsed_time(self, end_event: "Event") -> float:
-        return 1000 * (end_event.time - self.time)
-
-    query = returning(True)
-    wait = synchronize = returning(None)
-
-
-class Stream(nullcontext[None]):
+class DeviceStream(Stream):
     def __init__(self, device: Any = None, *args: Any, **kwargs: Any) -> None:
         super().__init__()
         self.device = torch.device("cuda", _index_of(device))
 
-    def record_event(self, event: Event | None = None) -> Event:
-        event = event or Event()
-        event.record()
-        return event
-
-    query = returning(True)
-    wait_stream = wait_event = synchronize = returning(None)
-
 
 def _get_stream(device: Any = None) -> Stream:
-    return Stream(device)
-
-
-class _GeneratorType(type(torch.Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, torch._C.Generator)
-
-
-class Generator(torch.Generator, metaclass=_GeneratorType):
-    """A CPU generator that reports the device it was asked to be on."""
-
-    _device: torch.device
-
-    def __new__(cls, device: Any = "cpu") -> Any:
-        if parse_device(device).type != "cuda":
-            return torch._C.Generator()
-        generator = super().__new__(cls)
-        generator._device = parse_device(device)
-        return generator
-
-    def __init__(self, device: Any = "cpu") -> None:
-        pass
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return self._device
+    return DeviceStream(device)
 
 
 def _make_on_cpu(real: Any, array: Any) -> Tensor:
