@@ -328,6 +328,26 @@ def test_finds_exactly_the_marked_lines(case, tmp_path):
     assert not torch.is_autocast_enabled("cuda")
 
 
+@pytest.mark.parametrize("split", ["train", "val"])
+@pytest.mark.parametrize("result", ["inputs * torch.rand_like(inputs)", "inputs - inputs.mean(0)"])
+def test_a_faulty_collate_is_blamed_for_its_own_split(result, split, tmp_path):
+    text = f"""
+    from torch.utils.data import DataLoader
+    def collate(samples):  # fault: coupling
+        inputs = torch.stack(samples)
+        return {result}
+    def recipe():
+        loaders = dict(train=DataLoader(list(torch.rand(12, 4)), 4), val=DataLoader(list(torch.rand(12, 4)), 4))
+        loaders["{split}"].collate_fn = collate
+        return anyrank.Recipe(model=nn.Linear(4, 1), loss=lambda model, x: model(x).square(), **loaders)
+    """
+    file = tmp_path / "case.py"
+    file.write_text(PREAMBLE + textwrap.dedent(text))
+    findings = check("--model", file)
+    assert located(findings) == marked(file), findings
+    assert ("held-out data" in findings[0].problem) == (split == "val")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_the_loss_of_gpt2_itself_is_a_fault_only_on_padded_text(is_padded, tmp_path):

@@ -98,7 +98,7 @@ def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[s
     # Does the collate function draw random numbers? It may use them only now and then.
     has_random_collate = _has_random_collate(runner, call)
     if has_random_collate:
-        yield diagnose.faulty_collate(runner)
+        yield diagnose.faulty_collate(runner, call)
 
     # Does the same batch give the same result twice?
     whole = runner.run(call, runner.whole, backward=True)

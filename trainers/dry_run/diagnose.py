@@ -11,7 +11,7 @@ from ..findings import Finding, SourceLocation, attribute_location, definition_l
 from ..introspection import ModuleScope, is_user_class, scopes_under
 from ..invariance.random_ops import DROPOUT_FUNCTIONS, USE_KEYS
 from ..recipe import all_phases, learning_functions
-from .runner import DryRunner, RecipeCall
+from .runner import DryRunner, RecipeCall, recipe_calls
 from .snapshot import Attribute
 from .tracing import BranchCoverage, TensorTrace, comparable_host_rng_state
 
@@ -78,13 +78,13 @@ def weighted_mean(location: SourceLocation) -> Finding:
     return Finding("coupling", location, problem, fix).offering_shards()
 
 
-def faulty_collate(runner: DryRunner) -> Finding:
-    problem = (
-        "The collate draws random numbers or mixes samples, so batches change with the number of processes. "
-        "It also runs on any validation and test data."
-    )
+def faulty_collate(runner: DryRunner, call: RecipeCall) -> Finding:
+    collate = runner.collate(call)
+    problem = "The collate draws random numbers or mixes samples, so batches change with the number of processes."
+    if any(not other.training and runner.collate(other) is collate for other in recipe_calls(runner.recipe)):
+        problem += " It runs on held-out data, so it changes the scores too."
     fix = f"Do that in the dataset or `augment`. {MIX_IN_AUGMENT}"
-    return Finding("coupling", definition_location(runner.recipe.collate), problem, fix).offering_shards()
+    return Finding("coupling", definition_location(collate), problem, fix).offering_shards()
 
 
 def module_left_behind(runner: DryRunner) -> str | None:
@@ -157,13 +157,13 @@ def coupling(runner: DryRunner, call: RecipeCall, name: str) -> Finding:
     is_padded = any(first[key].shape[1:] != second[key].shape[1:] for key in first.keys() & second.keys())
 
     # The cause may be the collate function.
-    if runner.recipe.collate and not is_padded:
+    if runner.collate(call) and not is_padded:
         whole = runner.inputs(call, runner.whole)
         joined = {
             key: torch.cat([first[key], second[key]]) for key in whole if whole[key].shape[:1] == (len(runner.whole),)
         }
         if runner.differences(joined, whole):
-            return faulty_collate(runner)
+            return faulty_collate(runner, call)
 
     # It may be NumPy or `random`, if a larger batch draws more numbers from them.
     coverage = BranchCoverage()
