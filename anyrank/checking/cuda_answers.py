@@ -21,6 +21,14 @@ DO_NOTHING = (
     *("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all"),
     "reset_accumulated_memory_stats",
 )
+
+
+@contextmanager
+def _doing_nothing(*args: Any, **kwargs: Any) -> Iterator[None]:
+    """Unlike `nullcontext`, this also serves as a decorator."""
+    yield
+
+
 CARD = {
     "get_device_name": GPU_NAME,
     "get_device_capability": (8, 0),
@@ -33,23 +41,17 @@ FIXED_ANSWERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("is_bf16_supported", "is_tf32_supported", "can_device_access_peer"), returning(True)),
     "is_current_stream_capturing": returning(False),
     "utilization": returning(0),
-    "stream": returning(nullcontext()),
+    "stream": _doing_nothing,
     "initial_seed": torch.initial_seed,
     "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
     "get_rng_state_all": lambda: [torch.get_rng_state() for _ in GPU_INDICES],
 }
-NVTX_ANSWERS = {
+NVTX_ANSWERS: dict[str, Callable[..., Any]] = {
     "range_push": returning(0),
     "range_pop": returning(0),
     "mark": returning(None),
-    "range": lambda *args, **kwargs: _doing_nothing(),
+    "range": _doing_nothing,
 }
-
-
-@contextmanager
-def _doing_nothing() -> Iterator[None]:
-    """Unlike `nullcontext`, this also serves as a decorator."""
-    yield
 
 
 def memory_queries(

@@ -135,7 +135,7 @@ def _replacements(gpu: RecipeGPU) -> dict[ModuleType, dict[str, Callable[..., An
         set_placement(tensor, Placement(origin=user_location()))
         return tensor
 
-    devices = {
+    devices: dict[str, Callable[..., Any]] = {
         **FIXED_ANSWERS,
         **{name: returning(answer) for name, answer in CARD.items()},
         **memory_queries(held=returning(0), peak=returning(0), reset_peak=returning(None)),
