@@ -422,7 +422,7 @@ def optimizer_shared_by_phases():
     phases = [
         Phase(name="a", loss=per_sample, optimizer=shared, lr=0.1, epochs=1),
         Phase(name="b", loss=per_sample, epochs=1),
-        Phase(name="c", loss=per_sample, optimizer=shared, epochs=1),
+        Phase(name="c", loss=per_sample, optimizer=shared),
     ]
     return make(model, loss=None, phases=phases)
 

@@ -73,7 +73,8 @@ def test_options_that_an_earlier_release_lacked_are_no_difference(compare, tmp_p
     assert runs[0] == ["run", "status", "steps", "val loss", "val accuracy", "val converged"]
     assert "All its runs are unfinished" in notes[0][0]
     assert "the same seed and fold" in notes[1][0]
-    assert "do not differ" in differences[0][0]
+    assert "chose the best epoch" in differences[0][0]
+    assert "do not differ" in differences[1][0]
 
 
 def test_folds_and_seeds_form_groups_with_a_sample_standard_deviation(make, compare):

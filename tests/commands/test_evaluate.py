@@ -14,7 +14,7 @@ from using_runs import anyrank_, scores_in, table
 @pytest.mark.parametrize("model", zoo_with_quick("uvae", "hebbian"))
 def test_eval_repeats_the_runs_test_scores_on_any_number_of_processes(model, run, tmp_path):
     for count in (1, 3) if model in ("uvae", "barlow") else (2,):
-        output = anyrank_("eval", run(model), "--cases", tmp_path / "cases.csv", processes=count)
+        output = anyrank_("eval", run(model), "--cases", tmp_path / "cases.csv", "--overwrite", processes=count)
         assert "Since the run" not in output
         scores = scores_in(output)
         assert [scores.pop(name) for name in ("data", "part", "samples")] == [str(SMALL_DATA[model]), "test", 5]

@@ -1,17 +1,19 @@
 """`eval` and `predict` give each sample of a user's recipe its own result, or say why they cannot."""
 
 import os
+import signal
 import sys
 
 import numpy as np
 import pytest
 import torch
-from jobs import ANYRANK, command
+from jobs import ANYRANK, command, spawn
 from torch import nn
 from torch.utils.data import Dataset
 from using_runs import anyrank_, table
 
 import anyrank
+from anyrank import cli
 
 QUIET = {"log_with": ["none"], "epochs": 1}
 
@@ -102,3 +104,14 @@ def test_output_into_a_pipe_that_has_closed_gives_no_traceback(tmp_path):
     compare = [*ANYRANK, "compare", run.folder, "--out", tmp_path / "page.html"]
     assert command("sh", "-c", '"$@" | true', "sh", *compare).wait().output == ""
     assert (tmp_path / "page.html").exists()
+
+
+def check_into_a_closed_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+    cli.main(["check", "--model", "tests/own_recipes.py:simple"])
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback():
+    assert "Traceback" not in spawn(check_into_a_closed_pipe).wait(128 + signal.SIGPIPE).output

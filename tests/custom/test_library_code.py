@@ -45,8 +45,8 @@ def build_with_collators(for_train, for_val):
 
 def test_the_collate_of_a_data_loader_may_be_a_dataclass():
     assert build_with_collators(Collator(2), Collator(2)).collate == Collator(2)
-    with pytest.raises(anyrank.UsageError, match="collate in different ways"):
-        build_with_collators(Collator(2), Collator(3))
+    recipe = build_with_collators(Collator(2), Collator(3))
+    assert (recipe.collate, recipe._batching.held_out_collates["validation"]) == (Collator(2), Collator(3))
 
 
 class WithHubKernels(nn.Linear):

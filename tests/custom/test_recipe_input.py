@@ -58,14 +58,14 @@ def test_is_refused_with_the_fix(fields, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "batch_size", "steps", "warnings"),
-    [({}, 3, 3, 0), ({"batch_size": 4}, 4, 3, 1), ({"batch_size": 4, "drop_last": True}, 4, 2, 0)],
+    ("options", "batch_size", "steps"),
+    [({}, 3, 3), ({"batch_size": 4}, 4, 2), ({"batch_size": 4, "drop_last": False}, 4, 3)],
 )
-def test_a_dataloaders_batching_is_the_default(options, batch_size, steps, warnings, tmp_path):
+def test_a_dataloaders_batching_is_the_default(options, batch_size, steps, tmp_path):
     recipe = simple(train=data.DataLoader(samples(4), 3, shuffle=True, drop_last=True))
     run = anyrank.train(recipe, out=tmp_path, epochs=1, wandb="disabled", **options)
     assert (run.options["batch_size"], run.summary["steps"]) == (batch_size, steps)
-    assert ["--drop-last" in warning for warning in run.summary["warnings"]] == [True] * warnings
+    assert run.summary["warnings"] == []
 
 
 def test_validation_is_split_off_only_on_request(tmp_path):

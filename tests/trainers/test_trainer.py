@@ -105,7 +105,7 @@ def test_the_run_folder_is_complete_and_its_config_repeats_the_run(tmp_path):
         *("model.safetensors", "best.safetensors", "checkpoints"),
     }
     config = yaml.safe_load((first / "config.yaml").read_text())
-    assert (config["format_version"], config["size"], config["precision"]) == (1, "40x72", "fp32")
+    assert (config["format_version"], config["size"], config["precision"]) == (2, "40x72", "fp32")
     columns = {"step", "epoch", "train/loss", "samples_per_s", "memory/rank0_mib", "memory/imbalance", "data/wait_s"}
     assert columns | {"val/dice", "val/kl", "val/active_units"} <= rows(first)[-1].keys()
     assert [(row["step"], row["epoch"]) for row in rows(first)] == [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2), (6, 2)]

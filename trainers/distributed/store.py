@@ -1,5 +1,6 @@
 """The key-value store of the process group's rendezvous, through which the ranks' watchdogs talk."""
 
+import itertools
 import os
 import queue
 import threading
@@ -10,6 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 REPLY_SECONDS = 1.0
+
+_job_numbers = itertools.count()  # A program may run several jobs in one process group. None may read another's keys.
 
 
 class StoreUnreachable(Exception):
@@ -82,4 +85,4 @@ def _connect() -> dist.Store:
     port = int(os.environ["MASTER_PORT"])
     # The watchdog decides when silence has lasted too long, so torch's own timeout is never reached.
     store = dist.TCPStore(address, port, is_master=False, timeout=timedelta(days=7))
-    return dist.PrefixStore(f"anyrank/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    return dist.PrefixStore(f"anyrank/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_job_numbers)}", store)

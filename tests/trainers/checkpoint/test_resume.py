@@ -145,7 +145,7 @@ def saved_steps(out):
     [
         (["--checkpoint-every", 3, "--keep-checkpoints", 3], [9, 12, 13]),
         (["--checkpoint-minutes", 1e-9, "--keep-checkpoints", 4], [10, 11, 12, 13]),
-        ([], [13]),
+        ([], [5, 13]),  # A job also saves before its first validation.
     ],
 )
 def test_checkpoints_by_step_and_by_time(flags, expected, tmp_path):
@@ -160,10 +160,10 @@ def die_before_the_next_rename():
 def test_a_kill_during_a_save_leaves_the_only_checkpoint_whole(uninterrupted, tmp_path):
     flags = [*TOY, "--checkpoint-every", 4, "--keep-checkpoints", 1]
     start_training(tmp_path, *flags, hook=during_step(8, die_before_the_next_rename)).wait(-signal.SIGKILL)
-    assert (saved_steps(tmp_path), len(list(tmp_path.rglob("*.partial")))) == ([4], 1)
+    assert (saved_steps(tmp_path), len(list(tmp_path.rglob("*.partial")))) == ([5], 1)
     with (tmp_path / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 9, "epo')
-    resume(tmp_path, "toy", 1, 4)
+    resume(tmp_path, "toy", 1, 5)
     assert not list(tmp_path.rglob("*.partial"))
     assert_same_run(tmp_path, uninterrupted("toy", 1))
 
@@ -197,7 +197,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, paused, unint
     newest.write_bytes(damage(newest.read_bytes()))
     job = train(paused, "--resume", hook=toy(), cwd=paused)
     assert job.output.count(f"warning: The checkpoint {newest} is damaged") == 1
-    assert "resumed at step 4" in job.output
+    assert "resumed at step 5" in job.output
     assert newest.with_suffix(".damaged").exists()
     assert not (paused / "sprung").exists()
     assert_same_run(paused, uninterrupted("toy", 1))
@@ -205,7 +205,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, paused, unint
 
 def test_a_checkpoint_from_a_later_release_is_not_taken_for_damaged(paused, monkeypatch):
     monkeypatch.setattr(serialization, "FORMAT_VERSION", 0)
-    with pytest.raises(RuntimeError, match="format version 1, which needs a newer release"):
+    with pytest.raises(RuntimeError, match="format version 2, which needs a newer release"):
         read_checkpoint(paused / "checkpoints/step-000000007.safetensors")
 
 

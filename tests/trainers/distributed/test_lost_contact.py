@@ -9,11 +9,13 @@ from contextlib import suppress
 from functools import partial
 
 import pytest
+import torch
 import torch.distributed as dist
-from jobs import CPU_ONLY, free_port, rows, start_training, train
+from jobs import CPU_ONLY, free_port, rows, spawn, start_training, train
 from toys import TOY, during_step, toy
 
 from anyrank.trainers.distributed import watchdog
+from anyrank.trainers.distributed.store import Store
 
 ENDLESS = [*TOY, "--epochs", 10**6, "--checkpoint-every", 2]
 SOON = 15  # Seconds: the timeout of 5, and a few more.
@@ -145,3 +147,16 @@ def test_sigterm_ends_a_rank_whose_step_hangs(tmp_path):
         start_training(tmp_path, *ENDLESS, processes=2, hook=during_step(4, hang_after_sigterm)).wait(143, 40).output
     )
     assert output.count("received SIGTERM, but is stuck at") == output.count("in hang_after_sigterm") == 1
+
+
+def use_the_store_in_two_jobs():
+    torch.distributed.init_process_group("gloo")
+    first = Store(2)
+    first.set("collectives/0", "of the first job")
+    torch.distributed.barrier()
+    assert (first.get("collectives/0"), Store(2).get("collectives/0")) == ("of the first job", None)
+    torch.distributed.barrier()
+
+
+def test_a_job_never_reads_what_an_earlier_job_of_its_program_has_stored():
+    assert len(spawn(use_the_store_in_two_jobs, processes=2).wait().processes) == 2

@@ -139,7 +139,8 @@ def test_strict_stops_with_a_checkpoint_and_the_finding_goes_everywhere(at_every
     assert capsys.readouterr().err.count(warning) == 1
     assert warning in unescape((tmp_path / "report.html").read_text())
     (wandb_file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert json.dumps([warning]).encode() in wandb_file.read_bytes()
+    assert json.dumps(["coupling"]).encode() in wandb_file.read_bytes()
+    assert b"awkward_recipes.py" not in wandb_file.read_bytes()
 
     resumed = anyrank.train(recipes.late_batch_term, out=tmp_path, resume=True, strict=False, wandb="disabled")
     assert (resumed.summary["status"], resumed.summary["warnings"]) == ("done", [warning])

@@ -69,10 +69,11 @@ def test_options_that_do_not_go_with_shards(tmp_path):
         anyrank.train(recipes.like_ddp, out=tmp_path, compile=True, **QUICK)
     with pytest.raises(anyrank.UsageError, match="at least twice the number of --shards"):
         anyrank.train(recipes.like_ddp, out=tmp_path, **QUICK | {"shards": 6})
-    run = anyrank.train(recipes.everything, out=tmp_path, accumulate=2, max_steps=1, **QUICK | {"shards": 8})
-    first, second = run.summary["warnings"]
-    assert first.startswith("--accumulate has no effect")
-    assert "BatchNorm gets a single sample" in second
+    with pytest.raises(anyrank.UsageError, match="--accumulate would have no effect with --shards"):
+        anyrank.train(recipes.everything, out=tmp_path, accumulate=2, **QUICK)
+    run = anyrank.train(recipes.everything, out=tmp_path, max_steps=1, **QUICK | {"shards": 8})
+    (warning,) = run.summary["warnings"]
+    assert "BatchNorm gets a single sample" in warning
 
 
 def test_a_resume_keeps_the_shards_and_warns_of_another_library(tmp_path, monkeypatch):
