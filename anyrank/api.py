@@ -7,24 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .commands.verify import find_mismatch
 from .configuration import options_from_keywords
 from .custom.factory import RecipeFactory
 from .custom.options import CustomOptions, recipe_name
-from .launcher import train_in_subprocesses
+from .job import run_job_in_process, train_in_subprocesses
+from .launch.launchers import exit_with_launcher, is_launched_rank, processes_to_start, require_same_accumulation
 from .recipes import RecipeSource, build_recipe
 from .run import Run
 from .trainers import Options, RunError, UsageError
 from .trainers.distributed import pickling
 from .trainers.distributed.context import run_on_main_rank
-from .trainers.distributed.launch import (
-    exit_with_launcher,
-    is_launched_rank,
-    processes_to_start,
-    require_same_accumulation,
-)
-from .trainers.findings import recipe_frames
-from .trainers.job import run_job_in_process
+from .trainers.locations import recipe_frames
+from .verifying.comparison import find_mismatch
 
 
 def train(recipe: RecipeSource = None, /, **options: Any) -> Run:

@@ -14,15 +14,10 @@ from typing import Any, NoReturn
 
 from .arguments import Parser, parse_command, parse_model_first, parse_training
 from .custom.options import is_custom
+from .launch.launchers import exit_with_error, exit_with_launcher, processes_to_start, require_same_accumulation
+from .launch.spawn import start_processes
 from .recipes import MODEL_CHOICES, bad_input_as_usage_error, build_recipe
 from .trainers import RunError
-from .trainers.distributed.launch import (
-    exit_with_error,
-    exit_with_launcher,
-    processes_to_start,
-    require_same_accumulation,
-)
-from .trainers.distributed.spawn import start_processes
 
 OVERWRITE: dict[str, Any] = {"action": "store_true", "default": False, "help": "Replace files that exist."}
 
@@ -34,7 +29,7 @@ def train(args: Sequence[str]) -> int:
     world_size = processes_to_start(options.processes)
     if world_size > 1:
         return start_processes(["-P", "-m", "anyrank", "train", *args], world_size)
-    from .trainers.job import run_job
+    from .job import run_job
 
     return run_job(build_recipe, options).exit_status
 
@@ -199,7 +194,8 @@ def verify(args: Sequence[str]) -> int:
     )
     known, rest = parser.parse_known_args(args)
     options = parse_model_first(parser, "verify", rest)
-    from .commands.verify import TOLERANCE, find_mismatch
+    from .verifying.comparison import find_mismatch
+    from .verifying.gaps import TOLERANCE
 
     mismatch = find_mismatch(options, known.processes)
     agreement = "All runs have the same bits." if options.shards else f"All runs agree within {TOLERANCE:g}."

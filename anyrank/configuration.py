@@ -19,8 +19,9 @@ from .custom.trust import remember_consent, require_consent
 from .custom.values import alternatives, as_list, is_list_text
 from .recipes import MODEL_CHOICES, options_class
 from .trainers import Options, Tag, UsageError
+from .trainers.checkpoint.config_file import read_options
 from .trainers.checkpoint.run_folder import newest_default_folder, run_folder_of, stored_options
-from .trainers.options import flag, read_options, replace_aliases
+from .trainers.options import flag, replace_aliases
 from .zoo import ZOO
 
 

@@ -30,17 +30,21 @@ def build_recipe(options: Options, source: RecipeSource = None, facts: dict[str,
     """`facts` describe the data that the model was trained on, such as its classes. Other data must then fit them."""
     # These load torch, which --help does without.
     from .custom.adapter import adapt_recipe
-    from .custom.data_loaders import seeded_hugging_face_streams, unsharded_distributed_samplers
     from .custom.factory import as_factory
     from .custom.loading import find_recipe
     from .custom.source import source_of
+    from .trainers.batching.rng import make_key
+    from .trainers.patches import seeded_hugging_face_streams, unsharded_distributed_samplers
+
+    def shuffle_seed(number: int) -> int:
+        return make_key(options.seed, "shuffle", number) % 2**63
 
     with bad_input_as_usage_error():
         if options.model in ZOO:
             model = ZOO[options.model].load()
             return model.recipe(options, model.load_data(options, facts or {}))
         assert isinstance(options, CustomOptions)
-        with unsharded_distributed_samplers(), seeded_hugging_face_streams(options.seed):
+        with unsharded_distributed_samplers(), seeded_hugging_face_streams(shuffle_seed):
             factory = as_factory(source or find_recipe(options))
             recipe = factory.build(options)
         code = source_of(factory.source, recipe, options.secret_texts())

@@ -16,18 +16,18 @@ from torch import Tensor, nn
 from .configuration import options_for_using, with_newer_options
 from .custom.factory import as_factory
 from .custom.options import split_recipe_name
-from .custom.predicting import predict_dataset
 from .custom.trust import require_consent
+from .predicting import predict_dataset
 from .recipes import RecipeSource, build_recipe, options_class
 from .trainers import Options, UsageError, warn
 from .trainers.batching.rng import seeded_for_building
+from .trainers.checkpoint.config_file import read_options
 from .trainers.checkpoint.recipe_source import read_source, remark_on_edits
 from .trainers.checkpoint.run_folder import BEST_WEIGHTS, CONFIG, LAST_WEIGHTS, SUMMARY, read_metrics
 from .trainers.checkpoint.weights import Weights, read_weights
 from .trainers.distributed.context import weight_dtype
 from .trainers.invariance.precision import cast_model, holds_half_weights
 from .trainers.metrics.report import curves_by_chart
-from .trainers.options import read_options
 from .zoo import ZOO
 
 if TYPE_CHECKING:

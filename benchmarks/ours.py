@@ -37,13 +37,14 @@ def _clocks_stopped(trainer: Any) -> Iterator[None]:
 
     They must neither add to the guards' budget, nor look like other programs that keep the cores busy.
     """
-    from anyrank.trainers.distributed.busy_cores import CpuTimes, read_cpu_times
+    from anyrank.launch.busy_cores import CpuTimes, read_cpu_times
 
     before = read_cpu_times()
     yield
     after = read_cpu_times()
-    trainer.guards._started_at += after.wall - before.wall
-    core_sharing = trainer.distributed.core_sharing
+    hooks = {type(hook).__name__: hook for hook in trainer.hooks}
+    hooks["Guards"]._started_at += after.wall - before.wall
+    core_sharing = hooks["ShareCores"].core_sharing
     for meter in filter(None, [core_sharing._thread_meter, core_sharing._gloo_meter]):
         totals = zip(meter._start, before, after, strict=True)
         meter._start = CpuTimes(*(start + now - then for start, then, now in totals))

@@ -19,15 +19,15 @@ from anyrank.trainers.recipe import RecipeFunction
 
 
 def bare_epoch(trainer: Any) -> Callable[[], None]:
-    recipe, phase, options = trainer.recipe, trainer.phase, trainer.options
+    recipe, phase, options = trainer.recipe, trainer.phase.spec, trainer.options
     tensors = [each.to(DEVICE) for each in default_collate([recipe.train[row] for row in range(len(recipe.train))])]
     model = copy.deepcopy(trainer.model).train()
-    parameters, lr = dict(model.named_parameters()), trainer.step.optimizer.param_groups[0]["lr"]
+    parameters, lr = dict(model.named_parameters()), trainer.phase.step.optimizer.param_groups[0]["lr"]
     augment = RecipeFunction(recipe.augment or (lambda batch: batch))
     work = RecipeFunction(phase.rule.statistics if phase.rule else getattr(phase.loss, "embed", phase.loss))
     optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr, fused=True)
     if phase.loss:
-        optimizer.load_state_dict(copy.deepcopy(trainer.step.optimizer.state_dict()))
+        optimizer.load_state_dict(copy.deepcopy(trainer.phase.step.optimizer.state_dict()))
 
     def epoch() -> None:
         for keys in torch.randperm(len(recipe.train), device=DEVICE).split(options.batch_size):
@@ -60,7 +60,7 @@ def seconds_a_step(model: str, **options: Any) -> dict[str, dict[str, list[float
         began = now()
         bare()
         if trainer.progress.phase_epoch > 1:
-            for times, took in zip(seconds[trainer.phase.name].values(), (ours, now() - began), strict=True):
+            for times, took in zip(seconds[trainer.phase.spec.name].values(), (ours, now() - began), strict=True):
                 times.append(took / trainer.train_loader.epoch_length)
         began = now()
 

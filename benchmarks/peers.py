@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from turns import AfterStep
 
-from anyrank.trainers.distributed.process_state import keep_freed_memory
+from anyrank.launch.process_state import keep_freed_memory
 
 GLOBAL_BATCH_SIZE = 32
 WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))

@@ -17,7 +17,6 @@ BENCHMARKS = (
     "views",
     "memory",
     "overhead",
-    "batchnorm",
     "guards",
     "shards",
     "growth",

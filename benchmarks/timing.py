@@ -20,7 +20,7 @@ import psutil
 import torch
 
 import anyrank
-from anyrank.trainers.distributed.process_state import keep_freed_memory
+from anyrank.launch.process_state import keep_freed_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

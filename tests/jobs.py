@@ -23,10 +23,10 @@ import torch
 from safetensors.torch import load_file
 
 from anyrank import cli
-from anyrank.checking.sandbox.sandbox import PRELOADED_MODULES
-from anyrank.checking.scripts import RUNTIME
-from anyrank.trainers.distributed.launch import is_alive
-from anyrank.trainers.guards import guards
+from anyrank.checks import guards
+from anyrank.checks.sandbox.sandbox import PRELOADED_MODULES
+from anyrank.checks.scripts import RUNTIME
+from anyrank.launch.launchers import is_alive
 
 ROOT = Path(__file__).parent.parent
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
@@ -41,7 +41,7 @@ guards.BUDGET_SECONDS_PER_DOUBLING = 0
 PRELOADED_MODULES += [
     RUNTIME,
     *("torch._dynamo", "torch.distributed.tensor", "torchvision", "wandb", "numba", "pytest"),
-    *("anyrank.trainers.job", "anyrank.data", "anyrank.models"),
+    *("anyrank.job", "anyrank.data", "anyrank.models"),
     "datasets",  # If this is installed, Accelerate imports it on every rank, which takes a second.
 ]
 FORKSERVER = multiprocessing.get_context("forkserver")

@@ -17,7 +17,7 @@ from anyrank.trainers.distributed.context import DistributedContext
 from anyrank.trainers.invariance import batchnorm
 from anyrank.trainers.invariance.batchnorm import CrossRankBatchNorm
 from anyrank.trainers.invariance.precision import without_tf32
-from anyrank.trainers.randomness.noise import fill_with_torch
+from anyrank.trainers.invariance.randomness.noise import fill_with_torch
 
 # Each surrogate's gradient at a distance x from the threshold, with snnTorch's default for its slope k.
 SLOPES = {
@@ -87,7 +87,7 @@ def compare_the_scan_with_snntorch(device):
 
 
 def compare_tritons_noise_with_torchs(device):
-    from anyrank.trainers.randomness.noise_triton import fill_with_triton
+    from anyrank.trainers.invariance.randomness.noise_triton import fill_with_triton
 
     keys = fold_in(5, torch.arange(3, device=device))
     cases = [

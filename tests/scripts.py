@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from jobs import DEADLINE
 
-from anyrank.checking.report import format_result
-from anyrank.checking.scripts.checker import check_script
-from anyrank.checking.scripts.records import Settings
+from anyrank.checks.report import format_result
+from anyrank.checks.scripts.checker import check_script
+from anyrank.checks.scripts.records import Settings
 
 needs_namespaces = pytest.mark.skipif(
     subprocess.run("unshare -Urmpfn --mount-proc true", shell=True, capture_output=True).returncode != 0,

@@ -15,7 +15,7 @@ from toys import SMALL_ZOO, small
 
 import anyrank
 from anyrank.arguments import parse_training
-from anyrank.commands.verify import _gap
+from anyrank.verifying.gaps import _gap
 
 QUICK = {"epochs": 1, "batch_size": 4, "wandb": "disabled"}
 

@@ -11,7 +11,7 @@ import torch
 from jobs import ANYRANK, ROOT, command, spawn
 
 import anyrank
-from anyrank.trainers.steps import BackpropStep
+from anyrank.trainers.steps.backprop import BackpropStep
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LOOP_PAGE = (ROOT / "docs/the-loop.md").read_text()

@@ -19,7 +19,6 @@ from same_bits import assert_one_hash_after_200_steps
 from torchvision.datasets import MNIST, ImageFolder
 
 import anyrank
-from anyrank.commands.short_runs import SLOW_DATA
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
 
 DEADLINE = 1800
@@ -137,7 +136,7 @@ def trained(file_and_data, tmp_path_factory):
         out = tmp_path_factory.mktemp(f"run-{name}")
         start_training(out, *flags, processes=2, env=ENVIRONMENT).wait(seconds=DEADLINE)
         assert (summary(out)["processes"], summary(out)["status"]) == (2, "done")
-        assert [warning for warning in summary(out)["warnings"] if SLOW_DATA not in warning] == []
+        assert [finding for finding in summary(out)["findings"] if finding["id"] != "slow-data"] == []
         return anyrank.load(out)
 
     return train

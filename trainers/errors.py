@@ -22,11 +22,17 @@ class UsageError(RunError):
 
 
 class Pause(Exception):
-    """Raised on all ranks at the same step, at a point from which the run can resume."""
+    """Raised on all ranks at the same step, at a point from which the run can resume. The run is then saved."""
+
+
+class StopForSignal(Pause):
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
 
 
 class StopWithError(Pause):
-    """A pause after which the job fails with `error`. The run is saved first, so that no work is lost."""
+    """A pause after which the job fails with `error`."""
 
     def __init__(self, error: RunError) -> None:
         super().__init__(str(error))

@@ -17,14 +17,14 @@ from .batching.loaders import Loaders
 from .batching.sampler import MicroBatchSpec, evenly_spaced
 from .batching.splits import collate_of
 from .batching.stream import Stream, indexable
-from .checkpoint.progress import Scores
 from .distributed.context import DistributedContext
 from .errors import UsageError
+from .invariance.metric_objects import MetricAccumulator, split_off_metric_calls
 from .invariance.micro_batch import MicroBatchContext
 from .invariance.precision import evaluation_autocast
 from .invariance.terms import MEAN_PART, StepOutputs, Sums, add_to, add_up_shards, divide_means, per_sample_terms
-from .metrics.metric_objects import MetricAccumulator, split_off_metric_calls
 from .options import Options
+from .progress import Scores
 from .recipe import (
     Cases,
     CoupledLoss,
@@ -38,7 +38,7 @@ from .recipe import (
     signature_of,
     single_updates,
 )
-from .steps import TermsHook, TrainStep
+from .steps.base import TermsHook, TrainStep
 
 PICTURED_SAMPLES = 8
 

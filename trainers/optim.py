@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from .batching.loaders import GIVE_A_LENGTH
-from .checkpoint.optimizer_state import LR_FIELDS, unwrap_optimizer
 from .distributed.context import has_sparse_gradients
 from .errors import UsageError
 from .options import DEFAULT_LR, Options, Schedule
@@ -28,6 +27,7 @@ from .recipe import (
     single_updates,
     term_name,
 )
+from .state.optimizer_state import LR_FIELDS, unwrap_optimizer
 
 WORDS_FOR_A_TOTAL = ("num", "n", "total", "max", "train", "training")  # As in `num_training_steps`.
 

@@ -1,4 +1,4 @@
-"""The options that every model has, and the YAML files that hold them."""
+"""The options that every model has."""
 
 import difflib
 import os
@@ -8,7 +8,6 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -22,7 +21,6 @@ from pydantic import (
     model_validator,
 )
 
-from .checkpoint.migrations import migrate_config
 from .errors import UsageError
 from .privacy import HIDDEN, is_secret, names_a_file, without_secrets
 
@@ -119,8 +117,10 @@ class Options(BaseModel):
     """bf16 and fp16 are mixed precision (default: Accelerate's setting)."""
     compile: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
     """Run the model and its loss through torch.compile."""
-    rehearse: bool = False
-    """Start with a dry run on a few samples, which makes dropout per-sample and warns of what depends on the ranks."""
+    calibrate: bool = False
+    """Start with a dry run on a few samples, to make dropout per-sample and to give mixup the global batch."""
+    rehearse: Annotated[bool, Tag.MAY_CHANGE] = False
+    """Before training, check on a few samples what would depend on the ranks. This does not change the result."""
     guards: Annotated[bool, Tag.MAY_CHANGE] = True
     """While training, check now and then that the ranks agree, and that it does not matter how a batch is split."""
     strict: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
@@ -312,39 +312,3 @@ def replace_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
         if alias in given and name in given:
             raise UsageError(f"{alias!r} and {name!r} are two names for one option. Give only one of them.")
     return {ALIASES.get(name, name): value for name, value in given.items()}
-
-
-def read_options(file: Path) -> dict[str, Any]:
-    """Return the options in a YAML file, still as text. `Options` knows which are numbers, and YAML does not."""
-    try:
-        with file.open("rb") as stream:
-            document = yaml.compose(stream, yaml.SafeLoader)
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
-    except RecursionError:
-        raise UsageError(f"{file} is nested too deeply. It must hold lines of the form `option: value`.") from None
-    except yaml.YAMLError as error:
-        raise UsageError(f"{file} is not valid YAML in UTF-8 or UTF-16: {error}") from None
-    if document is None:
-        return {}
-    if not isinstance(document, yaml.MappingNode):
-        raise UsageError(f"{file} must hold lines of the form `option: value`.")
-
-    options: dict[str, Any] = {}
-    for key, node in document.value:
-        name = str(key.value).lstrip("-").replace("-", "_")
-        is_list = isinstance(node, yaml.SequenceNode)
-        items = node.value if is_list else [node]
-        if name in options or not all(isinstance(item, yaml.ScalarNode) for item in items):
-            raise UsageError(f"{file}, line {key.start_mark.line + 1}: give {name!r} one plain value, once.")
-        texts = [_text_of(item) for item in items]
-        options[name] = texts if is_list else texts[0]
-
-    version = options.pop("format_version", str(FORMAT_VERSION))
-    if version not in map(str, range(1, FORMAT_VERSION + 1)):
-        raise UsageError(f"{file} has format version {version}, which needs a newer release of anyrank.")
-    return replace_aliases(migrate_config(options, int(version)))
-
-
-def _text_of(node: yaml.ScalarNode) -> str | None:
-    return None if node.tag.endswith(":null") else node.value

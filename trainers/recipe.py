@@ -208,6 +208,7 @@ class Recipe:
     _corrections: Sequence[str] = field(default=(), repr=False)  # A zoo model's `Parts.corrections`.
     _corrections_of_rules: Sequence[str] = field(default=(), repr=False)  # How its local rules have changed.
     _unused_options: Mapping[str, Any] = field(default_factory=dict, repr=False)  # With the values to record.
+    _frozen_base: Mapping[str, int] = field(default_factory=dict, repr=False)  # See `frozen_base_checksums`.
     _source: Source | None = field(default=None, repr=False)
     _modes: Modes = field(default=None, repr=False)  # type: ignore[assignment]
 

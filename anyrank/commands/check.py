@@ -10,13 +10,13 @@ from itertools import takewhile
 from pathlib import Path
 
 from anyrank.arguments import Parser, parse_model_first
-from anyrank.checking.sandbox.plan import Permissions
-from anyrank.checking.scripts import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, RUNTIME
-from anyrank.checking.scripts.source import is_script
+from anyrank.checks.sandbox.plan import Permissions
+from anyrank.checks.scripts import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, RUNTIME
+from anyrank.checks.scripts.source import is_script
 from anyrank.custom.options import is_custom
+from anyrank.launch.launchers import refuse_on_windows
+from anyrank.launch.signals import handle_stop_signals, preserve_signal_handlers
 from anyrank.recipes import MODEL_CHOICES
-from anyrank.trainers.distributed.launch import refuse_on_windows
-from anyrank.trainers.distributed.signals import handle_stop_signals, preserve_signal_handlers
 
 FORMATS = ("text", "json")
 PERMISSION_FLAGS = ("--allow-writes", "--allow-uploads")
@@ -115,12 +115,12 @@ def _check_script(
     if rest != [script]:
         parser.error(f"Put the script's own arguments after --, as in: {shlex.join([script, '--', *rest[1:]])}")
     refuse_on_windows("Checking a script")
-    from anyrank.checking.sandbox.sandbox import preload
+    from anyrank.checks.sandbox.sandbox import preload
 
     preload(RUNTIME)
-    from anyrank.checking.report import format_json, format_result
-    from anyrank.checking.scripts.checker import check_script
-    from anyrank.checking.scripts.records import Launcher, Settings
+    from anyrank.checks.report import format_json, format_result
+    from anyrank.checks.scripts.checker import check_script
+    from anyrank.checks.scripts.records import Launcher, Settings
 
     path = Path(script).expanduser().absolute()
     launcher = Launcher[flags.launcher.upper()]
@@ -135,16 +135,16 @@ def _check_recipe(parser: Parser, args: list[str], permissions: Permissions, out
     held_back: list[str] = []
     # A zoo model runs none of the user's code. Windows can do nothing of what a sandbox does.
     if is_custom(options.model) and not (permissions.writes and sys.platform == "win32"):
-        from anyrank.checking.own_recipe import find_faults_in_sandbox
+        from anyrank.checks.own_recipe import find_faults_in_sandbox
 
         findings, held_back = find_faults_in_sandbox(options, permissions, prints_to_stderr=is_json)
     else:
-        from anyrank.checking.recipes import find_faults
+        from anyrank.checks.recipes import find_faults
 
         with redirect_stdout(sys.stderr if is_json else sys.stdout):  # The recipe may print.
             findings = find_faults(options)
-    from anyrank.checking.report import format_findings, format_json
-    from anyrank.checking.scripts.result import Result
+    from anyrank.checks.report import format_findings, format_json
+    from anyrank.checks.scripts.result import Result
 
     result = Result(findings, held_back=list(dict.fromkeys(held_back)))
     print(format_json(result) if is_json else format_findings(result))

@@ -8,8 +8,8 @@ from typing import Any
 
 from anyrank.custom.options import CustomOptions
 from anyrank.trainers import Options, Tag, UsageError
+from anyrank.trainers.checkpoint.config_file import read_options
 from anyrank.trainers.checkpoint.run_folder import CONFIG, SUMMARY, json_safe, read_metrics
-from anyrank.trainers.options import read_options
 from anyrank.zoo import ZOO
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from anyrank.configuration import options_beside
 from anyrank.inference.tables import write_csv
+from anyrank.job import evaluation_job
 from anyrank.recipes import build_recipe
 from anyrank.trainers import Options, Recipe, Terms, UsageError
 from anyrank.trainers.checkpoint.run_folder import BEST_WEIGHTS, SUMMARY, json_safe, run_folder_of
 from anyrank.trainers.checkpoint.weights import read_weights
-from anyrank.trainers.job import evaluation_job
 from anyrank.trainers.recipe import sample_name
 from anyrank.zoo import ZOO
 

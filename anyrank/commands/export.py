@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 
 from anyrank.custom.exporting import export_predict
-from anyrank.custom.predicting import require_predict
 from anyrank.inference.exporting import Exported, require_onnx
+from anyrank.job import evaluation_job
+from anyrank.predicting import require_predict
 from anyrank.recipes import build_recipe
 from anyrank.trainers import Options, UsageError
 from anyrank.trainers.checkpoint.run_folder import write_file
 from anyrank.trainers.checkpoint.weights import read_weights
-from anyrank.trainers.job import evaluation_job
 from anyrank.zoo import ZOO
 
 from .loading import choose_split, load_trained
@@ -53,8 +53,8 @@ def export_model(options: Options, *, overwrite: bool, file_format: str | None =
 def _export_custom(options: Options) -> Exported:
     """The recipe's own data gives the examples with which `predict` is traced and checked."""
     require_onnx()
-    changes = {"precision": "fp32", "batch_size": EXAMPLE_BATCH_SIZE, "accumulate": 1, "workers": 0, "rehearse": False}
-    options = options.model_copy(update=changes | {"shards": None})
+    changes = {"precision": "fp32", "batch_size": EXAMPLE_BATCH_SIZE, "accumulate": 1, "workers": 0}
+    options = options.model_copy(update=changes | {"shards": None, "calibrate": False, "rehearse": False})
     weights = read_weights(options.init or "")
     with evaluation_job(build_recipe, options, weights, same_data=False) as (evaluator, _):
         recipe = evaluator.recipe

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from anyrank.custom.factory import RecipeFactory
 from anyrank.custom.loading import find_recipe
-from anyrank.custom.predicting import dataset_to_predict, gather_predictions
 from anyrank.custom.predictions import named_columns
 from anyrank.inference.arrays import ARRAY_SUFFIXES, TABLE, TENSORS, read_array, write_columns
 from anyrank.inference.request import PredictRequest
+from anyrank.job import evaluation_job
+from anyrank.predicting import dataset_to_predict, gather_predictions
 from anyrank.recipes import build_recipe
 from anyrank.trainers import Options, Recipe, RunError, UsageError
 from anyrank.trainers.checkpoint.weights import read_weights
-from anyrank.trainers.findings import error_location
-from anyrank.trainers.job import evaluation_job
+from anyrank.trainers.locations import error_location
 from anyrank.trainers.recipe import sample_name
 
 from .loading import choose_split

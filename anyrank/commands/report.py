@@ -6,12 +6,12 @@ from pathlib import Path
 from markupsafe import Markup
 
 from anyrank.configuration import resolve_options
+from anyrank.job import evaluation_job
 from anyrank.recipes import build_recipe
 from anyrank.run import Run
 from anyrank.trainers import RunError, warn
 from anyrank.trainers.checkpoint.run_folder import REPORT, write_file
 from anyrank.trainers.checkpoint.weights import read_weights
-from anyrank.trainers.job import evaluation_job
 from anyrank.trainers.metrics.report import pictures_in_report, render_pictures, render_report
 from anyrank.zoo import ZOO
 

@@ -16,10 +16,10 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils._pytree import tree_map_only
 
 from anyrank.trainers import CoupledLoss, Options, Phase, Recipe, Update, UsageError
-from anyrank.trainers.callbacks.hooks import HOOKS, STATE_METHODS, require_valid_callback
+from anyrank.trainers.callbacks.calling import HOOKS, STATE_METHODS, require_valid_callback
 from anyrank.trainers.distributed.context import weight_dtype
-from anyrank.trainers.findings import definition_location
-from anyrank.trainers.metrics.metric_objects import RecordingMetrics
+from anyrank.trainers.invariance.metric_objects import RecordingMetrics
+from anyrank.trainers.locations import definition_location
 from anyrank.trainers.modes import Modes
 from anyrank.trainers.recipe import (
     COUNTERS,

@@ -11,8 +11,8 @@ from anyrank.trainers.batching.dataset_state import preserve_own_generators
 from anyrank.trainers.batching.loader import MicroBatchDataset
 from anyrank.trainers.batching.nested import tensors_in
 from anyrank.trainers.batching.sampler import MicroBatchSpec, evenly_spaced
-from anyrank.trainers.checkpoint.python_state import fingerprint
 from anyrank.trainers.recipe import Collate
+from anyrank.trainers.state.fingerprint import fingerprint
 
 COMPARED_SAMPLES = 8
 TRANSFORM_ATTRIBUTES = ("transform", "transforms")  # These are the names in torchvision, timm and MONAI.

@@ -1,54 +1,16 @@
 """What anyrank takes from a recipe's DataLoader: its dataset, its order, its batches and its workers."""
 
-import functools
-import itertools
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
-import numpy as np
 from torch.utils import data
 
 from anyrank.trainers import Options, UsageError
-from anyrank.trainers.batching.rng import make_key
 from anyrank.trainers.batching.user_sampler import UserSampler
 from anyrank.trainers.recipe import Batching
 
 # These visit every sample once in an epoch, so the loop's own order, shuffled or not, takes their place.
 PLAIN_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
-
-
-@contextmanager
-def unsharded_distributed_samplers() -> Iterator[None]:
-    """Make each DistributedSampler yield all samples, with or without a process group. The loop shares them out."""
-    initialize = data.DistributedSampler.__init__
-
-    def for_one_rank(
-        sampler: Any, dataset: Any, num_replicas: int | None = None, rank: int | None = None, *args: Any, **kwargs: Any
-    ) -> None:
-        initialize(sampler, dataset, 1, 0, *args, **kwargs)
-
-    with patch.object(data.DistributedSampler, "__init__", for_one_rank):
-        yield
-
-
-@contextmanager
-def seeded_hugging_face_streams(run_seed: int) -> Iterator[None]:
-    """Without a seed, a Hugging Face stream's `shuffle` takes one from the system. Give it one from the run's."""
-    default_rng = np.random.default_rng
-    numbers = itertools.count()
-
-    @functools.wraps(default_rng)
-    def seeded_rng(seed: Any = None) -> np.random.Generator:
-        if seed is None and sys._getframe(1).f_globals.get("__name__") == "datasets.iterable_dataset":
-            seed = make_key(run_seed, "shuffle", next(numbers)) % 2**63
-        return default_rng(seed)
-
-    with patch.object(np.random, "default_rng", seeded_rng):
-        yield
 
 
 def dataset_of_loader(name: str, loader: data.DataLoader[Any], seed: int) -> Any:

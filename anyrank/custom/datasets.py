@@ -13,9 +13,9 @@ from torch.utils import data
 
 from anyrank.trainers import Options, Recipe, RecipeWarning, UsageError
 from anyrank.trainers.batching.stream import Stream
-from anyrank.trainers.checkpoint.encoding import tensor_checksum
 from anyrank.trainers.distributed.context import weight_dtype
 from anyrank.trainers.recipe import Batching, Collate
+from anyrank.trainers.state.encoding import tensor_checksum
 
 from .augmented_validation import AUGMENTED, LIKE_TEST, Loading, loaded_like_test
 from .data_loaders import batching_of, dataset_of_loader

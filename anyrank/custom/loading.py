@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 
 from anyrank.trainers import Options, UsageError
-from anyrank.trainers.distributed.launch import local_rank
+from anyrank.trainers.distributed.ranks import local_rank
 from anyrank.trainers.errors import write_line
 
 from .options import split_recipe_name

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from anyrank.trainers import Recipe, UsageError
-from anyrank.trainers.introspection import ModuleScope, scopes_under
-from anyrank.trainers.metrics.metric_objects import is_metric_object
+from anyrank.trainers.invariance.metric_objects import is_metric_object
+from anyrank.trainers.state.scopes import ModuleScope, scopes_under
 
 WRITE_A_FUNCTION = (
     "Write a function `metrics(model, batch)` that calls `metric.update(predictions, targets)` and returns "

@@ -42,8 +42,10 @@ class CustomOptions(Options):
     """The optimizer's weight decay, unless the recipe has its own optimizer."""
     schedule: Schedule | None = "constant"  # type: ignore[assignment]
     """How the learning rate falls, unless the recipe has its own schedule: cosine each step, and linear each epoch."""
-    rehearse: bool = True
-    """Start with a dry run on a few samples, which makes dropout per-sample and warns of what depends on the ranks."""
+    calibrate: bool = True
+    """Start with a dry run on a few samples, to make dropout per-sample and to give mixup the global batch."""
+    rehearse: Annotated[bool, Tag.MAY_CHANGE] = True
+    """Before training, check on a few samples what would depend on the ranks. This does not change the result."""
 
     @property
     def recipe_options(self) -> dict[str, Any]:
@@ -71,7 +73,7 @@ class CustomOptions(Options):
 
     @property
     def checks_batches(self) -> bool:
-        """--no-rehearse says that the result may depend on how a batch is split."""
+        """--no-rehearse says that nobody wants to know whether the result depends on how a batch is split."""
         return self.guards and self.rehearse
 
     def how_to_resume(self, folder: Path, processes: int = 1, machines: int = 1) -> str:

@@ -17,8 +17,7 @@ from typing import Any
 from torch import nn
 
 from anyrank.trainers import Recipe
-from anyrank.trainers.findings import LIBRARY_PATHS
-from anyrank.trainers.introspection import is_user_class
+from anyrank.trainers.locations import LIBRARY_PATHS, is_user_class
 from anyrank.trainers.privacy import HIDDEN, hide_secrets, is_secret_name
 from anyrank.trainers.recipe import Source, all_phases, learning_functions
 

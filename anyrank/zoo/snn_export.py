@@ -14,7 +14,7 @@ from anyrank.inference.exporting import Exported
 from anyrank.inference.trained import Trained
 from anyrank.models.spike_losses import MEMBRANE_LOSSES
 from anyrank.trainers import RunError, UsageError
-from anyrank.trainers.checkpoint.weights import copy_weights
+from anyrank.trainers.state.state_dicts import copy_weights
 
 from .options import SNNOptions
 

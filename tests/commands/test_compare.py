@@ -14,7 +14,7 @@ from toys import small
 from anyrank.commands.compare import compare_runs
 from anyrank.configuration import resolve_options
 from anyrank.trainers import UsageError
-from anyrank.trainers.options import read_options
+from anyrank.trainers.checkpoint.config_file import read_options
 
 
 @pytest.fixture(autouse=True)

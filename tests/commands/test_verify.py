@@ -13,10 +13,10 @@ from torch import nn
 
 import anyrank
 from anyrank import LocalRule, Phase, Recipe
-from anyrank.commands import short_runs
-from anyrank.commands.verify import TOLERANCE, _direction_gaps, _gap
 from anyrank.configuration import options_from_keywords
-from anyrank.launcher import train_in_subprocesses
+from anyrank.job import train_in_subprocesses
+from anyrank.verifying import short_runs
+from anyrank.verifying.gaps import TOLERANCE, _direction_gaps, _gap
 
 
 def samples(count=10):

@@ -12,8 +12,8 @@ from toys import TOY, during_step
 
 import anyrank
 from anyrank.arguments import parse_training
-from anyrank.checking.recipes import find_faults
-from anyrank.trainers.distributed.launch import require_same_accumulation
+from anyrank.checks.recipes import find_faults
+from anyrank.launch.launchers import require_same_accumulation
 
 QUICK = {"epochs": 1, "batch_size": 4, "wandb": "disabled"}
 
@@ -149,7 +149,7 @@ def test_a_run_goes_on_when_its_output_cannot_be_written(tmp_path):
 def test_accelerates_own_accumulation_is_refused_unless_it_agrees(monkeypatch):
     parent = "accelerate launch --gradient_accumulation_steps 2 train.py --model snn"
     monkeypatch.setenv("ACCELERATE_DYNAMO_MODE", "default")
-    monkeypatch.setattr("anyrank.trainers.distributed.launch._parent_command", parent.split)
+    monkeypatch.setattr("anyrank.launch.launchers._parent_command", parent.split)
     require_same_accumulation(2)
     with pytest.raises(anyrank.UsageError, match=r"--gradient_accumulation_steps 2 would be ignored.*--accumulate 2"):
         require_same_accumulation(1)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,11 +11,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import anyrank
-from anyrank.checking.recipes import find_faults
-from anyrank.commands import verify
+from anyrank.checks.recipes import find_faults
 from anyrank.configuration import options_from_keywords
 from anyrank.recipes import build_recipe
-from anyrank.trainers.metrics.memory import RankStats, _slow_data_warning
+from anyrank.trainers.metrics import memory
+from anyrank.verifying import comparison as verify
 
 
 def samples():
@@ -78,7 +79,10 @@ def test_verify_gives_all_runs_the_same_number_of_threads(given, expected, monke
     assert threads == [expected]
 
 
-def test_verify_does_not_warn_of_slow_transforms(capsys):
-    slow_data = _slow_data_warning([[RankStats(memory_mib=1, peak_mib=1, data_seconds=9)]], seconds=10)
-    verify.show_new_warnings([slow_data, "A fault."], shown=set())
+def test_verify_does_not_warn_of_slow_transforms(capsys, monkeypatch):
+    monkeypatch.setattr(memory, "LASTING_ROWS", 1)
+    warnings = memory.ResourceWarnings().check([memory.RankStats(1, 1, data_seconds=9)], seconds=10)
+    findings = [{"id": rule, "message": text} for rule, text in (warnings | {"coupling": "A fault."}).items()]
+    assert len(findings) == 2
+    verify._print_new_warnings([SimpleNamespace(summary={"findings": findings})], shown=set())
     assert capsys.readouterr().out == "warning: A fault.\n"

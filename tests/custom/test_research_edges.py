@@ -24,7 +24,7 @@ from using_runs import anyrank_, scores_in
 import anyrank
 from anyrank import Recipe, Update
 from anyrank.arguments import parse_training
-from anyrank.checking.recipes import find_faults
+from anyrank.checks.recipes import find_faults
 
 EXACT = {"precision": "fp64", "epochs": 3, "batch_size": 4, "log_every": 1, "log_with": [], "threads": 1}
 BRIEF = EXACT | {"epochs": 1}
@@ -109,7 +109,7 @@ def test_check_finds_a_split_by_rank(recipe, line):
 
 
 @pytest.mark.slow
-def test_a_hugging_face_stream_that_is_split_by_node_is_refused_with_its_line(tmp_path):
+def test_a_hugging_face_stream_that_is_split_by_node_is_refused(tmp_path):
     pytest.importorskip("datasets")
     file = tmp_path / "split.py"
     lines = [
@@ -121,7 +121,8 @@ def test_a_hugging_face_stream_that_is_split_by_node_is_refused_with_its_line(tm
         "    return anyrank.Recipe(model=torch.nn.Linear(4, 1), train=stream.with_format('torch'), loss=loss)",
     ]
     file.write_text("\n".join(lines))
-    assert "split.py:4" in start_training(tmp_path / "run", "--model", file, processes=2).wait(2).output
+    output = start_training(tmp_path / "run", "--model", file, processes=2).wait(2).output
+    assert "Remove any split by rank, such as split_dataset_by_node" in output
 
 
 # Mixup

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from toys import TOY, toy, toy_loss
 
 import anyrank
-from anyrank.trainers.dry_run.diagnose import FUSED_DROPOUT
+from anyrank.checks.diagnose import FUSED_DROPOUT
 
 pytestmark = pytest.mark.gpu(1)
 

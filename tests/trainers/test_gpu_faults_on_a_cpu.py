@@ -14,15 +14,16 @@ from jobs import largest_gap, spawn, summary, weights
 from torch import nn
 
 import anyrank
-from anyrank.commands import verify
+from anyrank.checks.diagnose import FUSED_DROPOUT
+from anyrank.launch import process_state
+from anyrank.launch.process_state import preserve_process_state
 from anyrank.trainers import Options, Phase
 from anyrank.trainers.batching.rng import seeded_for_building
 from anyrank.trainers.distributed import context
 from anyrank.trainers.distributed.context import DistributedContext
-from anyrank.trainers.distributed.process_state import preserve_process_state
-from anyrank.trainers.dry_run.diagnose import FUSED_DROPOUT
 from anyrank.trainers.invariance.precision import without_tf32
 from anyrank.trainers.optim import make_optimizer
+from anyrank.verifying import comparison as verify
 
 QUICK = {"epochs": 1, "batch_size": 4, "wandb": "disabled", "threads": 1}
 
@@ -129,8 +130,8 @@ def test_cpu_ranks_never_choose_mpi_and_sparse_gradients_never_go_through_nccl(t
 @pytest.mark.parametrize(("is_supported", "expected"), [(True, [None, "0"]), (False, ["1", "0"])])
 def test_rtx_40_cards_get_the_nccl_settings_that_the_user_has_not_made(is_supported, expected, monkeypatch):
     monkeypatch.setattr(os, "environ", {"NCCL_IB_DISABLE": "0"})
-    monkeypatch.setattr(context, "check_cuda_p2p_ib_support", lambda: is_supported)
-    context._avoid_unsupported_nccl_transports()
+    monkeypatch.setattr(process_state, "check_cuda_p2p_ib_support", lambda: is_supported)
+    process_state._avoid_unsupported_nccl_transports()
     assert [os.environ.get(name) for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE")] == expected
 
 

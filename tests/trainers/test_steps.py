@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 from toys import TOY, rank, small, toy, toy_loss, toy_recipe
 
 from anyrank.trainers.batching.sampler import GlobalBatchSampler
-from anyrank.trainers.distributed import socket_all_reduce
 
 WATCHED = [
     (Accelerator, "prepare_model"),
@@ -26,7 +25,6 @@ WATCHED = [
     (DistributedDataParallel, "forward"),
     (DistributedDataParallel, "register_comm_hook"),
     (DistributedDataParallel, "_register_builtin_comm_hook"),
-    (socket_all_reduce, "_all_reduce"),
 ]
 
 
@@ -61,14 +59,13 @@ PLAIN = {"prepare_model": 1, "prepare_optimizer": 1, "forward": 2, "backward": 2
 
 
 @pytest.mark.parametrize("flags", [[], ["--precision", "bf16"]])
-def test_a_default_run_goes_through_accelerate_and_ddp_without_a_hook_or_a_socket(flags, tmp_path):
+def test_a_default_run_goes_through_accelerate_and_ddp_without_a_hook(flags, tmp_path):
     assert calls_on_two_ranks(tmp_path, *small("snn"), *flags) == PLAIN
 
 
-def test_accumulation_uses_no_sync_and_only_batch_norm_uses_the_socket(tmp_path):
+def test_accumulation_uses_no_sync(tmp_path):
     calls = calls_on_two_ranks(tmp_path, *TOY, "--accumulate", 2, hook=toy())
-    # The toy's one BatchNorm layer sums once in forward and once in backward, in each of four micro-batches.
-    assert calls == PLAIN | {"forward": 4, "backward": 4, "no_sync": 2, "_all_reduce": 8}
+    assert calls == PLAIN | {"forward": 4, "backward": 4, "no_sync": 2}
 
 
 class HandWrittenSGD(torch.optim.Optimizer):

@@ -16,7 +16,6 @@ from anyrank.arguments import parse_training
 from anyrank.recipes import build_recipe
 from anyrank.trainers import Recipe
 from anyrank.trainers.batching.sampler import GlobalBatchSampler
-from anyrank.trainers.distributed import socket_all_reduce
 from anyrank.trainers.optim import PhaseLength, lr_factor
 from anyrank.trainers.recipe import RecipeFunction, all_phases
 from anyrank.trainers.trainer import Trainer
@@ -179,7 +178,6 @@ class PrintReads(TorchFunctionMode):
 
 def print_reads_in_steps():
     toy()()
-    socket_all_reduce.MAX_WORLD_SIZE = 0  # as on GPUs, which never use the socket
     step = Trainer._train_batch
 
     def watched(self, batch):

@@ -8,7 +8,7 @@ from logging import Logger
 from pathlib import Path
 from typing import Any
 
-from ..introspection import (
+from ..state.scopes import (
     COLLECTIONS,
     GENERATORS,
     MAX_ITEMS_SEARCHED,

@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from ..distributed import pickling
 from ..distributed.context import DistributedContext
-from ..distributed.signals import block_stop_signals, exit_with_parent
 from ..errors import RunError
 from ..options import Options
 from ..recipe import Batching, Collate, sample_name
@@ -25,6 +24,7 @@ from .dataset_state import reopen_inherited_files, seedable_transforms
 from .nested import map_tensors
 from .rng import RNGState, fork_global_rngs, make_key, seed_global_rngs
 from .sampler import GlobalBatchSampler, MicroBatchSpec
+from .workers import block_stop_signals, exit_with_parent
 
 # Without workers, small batches are loaded several at a time, while the code for that is in the CPU's cache.
 PREFETCH_SECONDS = 0.004

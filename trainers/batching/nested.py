@@ -9,7 +9,7 @@ from typing import Any
 from accelerate.utils import honor_type
 from torch import Tensor
 
-from ..introspection import is_user_class
+from ..locations import is_user_class
 
 
 def map_tensors(

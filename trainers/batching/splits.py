@@ -23,3 +23,7 @@ def collate_of(recipe: Recipe, dataset: Any, *, training: bool) -> Collate | Non
     collates = recipe._batching.held_out_collates
     split = split_of(recipe, dataset, training=False)
     return collates.get(split or "", collates.get("validation", recipe.collate))
+
+
+def streams_of(recipe: Recipe) -> list[Stream]:
+    return [dataset for dataset in (recipe.train, recipe.val, recipe.test) if isinstance(dataset, Stream)]

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..checkpoint.python_state import PythonState
 from ..errors import UsageError
-from ..introspection import Scope, find_scopes, is_user_class
+from ..locations import is_user_class
+from ..state.python_state import PythonState
+from ..state.scopes import Scope, find_scopes
 from .rng import fork_global_rngs, make_key, seed_global_rngs
 
 HEAD_SAMPLES = 16  # The dry run and the fingerprint look at so many samples before training.

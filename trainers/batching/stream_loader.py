@@ -3,6 +3,10 @@
 Every rank reads the whole stream, and collates only its own samples. Dealing files or shards out to the ranks would
 read less, but the order would then depend on their number. A resumed run reads the stream from the start of its
 pass, and skips the batches that it has trained on.
+
+This is the one loader that does not go through `accelerator.prepare`. For a stream, that can deal out only batches of
+one size, which the number of processes must divide, and it fills the last one with samples from the start. Its other
+way, in which rank 0 reads for all, concatenates batches, and so fails on padded text.
 """
 
 import time

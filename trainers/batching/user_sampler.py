@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..checkpoint.encoding import tensor_checksum
 from ..errors import UsageError
+from ..state.encoding import tensor_checksum
 from .rng import fork_global_rngs, make_key, seed_global_rngs
 
 MAX_DRAWS_WITHOUT_LENGTH = 10**7  # A sampler without `__len__` that yields more than this is taken to be endless.

@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..batching.stream import Stream
-from ..checkpoint.encoding import can_encode
-from ..checkpoint.python_state import CPU, Key, cannot_save, fingerprint, restore_value
-from ..introspection import COLLECTIONS, GENERATORS, ClassScope, Scope, find_scopes, get_generator_state
 from ..recipe import Recipe
+from ..state.encoding import can_encode
+from ..state.fingerprint import fingerprint
+from ..state.python_state import CPU, Key, cannot_save, restore_value
+from ..state.scopes import COLLECTIONS, GENERATORS, ClassScope, Scope, find_scopes, get_generator_state
 
 MAX_COMPARED_AFTER_STEPS = 256  # After each step, a larger list or array is judged only by its identity and length.
 

@@ -1,70 +1,71 @@
-"""When to save and when to stop. Clocks and signals differ between the ranks, so the ranks vote on both."""
+"""The hook that saves a run: every so many steps or minutes, and whenever the loop asks for it."""
 
-import signal
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from ..distributed.signals import STOP_SIGNALS, StopRequest
+from ..batching.loader import Batch
+from ..errors import Pause, RunError
+from ..hooks import Hook
 from ..options import Options
+from ..steps.non_finite import non_finite_parameters
+from ..trainer import Trainer
 from .run_folder import BEST_WEIGHTS, EMA_WEIGHTS, LAST_WEIGHTS, RunFolder
 from .serialization import Checkpoint, save_checkpoint
 from .weights import Weights, weights_file_chunks
 
-# The votes travel in the same all-reduce as a step's terms. The slash keeps their names apart.
-OVERDUE_VOTE = "/overdue"
-SIGNAL_VOTES = {f"/{stop_signal.name}": stop_signal for stop_signal in STOP_SIGNALS}
+OVERDUE_VOTE = "/overdue"  # Clocks differ between the ranks, so they vote. One vote is enough.
 
 
-class Checkpointer:
-    """Every rank has one, but only the main rank's has a `folder` and writes."""
+class Checkpointer(Hook):
+    """Every rank has one, but only the main rank's has a `folder` and writes. It also pauses at --max-steps."""
 
-    def __init__(
-        self,
-        options: Options,
-        folder: RunFolder | None,
-        description: Mapping[str, Any],
-        facts: Mapping[str, Any],
-        step: int,
-    ) -> None:
+    def __init__(self, options: Options, folder: RunFolder | None, description: Mapping[str, Any]) -> None:
         self.options = options
         self.folder = folder
         self.description = description
-        self.facts = dict(facts)
-        self.stop_request = StopRequest()
-        self.stop_signal: signal.Signals | None = None  # The signal that all ranks have agreed to stop for.
-        self._note_saved(step)
+
+    def on_start(self, trainer: Trainer) -> None:
+        self.facts = dict(trainer.recipe.facts)
+        self._non_finite_at_start = non_finite_parameters(trainer.model)
+        self._note_saved(trainer.progress.step)
 
     def votes(self) -> dict[str, float]:
-        """Return this rank's votes. One vote is enough to make all ranks save or stop."""
         minutes_since_save = (time.monotonic() - self._saved_at) / 60
-        votes = {OVERDUE_VOTE: float(minutes_since_save > self.options.checkpoint_minutes)}
-        for name, stop_signal in SIGNAL_VOTES.items():
-            votes[name] = float(stop_signal == self.stop_request.signal)
-        return votes
+        return {OVERDUE_VOTE: float(minutes_since_save > self.options.checkpoint_minutes)}
 
     def count_votes(self, totals: Mapping[str, float]) -> None:
         self._is_overdue = totals[OVERDUE_VOTE] > 0
-        received = [stop_signal for name, stop_signal in SIGNAL_VOTES.items() if totals[name]]
-        self.stop_signal = received[0] if received else None
 
-    def is_due(self, step: int) -> bool:
-        if step <= self._saved_step:
-            return False
+    def before_step(self, trainer: Trainer, batch: Batch) -> None:
+        step = trainer.progress.step
+        if step >= (self.options.max_steps or math.inf):
+            raise Pause
         every = self.options.checkpoint_every
-        return self._is_overdue or (every is not None and step % every == 0)
+        is_due = self._is_overdue or (every is not None and step % every == 0)
+        if is_due and step > self._saved_step:
+            trainer.save()
 
-    def save(self, get_state: Callable[[], Checkpoint], step: int, *, is_last: bool) -> None:
-        """Write a checkpoint of `Trainer.state_dict()`, and then the files of the last and the best weights.
-
-        Only a job's last save waits for the disk.
-        """
+    def on_save(self, trainer: Trainer, *, is_last: bool) -> None:
+        """Write a checkpoint, and then the files of the last and the best weights. Only the last waits for the disk."""
+        step = trainer.progress.step
         if self.folder:
+            self._require_finite_parameters(trainer)
             self.folder.wait_for_disk()
             with nullcontext() if is_last else self.folder.flushing_in_background():
-                self._write(self.folder, get_state(), step)
+                self._write(self.folder, trainer.state_dict(), step)
         self._note_saved(step)
+
+    def _require_finite_parameters(self, trainer: Trainer) -> None:
+        """A finite gradient can still make a weight overflow, and that must not replace a good checkpoint."""
+        for name in non_finite_parameters(trainer.model):
+            if name not in self._non_finite_at_start:
+                raise RunError(
+                    f"{name} is not finite after step {trainer.progress.step}, so nothing was saved. "
+                    "Run again with --resume and a lower --lr."
+                )
 
     def _write(self, folder: RunFolder, state: Checkpoint, step: int) -> None:
         save_checkpoint(folder, state | {"run": self.description}, step, self.options.keep_checkpoints)

@@ -22,10 +22,10 @@ from ..batching.dataset_state import own_generators, preserve_own_generators
 from ..batching.loader import MicroBatchDataset
 from ..batching.sampler import MicroBatchSpec, evenly_spaced
 from ..batching.stream import Stream, indexable, length_of
-from ..introspection import is_user_class
+from ..locations import is_user_class
 from ..recipe import Recipe
-from .encoding import tensor_checksum
-from .python_state import fingerprint
+from ..state.encoding import tensor_checksum
+from ..state.fingerprint import fingerprint
 
 FINGERPRINTED_SAMPLES = 8
 HASHED_VALUES_AT_ONCE = 2**20

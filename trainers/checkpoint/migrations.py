@@ -25,7 +25,7 @@ DEFAULTS_STORED_UNUSED = {"optimizer": "adam", "weight_decay": "0.0", "schedule"
 
 def migrate_config(options: Mapping[str, Any], version: int) -> dict[str, Any]:
     """Return the options of a config.yaml, which are still text, as this release would have stored them."""
-    options = dict(options)
+    options = _with_calibrate(options)
     if version > 1:
         return options
     for name in REMOVED_OPTIONS:
@@ -39,15 +39,27 @@ def migrate_config(options: Mapping[str, Any], version: int) -> dict[str, Any]:
     return options
 
 
+def _with_calibrate(options: Mapping[str, Any]) -> dict[str, Any]:
+    """--rehearse used to turn on the calibration too."""
+    return {"calibrate": options["rehearse"], **options} if "rehearse" in options else dict(options)
+
+
 def migrate_checkpoint(
-    checkpoint: dict[str, Any], recipe: "Recipe", description: Mapping[str, Any], *, has_init: bool
+    checkpoint: dict[str, Any],
+    recipe: "Recipe",
+    description: Mapping[str, Any],
+    *,
+    steps_per_epoch: int | None,
+    has_init: bool,
 ) -> list[str]:
     """Change a checkpoint in place, so that the run with this `description` can go on from it.
 
     Returns what to tell the user.
     """
+    checkpoint["run"]["options"] = _with_calibrate(checkpoint["run"]["options"])
     if checkpoint["format_version"] > 1:
         return []
+    _fill_in_missing(checkpoint, steps_per_epoch)
     notes = _migrate_options(checkpoint["run"], recipe)
 
     of_data = _corrections_of_data(recipe)
@@ -62,6 +74,22 @@ def migrate_checkpoint(
             + " ".join(corrections)
         )
     return notes
+
+
+def _fill_in_missing(checkpoint: dict[str, Any], steps_per_epoch: int | None) -> None:
+    """Version 1 gained these entries one by one."""
+    for name in ("loader", "datasets", "schedules", "python_state", "optimizer_settings", "later_optimizers", "frozen"):
+        checkpoint.setdefault(name, {})
+    checkpoint.setdefault("callbacks", [])
+
+    progress = checkpoint["progress"]
+    findings = progress.get("findings", {}).items()  # Each key now begins with the finding's id.
+    progress["findings"] = {key if " at " in key else f"replicas at {key}": text for key, text in findings}
+    if progress.get("phase_start") is None:
+        phase_steps = progress["phase_epoch"] * (steps_per_epoch or 0) + progress["batch"]
+        progress["phase_start"] = progress["step"] - phase_steps
+    if progress.get("validations_since_best") is None and progress["best_epoch"] is not None:
+        progress["validations_since_best"] = progress["epoch"] - progress["best_epoch"]  # It validated once an epoch.
 
 
 def _migrate_options(run: dict[str, Any], recipe: "Recipe") -> list[str]:

@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..batching.loader import SAME_ON_ALL_RANKS
-from ..batching.sharding import sharding_location, streams_of
+from ..batching.loaders import count_steps_per_epoch
+from ..batching.splits import streams_of
 from ..batching.stream_loader import rough_checksum
 from ..distributed.context import DistributedContext
 from ..errors import UsageError, another_run, warn
 from ..options import Options, Tag, flag
 from ..privacy import HIDDEN
+from ..progress import Progress
 from ..recipe import Phase, Recipe, all_phases
-from ..shards.determinism import environment_changes
+from .environment import environment_changes
 from .fingerprints import DataDescription, data_changes, describe_splits
 from .migrations import migrate_checkpoint
-from .progress import Progress
 from .recipe_source import describe_edits, read_source
 from .run_folder import BEST_WEIGHTS, CHECKPOINTS, LAST_WEIGHTS, RunFolder, stored_options
 from .serialization import Checkpoint, load_newest_checkpoint
@@ -62,7 +63,8 @@ def find_checkpoint(
         _require_nothing_to_lose(folder, damaged)
         return None
     init = stored_options(folder.path).get("init")
-    notes = migrate_checkpoint(checkpoint, recipe, description, has_init=bool(init))
+    steps_per_epoch = count_steps_per_epoch(recipe, options)
+    notes = migrate_checkpoint(checkpoint, recipe, description, steps_per_epoch=steps_per_epoch, has_init=bool(init))
 
     # A run that was stored before an option existed has had its default.
     fields = type(options).model_fields | Options.model_fields
@@ -136,10 +138,10 @@ def require_same_run(
 
         message = f"Between rank 0 and rank {rank}, {'; '.join(differences)}."
         message += " Give every machine the same options and data."
-        location = None if changed_options else sharding_location(recipe)
-        if heads or main["sampler"] or location or not changed_options:
+        if heads or main["sampler"] or not changed_options:
             message += f" {SAME_ON_ALL_RANKS}"
-        if location:
+        location = distributed.collectives.rank_asked_at
+        if location and not changed_options:
             message += f"\nThe split may begin at {location}: {location.source}"
         raise UsageError(message)
 

@@ -14,7 +14,8 @@ import yaml
 from filelock import FileLock, Timeout
 
 from ..errors import RunError, UsageError
-from ..options import FORMAT_VERSION, Options, read_options
+from ..options import FORMAT_VERSION, Options
+from .config_file import read_options
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"

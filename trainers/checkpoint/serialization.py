@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..errors import RunError, UsageError
 from ..options import FORMAT_VERSION
-from .encoding import decode, encode, tensor_bytes
+from ..state.encoding import decode, encode, tensor_bytes
 from .run_folder import CHECKPOINTS, RunFolder
 from .tensor_files import read_safetensors, safetensors_chunks
 

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .encoding import tensor_bytes
+from ..state.encoding import tensor_bytes
 
 LENGTH_BYTES = 8  # A file begins with the length of its JSON header. The tensors' bytes follow that header.
 

@@ -1,11 +1,9 @@
 """Files of weights: a run's own, or a state dict from elsewhere. Reading them runs no code."""
 
-import hashlib
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from copy import deepcopy
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UsageError
-from .encoding import can_encode, cpu_copy, decode, encode, tensor_bytes, tensor_checksum
-from .python_state import cannot_save
+from ..state.encoding import decode, encode, tensor_bytes
+from ..state.state_dicts import frozen_checksum
 from .run_folder import BEST_WEIGHTS, CHECKPOINTS
 from .tensor_files import read_safetensors, safetensors_chunks
 
@@ -119,16 +117,6 @@ def _belongs_in_state_dict(item: tuple[Any, Any]) -> bool:
     return isinstance(value, Tensor) or str(name).endswith(EXTRA_STATE)
 
 
-def savable_state_dict(model: nn.Module, warn: Callable[[str], None]) -> dict[str, Any]:
-    """Return the model's state dict, without any extra state that a checkpoint cannot hold."""
-    state_dict = model.state_dict()
-    for name, value in list(state_dict.items()):
-        if not can_encode(value):
-            warn(cannot_save(f"model.{name}", value))
-            del state_dict[name]
-    return state_dict
-
-
 def load_weights(
     model: nn.Module, state_dict: Mapping[str, Tensor], source: object, frozen: Mapping[str, int] | None = None
 ) -> None:
@@ -154,23 +142,3 @@ def load_weights(
     except RuntimeError as error:
         _, _, details = str(error).partition(":")
         raise UsageError(f"The model does not fit the weights of {source}:{details}") from None
-
-
-def frozen_checksum(weight: Tensor) -> int:
-    """This is the same in every precision that a run may cast the weight to."""
-    return tensor_checksum(weight.float())
-
-
-def weights_sha256(state_dict: Mapping[str, Any]) -> str:
-    """Hash the bytes of all tensors, in the order of their names."""
-    digest = hashlib.sha256()
-    for name in sorted(state_dict):
-        if isinstance(state_dict[name], Tensor):
-            digest.update(tensor_bytes(state_dict[name]))
-    return digest.hexdigest()
-
-
-def copy_weights(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: cpu_copy(value) if isinstance(value, Tensor) else deepcopy(value) for name, value in state_dict.items()
-    }

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..findings import SourceLocation, user_location
+from ..locations import SourceLocation, is_user_frame, user_location
+from ..patches import replacing
 
 TORCH_COLLECTIVES = (
     *("all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "all_to_all", "barrier"),
@@ -38,6 +38,7 @@ class CollectiveLog:
     def __init__(self) -> None:
         # The two are replaced together, because the watchdog's thread reads them.
         self.current: tuple[int, list[Entry]] = (0, [])
+        self.rank_asked_at: SourceLocation | None = None  # The latest line of the user's code that asked for its rank.
         self._in_recipe = False
         self._is_forbidden = False
 
@@ -89,6 +90,7 @@ class CollectiveLog:
         # gloo aborts if two different collectives meet. After a barrier in a group of their own, they never do.
         group: Any = dist.new_group() if on_cpu else None
         barrier = dist.barrier
+        real_get_rank = dist.get_rank
 
         def watched(collective: Callable[..., Any], name: str) -> Callable[..., Any]:
             @wraps(collective)
@@ -103,9 +105,15 @@ class CollectiveLog:
 
             return call
 
+        def get_rank(*args: Any, **kwargs: Any) -> int:
+            if is_user_frame(sys._getframe(1)):
+                self.rank_asked_at = user_location()
+            return real_get_rank(*args, **kwargs)
+
         with ExitStack() as stack:
+            stack.enter_context(replacing(dist, "get_rank", get_rank))
             for name in TORCH_COLLECTIVES:
-                stack.enter_context(patch.object(dist, name, watched(getattr(dist, name), name)))
+                stack.enter_context(replacing(dist, name, watched(getattr(dist, name), name)))
             yield
 
 

@@ -16,7 +16,6 @@ from accelerate.utils import (
     DynamoBackend,
     GradientAccumulationPlugin,
     InitProcessGroupKwargs,
-    check_cuda_p2p_ib_support,
     gather_object,
     parse_flag_from_env,
 )
@@ -26,11 +25,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ..errors import RunError, UsageError
 from ..options import Options
 from . import broadcast
-from .busy_cores import CoreSharing
 from .collective_log import CollectiveLog, describe_mismatch
-from .launch import launched_world_size, local_world_size
 from .named_tensors import Layout, specs_of
-from .process_state import configure_process, threads_chosen_by_user, threads_per_process
+from .ranks import launched_world_size, local_world_size
 
 T = TypeVar("T")
 
@@ -47,23 +44,19 @@ UNSUPPORTED = {
 class DistributedContext:
     """Joins the job's process group. Every method is a collective, which means that all ranks must call it."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, cores: int = 1, threads: int = 1) -> None:
+        """`cores` is this process's share of the machine's, and it computes on `threads` of them."""
         on_cpu = not uses_gpu()
         self.precision = options.precision or _precision_of_launcher()
         self.dtype = weight_dtype(self.precision)
         self.autocast_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
         _require_supported(self.precision, on_cpu)
         _require_enough_shards(options.shards)
-        self.cores = threads_per_process(options.threads)  # This process's share of them.
-        self.threads = 1 if options.shards else self.cores
-        has_fixed_threads = threads_chosen_by_user(options.threads) is not None
-        self.core_sharing = CoreSharing(self.threads, has_fixed_threads=has_fixed_threads, on_cpu=on_cpu)
-        configure_process(self.threads)
+        self.cores = cores
+        self.threads = threads
 
         # The watchdog explains a stall more clearly than the process group does, so it gets the shorter timeout.
         timeout = timedelta(seconds=options.timeout + 1800)
-        if not on_cpu:
-            _avoid_unsupported_nccl_transports()
         uses_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.accelerator = Accelerator(
             cpu=on_cpu,  # Without this, several CPU processes would each think that they were alone.
@@ -109,10 +102,6 @@ class DistributedContext:
             # The gradients then lie in DDP's own buffers, which saves a copy of them in time and in memory.
             "gradient_as_bucket_view": may_reuse_gradients,
         }
-        if self.device.type == "cpu" and self.world_size == 2:
-            # Naming the default size leaves out DDP's small first bucket, which gains nothing on busy cores. With more
-            # ranks, other buckets would change the order of the sums, and so the result of a paused run.
-            kwargs["bucket_cap_mb"] = 25
         if self.world_size > 1 and has_sparse_gradients(model) and dist.get_backend() == "nccl":
             kwargs["process_group"] = dist.new_group(backend="gloo")  # NCCL refuses sparse tensors.
         self.accelerator.ddp_handler = _DDPKwargs(kwargs)
@@ -207,13 +196,6 @@ def _backend(on_cpu: bool) -> str | None:
     """Left to choose for CPU processes, Accelerate would take MPI wherever torch was built with it."""
     has_process_group = "LOCAL_RANK" in os.environ or launched_world_size() > 1
     return "gloo" if on_cpu and has_process_group else None
-
-
-def _avoid_unsupported_nccl_transports() -> None:
-    """With older drivers, NCCL hangs on RTX 40 cards. Of all launchers, only `accelerate launch` sees to that."""
-    if not check_cuda_p2p_ib_support():
-        os.environ.setdefault("NCCL_P2P_DISABLE", "1")
-        os.environ.setdefault("NCCL_IB_DISABLE", "1")
 
 
 def has_sparse_gradients(model: nn.Module) -> bool:

@@ -9,18 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import _get_current_function_mode_stack
-from torch.utils.checkpoint import CheckpointFunction, checkpoint, set_checkpoint_early_stop
+from torch.utils.checkpoint import checkpoint
 
 from ..batching.rng import HostRNGState, fork_global_rngs
 from .micro_batch import MicroBatchContext
-from .random_ops import Tape
+from .randomness.plain import Tape
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -46,24 +45,6 @@ def activation_checkpointing(model: nn.Module, context: MicroBatchContext) -> It
     finally:
         for module in new_forwards:
             del vars(module)["forward"]
-
-
-@contextmanager
-def without_reentrant_checkpoints() -> Iterator[None]:
-    """Run a model's own `checkpoint(..., use_reentrant=True)` in the non-reentrant way, which gives the same result.
-
-    A reentrant checkpoint hides its parameters from DDP, which then fails with "marked as ready twice".
-    """
-
-    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-        if not any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
-            with torch.no_grad():  # The reentrant way gives no gradient at all in this case.
-                return function(*args)
-        with set_checkpoint_early_stop(False):  # It also runs the whole block again, BatchNorm included.
-            return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
-
-    with patch.object(CheckpointFunction, "apply", apply):
-        yield
 
 
 def _find_blocks(module: nn.Module, context: MicroBatchContext) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:

@@ -13,14 +13,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules._functions import SyncBatchNorm
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from ..distributed.collective_log import CollectiveLog
 from ..distributed.context import DistributedContext
-from ..distributed.socket_all_reduce import socket_all_reduce
-from ..findings import user_location
+from ..locations import user_location
+from ..patches import replacing
 
 SYNC_BATCH_NORM_DEVICES = {"cuda"}  # Where torch's own SyncBatchNorm works.
 
@@ -30,11 +29,10 @@ AllReduce = Callable[[Tensor], object]  # Sums a tensor over the ranks, in place
 @contextmanager
 def sync_batch_norm(model: nn.Module, distributed: DistributedContext) -> Iterator["CrossRankBatchNorm"]:
     """Synchronize the model's BatchNorm layers until the context ends. All ranks must enter it together."""
-    with ExitStack() as stack:
-        all_reduce: AllReduce = dist.all_reduce
-        if distributed.device.type == "cpu" and _batch_norm_layers(model):
-            all_reduce = stack.enter_context(socket_all_reduce(is_single_machine=distributed.is_single_machine))
-        yield stack.enter_context(CrossRankBatchNorm(all_reduce, distributed.collectives).installed(model))
+    # In a group of their own, these all-reduces cannot meet DDP's if the ranks take different branches.
+    group = dist.new_group() if distributed.device.type == "cpu" and _batch_norm_layers(model) else None
+    with CrossRankBatchNorm(partial(dist.all_reduce, group=group), distributed.collectives).installed(model) as layers:
+        yield layers
 
 
 @contextmanager
@@ -78,7 +76,7 @@ class CrossRankBatchNorm(TorchFunctionMode):
         with ExitStack() as stack:
             for name, layer in _batch_norm_layers(model).items():
                 forward = partial(self._forward, layer, f"the layer {name} ({type(layer).__name__})")
-                stack.enter_context(_replacing_forward(layer, forward))
+                stack.enter_context(replacing(layer, "forward", forward))
             yield self
 
     @torch.compiler.disable
@@ -109,6 +107,8 @@ class CrossRankBatchNorm(TorchFunctionMode):
         location = user_location()
         self.collectives.record(self._layer_description, location)
         if x.device.type in SYNC_BATCH_NORM_DEVICES:
+            from torch.nn.modules._functions import SyncBatchNorm  # The public layer cannot leave padding out.
+
             if running_mean is None:  # The kernel takes its dtype from these, and without them from a half-precision x.
                 running_mean, running_var = x.new_zeros(2, x.shape[1], dtype=full_precision)
             args = (weight, bias, running_mean, running_var, eps, momentum, dist.group.WORLD, dist.get_world_size())
@@ -258,15 +258,3 @@ class _SumOverRanks(torch.autograd.Function):
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     """Shape one value for each channel so that it broadcasts against `x`."""
     return values.view(-1, *[1] * (x.dim() - 2))
-
-
-@contextmanager
-def _replacing_forward(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    previous = vars(layer).get("forward")
-    vars(layer)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(layer)["forward"]
-        if previous:
-            vars(layer)["forward"] = previous

@@ -5,8 +5,8 @@ those gradients is the gradient of the whole batch. With gradient accumulation, 
 caches the embeddings of all micro-batches.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from ..batching.loader import Batch, MicroBatch
 from ..distributed.context import DistributedContext
 from ..errors import UsageError
 from ..recipe import CoupledLoss, RecipeFunction, Terms
+from ..state.buffers import preserve_buffers
 from .micro_batch import MicroBatchContext
 from .terms import Sums, add_to, divide_means, per_sample_terms
 
@@ -95,18 +96,6 @@ class GatheredLoss:
             dtype = self.distributed.dtype if tensor.is_floating_point() else tensor.dtype
             gathered.append(totals[f"embedding {number}"].to(tensor.device, dtype))
         return structure.unflatten(gathered)
-
-
-@contextmanager
-def preserve_buffers(model: nn.Module) -> Iterator[None]:
-    """Undo what an extra forward pass does to buffers, such as BatchNorm's running statistics."""
-    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    try:
-        yield
-    finally:
-        for name, buffer in model.named_buffers():
-            if name in before and buffer.shape == before[name].shape:
-                buffer.data.copy_(before[name])
 
 
 def pad_to_global_batch(rows: Tensor, micro_batch: MicroBatch) -> Tensor:

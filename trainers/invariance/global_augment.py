@@ -22,6 +22,8 @@ Column = Tensor | Sequence[str]  # One field of a batch. Collating leaves string
 
 def augment_global_batch(batch: Batch, context: MicroBatchContext, distributed: DistributedContext) -> Batch:
     """Return this rank's micro-batches after augmenting. All ranks must call this together."""
+    if batch[0].shard is not None:
+        return batch  # Each shard is augmented by itself, when it runs.
     whole = context.augmented_as_a_whole(_gather(batch, distributed))
     augmented = []
     for micro_batch in batch:

@@ -14,16 +14,16 @@ from ..batching.loader import Batch, MicroBatch
 from ..batching.nested import map_tensors
 from ..distributed.context import DistributedContext
 from ..errors import UsageError
-from ..introspection import FunctionScope, scopes_under
 from ..recipe import Recipe, all_phases, learning_functions
-from .gathered_loss import preserve_buffers
+from ..state.buffers import preserve_buffers
+from ..state.scopes import FunctionScope, scopes_under
 from .mean import Mean
 from .micro_batch import MicroBatchContext
 from .terms import Sums, add_to, add_up_shards, mean_parts_of, nonzero, sum_terms
 
 UNEXPECTED_MEAN = (
-    "The loss returned an anyrank.Mean, but did not in the dry run, so the ranks have not agreed to count. "
-    "Return it in every batch, with a count of 0 where nothing counts, and leave out --no-rehearse."
+    "The loss returned an anyrank.Mean, but did not during calibration, so the ranks have not agreed to count. "
+    "Return it in every batch, with a count of 0 where nothing counts, and leave out --no-calibrate."
 )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 from torch import Tensor
 
 from ..errors import UsageError
-from ..findings import user_location
+from ..locations import user_location
 
 Value = Tensor | float
 

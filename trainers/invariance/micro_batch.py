@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..batching.loader import MicroBatch
@@ -12,8 +11,9 @@ from ..batching.rng import RNGState, fold_in, seed_all_rngs
 from ..distributed.collective_log import CollectiveLog
 from ..distributed.context import DistributedContext
 from ..recipe import Counters, Recipe, RecipeFunction
+from ..state.buffers import SavedBuffers, buffer_places
 from .batchnorm import CrossRankBatchNorm
-from .random_ops import PerSampleRNGMode
+from .randomness.plain import PlainRandomness
 
 
 class MicroBatchContext:
@@ -25,7 +25,7 @@ class MicroBatchContext:
         self,
         recipe: Recipe,
         batch_norm: CrossRankBatchNorm,
-        rng_mode: PerSampleRNGMode,
+        rng_mode: PlainRandomness,
         distributed: DistributedContext | None = None,
     ) -> None:
         self.model = recipe.model
@@ -35,7 +35,7 @@ class MicroBatchContext:
         self.counters: Counters = {"step": 0, "epoch": 0, "total_steps": 1}  # Whoever runs the recipe keeps them true.
         self.phase_step = 0  # Finished steps of the current phase.
         self.has_means = False  # Whether a loss may return a `Mean`.
-        self._starting_buffers: list[tuple[Tensor, Tensor]] = []
+        self._starting_buffers: SavedBuffers | None = None
 
         # With one seed, all ranks agree on what they draw once for a whole batch. But if a per-sample draw could
         # not be taken from the keys, one seed would repeat the same noise on every rank.
@@ -47,8 +47,8 @@ class MicroBatchContext:
         """Yield the data that the model should see."""
         self.micro_batch = micro_batch
         self.batch_norm.is_padding = micro_batch.is_padding
-        for buffer, value in self._starting_buffers:
-            buffer.data.copy_(value)
+        if self._starting_buffers:
+            self._starting_buffers.restore()
 
         if micro_batch.rng_state and not self.seed_offset:
             micro_batch.rng_state.restore()
@@ -60,6 +60,16 @@ class MicroBatchContext:
                 yield self._augment(micro_batch)
             else:
                 yield micro_batch.data
+
+    @contextmanager
+    def counting(self, counters: Counters) -> Iterator[None]:
+        """Tell the recipe's functions other counters than the true ones, for a while."""
+        true_counters = self.counters
+        self.counters = counters
+        try:
+            yield
+        finally:
+            self.counters = true_counters
 
     def augmented(self, micro_batch: MicroBatch) -> MicroBatch:
         """Augment a micro-batch now, for a step that runs it more than once."""
@@ -85,13 +95,11 @@ class MicroBatchContext:
 
         BatchNorm's statistics are left out, since they should see every micro-batch.
         """
-        for module in self.model.modules():
-            if not isinstance(module, _BatchNorm):
-                self._starting_buffers += [(buffer, buffer.clone()) for buffer in module.buffers(recurse=False)]
+        self._starting_buffers = SavedBuffers(buffer_places(self.model, without=(_BatchNorm,)))
         try:
             yield
         finally:
-            self._starting_buffers = []
+            self._starting_buffers = None
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

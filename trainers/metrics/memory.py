@@ -67,20 +67,20 @@ class ResourceWarnings:
         self._window_seconds = 0.0
         self._given: set[str] = set()
 
-    def check(self, all_stats: Sequence[RankStats], seconds: float) -> list[str]:
-        """Take the readings of one more row, and return any new warnings."""
+    def check(self, all_stats: Sequence[RankStats], seconds: float) -> dict[str, str]:
+        """Take the readings of one more row, and return any new warnings by their ids."""
         self._window.append(all_stats)
         self._window_seconds += seconds
-        warnings = {"foreign GPU": _foreign_gpu_warning(all_stats)}
+        warnings = {"foreign-gpu": _foreign_gpu_warning(all_stats)}
         if len(self._window) >= LASTING_ROWS and self._window_seconds >= LASTING_SECONDS:
-            warnings["imbalance"] = _imbalance_warning(self._window)
-            warnings["slow data"] = _slow_data_warning(self._window, self._window_seconds)
+            warnings["memory-imbalance"] = _imbalance_warning(self._window)
+            warnings["slow-data"] = _slow_data_warning(self._window, self._window_seconds)
             self._window = []
             self._window_seconds = 0.0
 
         new_warnings = {kind: text for kind, text in warnings.items() if text and kind not in self._given}
         self._given.update(new_warnings)
-        return list(new_warnings.values())
+        return new_warnings
 
 
 def _foreign_gpu_warning(all_stats: Sequence[RankStats]) -> str | None:

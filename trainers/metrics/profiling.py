@@ -3,16 +3,19 @@
 import gzip
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from ..batching.loader import Batch
 from ..distributed.context import DistributedContext
-from ..distributed.socket_all_reduce import PROFILER_LABEL
+from ..hooks import Hook, Outcome
+from ..progress import Scores
+from ..trainer import Trainer
 from .logger import WARMUP_STEPS, MetricsLogger
 
 PROFILED_STEPS = 5
@@ -30,13 +33,12 @@ class TimeSplit(NamedTuple):
     waiting: float  # For other ranks: the time in collectives during which nothing was computed.
 
 
-class StepProfiler:
-    """All ranks must run their steps inside `step`, and call `finish` together."""
-
-    def __init__(self, distributed: DistributedContext, logger: MetricsLogger, *, is_enabled: bool) -> None:
+class StepProfiler(Hook):
+    def __init__(self, distributed: DistributedContext, logger: MetricsLogger) -> None:
         self.distributed = distributed
         self.logger = logger
-        self._is_waiting_to_start = is_enabled
+        self._is_waiting_to_start = True
+        self._step_label = ExitStack()
         self._profile: profile | None = None
         self._steps_seen = 0
         self._steps_profiled = 0
@@ -46,24 +48,27 @@ class StepProfiler:
     def is_running(self) -> bool:
         return self._profile is not None
 
-    @contextmanager
-    def step(self, data_seconds: float, *, is_last_step: bool) -> Iterator[None]:
+    def before_step(self, trainer: Trainer, batch: Batch) -> None:
         """The first steps of a job are slow, and are left out unless the job has no others."""
         self._steps_seen += 1
-        if self._is_waiting_to_start and (self._steps_seen > WARMUP_STEPS or is_last_step):
+        if self._is_waiting_to_start and (self._steps_seen > WARMUP_STEPS or trainer.is_last_step()):
             self._start()
-        if not self.is_running:
-            yield
-            return
+        if self.is_running:
+            self._step_label.enter_context(record_function(STEP_LABEL))
 
-        with record_function(STEP_LABEL):
-            yield
-        self._data_seconds += data_seconds
+    def after_step(self, trainer: Trainer, totals: Scores, samples: int) -> None:
+        if not self.is_running:
+            return
+        self._step_label.close()
+        self._data_seconds += trainer.train_loader.wait_seconds
         self._steps_profiled += 1
         if self._steps_profiled == PROFILED_STEPS:
-            self.finish()
+            self._finish()
 
-    def finish(self) -> None:
+    def on_end(self, trainer: Trainer, outcome: Outcome) -> None:
+        self._finish()
+
+    def _finish(self) -> None:
         """Write the traces, and show the line."""
         recording = self._profile
         if recording is None:
@@ -79,6 +84,7 @@ class StepProfiler:
             self.logger.console.print_labelled({"profile": f"{text}; traces in {folder.path / FOLDER}"})
 
     def close(self) -> None:
+        self._step_label.close()
         if self._profile:
             self._profile.stop()
             self._profile = None
@@ -109,7 +115,7 @@ def split_time(events: Iterable[Any], data_seconds: float) -> TimeSplit:
                 kernels.append(interval)
         elif event.name == STEP_LABEL:
             steps.append(interval)
-        elif event.name.startswith("gloo:") or event.name == PROFILER_LABEL:
+        elif event.name.startswith("gloo:"):
             collectives.append(interval)
         elif event.name.startswith("aten::"):
             operators.append(interval)

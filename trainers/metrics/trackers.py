@@ -1,4 +1,9 @@
-"""The trackers of --log-with, on the main rank. One that fails stops neither training nor the others."""
+"""The trackers of --log-with, on the main rank. One that fails stops neither training nor the others.
+
+These are Accelerate's tracker classes, but they are called from here instead of through `accelerator.log`. That passes
+on the first tracker's error, and leaves out the others. And `accelerator.end_training` waits without end for a server
+that does not answer, and then destroys the process group, which a notebook still needs.
+"""
 
 import threading
 import time

@@ -61,6 +61,7 @@ class BarlowOptions(ZooOptions):
             "schedule": "cosine",
             "warmup": 10,
             "val_fraction": 0.2,
+            "calibrate": False,
             "rehearse": False,
             "itk": True,
         }

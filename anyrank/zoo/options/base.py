@@ -66,9 +66,11 @@ class ZooOptions(Options):
     """What keeps samples on one side of a split: a column of --table, folder, a pattern such as '^(.*?)_', or none."""
     table: Annotated[str | None, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC, Tag.PATH] = None
     """The table that lists the samples or their subjects (default: the one beside the data)."""
-    # The built-in models take all their noise from the samples' keys, so their `defaults` turn the dry run off.
-    rehearse: bool = True
-    """Start with a dry run on a few samples, which makes dropout per-sample and warns of what depends on the ranks."""
+    # The built-in models take all their noise from the samples' keys, so their `defaults` turn these two off.
+    calibrate: bool = True
+    """Start with a dry run on a few samples, to make dropout per-sample and to give mixup the global batch."""
+    rehearse: Annotated[bool, Tag.MAY_CHANGE] = True
+    """Before training, check on a few samples what would depend on the ranks. This does not change the result."""
 
 
 class ImageOptions(ZooOptions):

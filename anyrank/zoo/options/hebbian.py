@@ -117,6 +117,7 @@ class HebbianOptions(ClassifierOptions):
             "lr": 1e-2,
             "schedule": "cosine",
             "log_every": 100,
+            "calibrate": False,
             "rehearse": False,
         }
         preset = chosen.effective_preset

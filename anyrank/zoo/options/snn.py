@@ -84,7 +84,7 @@ class SNNOptions(ClassifierOptions):
 
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
-        defaults = {"epochs": 15, "lr": 5e-3, "schedule": "cosine", "rehearse": False}
+        defaults = {"epochs": 15, "lr": 5e-3, "schedule": "cosine", "calibrate": False, "rehearse": False}
         if chosen.data in NAMED_IMAGE_SETS and not Path(chosen.data).exists():
             defaults["coding"] = "rate"
         if chosen.coding != "events" or "coding" in defaults:

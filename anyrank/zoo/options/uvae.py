@@ -156,6 +156,7 @@ class UVAEOptions(ImageOptions):
             "warmup": 20,
             "clip": 1.0,
             "val_fraction": 0.2,
+            "calibrate": False,
             "rehearse": False,
             "ignore_index": ["auto"],
             "equalize_deep": chosen.equalize and "equalize" in chosen.model_fields_set,

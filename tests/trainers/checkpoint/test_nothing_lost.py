@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load, save
 
 import anyrank
-from anyrank.trainers.checkpoint.encoding import decode, encode
+from anyrank.trainers.state.encoding import decode, encode
 
 EXACT = {"precision": "fp64", "epochs": 3, "batch_size": 8, "log_every": 1, "wandb": "disabled"}
 

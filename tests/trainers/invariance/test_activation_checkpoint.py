@@ -16,8 +16,8 @@ import anyrank
 from anyrank.arguments import parse_training
 from anyrank.models import UVAE, TwinNet
 from anyrank.trainers import Recipe
-from anyrank.trainers.dry_run.runner import DryRunner
 from anyrank.trainers.invariance.activation_checkpoint import activation_checkpointing
+from anyrank.trainers.invariance.dry_run import DryRunner
 
 EXACT = {"precision": "fp64", "batch_size": 4, "max_steps": 4, "wandb": "disabled", "threads": 1}
 

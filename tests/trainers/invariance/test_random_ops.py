@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from anyrank.trainers.batching.rng import fold_in
-from anyrank.trainers.invariance.random_ops import PerSampleRNGMode
+from anyrank.trainers.invariance.randomness.per_sample import PerSampleRNGMode
 from anyrank.trainers.recipe import RecipeFunction
 
 
@@ -101,7 +101,7 @@ def test_training_sees_only_the_random_ops_and_draws_what_the_dry_run_does(monke
         torch.manual_seed(0)
         x, y = run(draws, many_kinds_of_draws, torch.arange(4))
         results.append([y, *torch.autograd.grad(y.sum(), x)])
-        draws.end_dry_run(compiles=False)
+        draws.begin_training(compiles=False)
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
     seen = []
@@ -122,7 +122,7 @@ def test_dropout_beside_flex_attention_follows_the_sample():
         return F.dropout(flex_attention(heads, heads, heads), 0.5)
 
     draws = taught(attend)
-    draws.end_dry_run(compiles=False)
+    draws.begin_training(compiles=False)
     keys = fold_in(7, torch.arange(6))
     values = run(draws, attend, keys)[1]
     assert 0.3 < values.count_nonzero() / values.numel() < 0.7

@@ -177,5 +177,5 @@ def test_a_gpus_readings_become_columns_and_a_stray_context_one_warning(monkeypa
     ranks, diagnosis = [RankStats(4, 4, 4), read_rank_stats(torch.device("cuda", 1))], ResourceWarnings()
     row = stats_columns(ranks, 1)
     assert [row[f"memory/rank1{kind}_mib"] for kind in ("", "_peak", "_reserved")] == [1, 2, 3]
-    (warning,) = diagnosis.check(ranks, 1) + diagnosis.check(ranks, 1)
+    (warning,) = [*diagnosis.check(ranks, 1).values(), *diagnosis.check(ranks, 1).values()]
     assert "Rank 1 has started CUDA on GPU 0" in warning

@@ -13,9 +13,9 @@ from toys import TOY, toy
 
 import anyrank
 from anyrank.arguments import parse_training
-from anyrank.checking.recipes import find_faults
+from anyrank.checks.recipes import find_faults
 from anyrank.commands.compare import compare_runs
-from anyrank.trainers.shards.determinism import deterministic_algorithms
+from anyrank.launch.determinism import deterministic_algorithms
 
 QUICK = {"shards": 5, "epochs": 2, "batch_size": 10, "log_every": 1, "wandb": "disabled"}
 

@@ -12,8 +12,8 @@ from jobs import spawn
 from anyrank.trainers import Options
 from anyrank.trainers.batching.sampler import ShardSplitter, shards_of_ranks
 from anyrank.trainers.distributed.context import DistributedContext
-from anyrank.trainers.shards import tree_sum
-from anyrank.trainers.shards.tree_sum import Tree, TreeSum
+from anyrank.trainers.steps.shards import tree_sum
+from anyrank.trainers.steps.shards.tree_sum import Tree, TreeSum
 
 shards_and_ranks = st.integers(1, 40).flatmap(lambda shards: st.tuples(st.just(shards), st.integers(1, shards)))
 

@@ -1,0 +1,88 @@
+"""Finding a recipe's own calls to collectives, such as `torch.distributed.all_reduce`.
+
+Code often makes them only if there is a process group, so it is told that there is one. There is none, and so any
+collective then fails inside torch.distributed. The traceback of that failure leads to the user's line.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch.distributed as dist
+
+from anyrank.trainers.batching.stream import Stream
+from anyrank.trainers.batching.user_sampler import UserSampler
+from anyrank.trainers.locations import SourceLocation, is_user_frame, recipe_frames, user_location
+
+from .faults import Faults
+
+ANSWERS = {"is_initialized": True, "get_world_size": 2, "get_rank": 0}
+READING_IN_ORDER = (Stream._seeded_samples.__code__, UserSampler._draw.__code__)
+
+
+class PretendGroup:
+    """Tells the user's code that it is the first of two ranks. Libraries are still told the truth."""
+
+    def __init__(self, faults: Faults) -> None:
+        self.faults = faults
+        self._is_watching = False
+        self._questions: dict[str, SourceLocation | None] = {}  # The line that first asked each one.
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Import the recipe's file inside this context, since it may import these functions by name."""
+        with ExitStack() as stack:
+            for name in ANSWERS:
+                stack.enter_context(patch.object(dist, name, self._replacement(name)))
+            yield
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Run the recipe's functions inside this context. The first collective is reported, and ends the context.
+
+        Build the recipe outside of it. Code that believed in a group there might wrap its model in DDP.
+        """
+        self._is_watching = True
+        try:
+            yield
+        except Exception as error:
+            location = _call_into_distributed(error)
+            if location is None:
+                raise
+            self.faults.collective(location)
+        else:
+            if "is_initialized" not in self._questions:
+                for location in self._questions.values():
+                    self.faults.needs_process_group(location)
+        finally:
+            self._is_watching = False
+
+    def _replacement(self, name: str) -> Callable[..., Any]:
+        real = getattr(dist, name)
+
+        def answer(*args: Any, **kwargs: Any) -> Any:
+            if not (self._is_watching and is_user_frame(sys._getframe(1))):
+                return real(*args, **kwargs)
+            self._questions.setdefault(name, user_location())
+            if name == "get_world_size" and any(frame.f_code in READING_IN_ORDER for frame in recipe_frames()):
+                self.faults.sharded_by_rank(user_location())
+            return ANSWERS[name]
+
+        return answer
+
+
+def _call_into_distributed(error: Exception) -> SourceLocation | None:
+    """Return the user's last line before the traceback enters torch.distributed, or None if it never does.
+
+    Lines further in are not to blame. A collective hands a subclass of Tensor to that class's `__torch_function__`.
+    """
+    location = None
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith("torch.distributed."):
+            return location
+        if is_user_frame(frame):
+            location = SourceLocation(frame.f_code.co_filename, line)
+    return None

@@ -1,0 +1,351 @@
+"""Pretend GPUs. Their tensors are real CPU tensors, each marked with where it would be and which line put it there.
+
+The meta device and fake tensors would not do: they hold no values, and so fail at any branch that depends on data.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
+
+from anyrank.trainers.locations import SourceLocation, recipe_frames, user_location
+
+from .faults import Faults
+
+OWN_GPU = torch.device("cuda", 63)  # Stands for whichever GPU holds the model. Nobody hard-codes this number.
+CPU = torch.device("cpu")
+
+MOVES = (Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.type, Tensor.type_as)
+BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+CONTAINERS = (Tensor, tuple, list, dict)
+PLAIN_QUESTIONS = {"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "layout", "is_floating_point"}
+PLAIN_QUESTIONS |= {"requires_grad", "grad_fn", "is_leaf", "is_sparse", "is_nested", "is_meta", "is_complex"}
+DEVICE_QUESTIONS = {"device", "is_cuda", "is_cpu", "get_device"}
+# CUDA lets these take their other tensors from any device, and the result follows the first.
+MIXED_DEVICES_ALLOWED = {
+    *("copy_", "expand_as", "view_as", "reshape_as", "resize_as_", "is_same_size", "ctc_loss", "broadcast_tensors"),
+    *("new", "new_tensor", "new_zeros", "new_ones", "new_full", "new_empty", "fill_", "result_type"),
+    *("view", "reshape", "expand", "repeat", "narrow", "split", "tensor_split", "topk", "roll", "resize_"),
+    *("__set__", "__deepcopy__", "_has_compatible_shallow_copy_type"),
+}
+OPTIMIZER_KERNELS = ("_foreach_", "_fused_", "_amp_")  # On real GPUs, torch calls these once for each device.
+RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+PACKING = {"_pack_padded_sequence", "_pad_packed_sequence"}  # Their lengths stay on the CPU.
+INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
+
+
+class Placement(NamedTuple):
+    gpu: int | None = None  # None stands for the CPU.
+    origin: SourceLocation | None = None
+    attribute: str | None = None  # The plain attribute that holds the tensor, or from which it was computed.
+    stays_behind: bool = False  # Whether the tensor would stay on this GPU if its model ran on another.
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu is not None
+
+
+def placement_of(tensor: Tensor) -> Placement | None:
+    return getattr(storage_of(tensor), "pretend_placement", None)
+
+
+def set_placement(tensor: Tensor, placement: Placement) -> None:
+    storage_of(tensor).pretend_placement = placement
+
+
+def gpu_of(tensor: Tensor) -> int | None:
+    placement = placement_of(tensor)
+    return placement.gpu if placement else None
+
+
+def is_on_gpu(tensor: Tensor) -> bool:
+    return gpu_of(tensor) is not None
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """Return the object that carries a tensor's marks. That is its storage, so that all its views share them."""
+    with torch._C.DisableTorchFunction():
+        if tensor.layout == torch.strided and torch._C._has_storage(tensor):
+            return tensor.untyped_storage()
+    return tensor
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Look into tuples, lists and dicts. This runs for every operation, and `tree_leaves` would take far longer."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, (tuple, list)):
+        return []
+    return [tensor for item in value if isinstance(item, CONTAINERS) for tensor in tensors_in(item)]
+
+
+class PretendGPUs(TorchFunctionMode, ABC):
+    """Runs each operation on the CPU, and works out where its results would be.
+
+    It notes each fault and carries on, so that one run finds them all. A subclass says which GPUs there are: one
+    serves recipes, and one serves scripts.
+    """
+
+    faults: Faults
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.in_backward = False
+
+    @abstractmethod
+    def place(self, device: Any) -> Placement:
+        """Return the placement of a tensor that the running line asks to have on `device`."""
+
+    @abstractmethod
+    def gradient_placement(self) -> Placement:
+        """Return the placement of a gradient, which the autograd engine makes out of this mode's sight."""
+
+    @abstractmethod
+    def device_of(self, placement: Placement) -> torch.device:
+        """Return the `device` that a tensor on a GPU reports."""
+
+    def default_placement(self) -> Placement:
+        """Return the placement of a new tensor for which no device is named."""
+        return Placement(origin=user_location())
+
+    def mark(self, tensor: Tensor, placement: Placement) -> None:
+        """Give a new tensor its placement."""
+        set_placement(tensor, placement)
+
+    def choose_gpu(self, placements: list[Placement]) -> Placement:
+        """Return the placement of a result whose operands on GPUs have these."""
+        return placements[0]
+
+    def may_skip(self, function: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
+        """Whether an operation needs no attention, so that its results can go without a mark."""
+        return False
+
+    def before_operation(self, name: str, tensors: list[Tensor]) -> None:
+        """Report the calls that fail on a GPU even if all their tensors are there."""
+        if not tensors or not is_on_gpu(tensors[0]):
+            return
+        if name == "binary_cross_entropy" and torch.is_autocast_enabled("cuda"):
+            self.faults.bce_under_autocast(user_location())
+        elif name in ("numpy", "__array__"):
+            self.faults.needs_cpu(user_location(), "can't convert cuda device type tensor to numpy")
+        elif name == "_pack_padded_sequence" and any(map(is_on_gpu, tensors[1:])):
+            self.faults.needs_cpu(user_location(), "'lengths' argument should be a 1D CPU int64 tensor")
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            name = function.__self__.__name__
+        if name in PLAIN_QUESTIONS:
+            return function(*args, **kwargs)
+        if function is torch.device or name == "_parse_to":  # These only read the name of a device.
+            return function(*map(_name_gpu, args[:1]), *args[1:], **kwargs)
+
+        tensors = [args[0]] if name == "__deepcopy__" else tensors_in((args, kwargs))
+        if self.may_skip(function, tensors, kwargs):
+            return function(*args, **kwargs)
+        if self.in_backward:
+            for tensor in tensors:
+                if placement_of(tensor) is None:
+                    self.mark(tensor, self.gradient_placement())
+
+        if name in DEVICE_QUESTIONS and is_on_gpu(args[0]):
+            return self._answer(name, args[0])
+        if function in BACKWARDS:
+            return self.backward(function, args, kwargs)
+        if function in MOVES and not _involves_meta(args, kwargs):
+            self.before_operation(name, tensors)
+            return self._move(name, args[0], [*args[1:], *kwargs.values()], kwargs)
+        if name in ("pin_memory", "is_pinned"):
+            return self._pretend_pinning(name, args[0])
+        if name == "numpy" and kwargs.get("force"):  # This copies the tensor to the CPU first.
+            name = "cpu"
+        self.before_operation(name, tensors)
+        return self._run(function, name, args, kwargs, tensors)
+
+    def backward(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run backward with this mode still on, so that hooks and custom autograd functions are checked too."""
+
+        def run_engine(*engine_args: Any, **engine_kwargs: Any) -> Any:
+            with self:
+                return _engine_run_backward(*engine_args, **engine_kwargs)
+
+        with patch.object(self, "in_backward", True), patch("torch.autograd._engine_run_backward", run_engine):
+            gradients = function(*args, **kwargs)
+        if function is torch.autograd.grad:
+            for gradient, tensor in zip(gradients, tensors_in(args[1]), strict=False):
+                if isinstance(gradient, Tensor):
+                    self.mark(gradient, placement_of(tensor) or Placement())
+        return gradients
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operation on the real tensors."""
+        return function(*args, **kwargs)
+
+    def _run(self, function: Any, name: str, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        """Run an operation on the CPU, and note where its results would be."""
+        kwargs.pop("pin_memory", None)
+        device = kwargs.get("device")
+        wraps_tensor = name in ("tensor", "as_tensor", "asarray") and bool(args) and isinstance(args[0], Tensor)
+        if device is not None:
+            placement = self.place(device)
+            kwargs["device"] = device if str(device) == "meta" else CPU
+        elif not tensors or (function in _device_constructors() and not wraps_tensor):
+            placement = self.default_placement()
+        else:
+            placement = self._placement_of_result(name, tensors)
+
+        result = self.call(function, args, kwargs)
+        is_unchanged = isinstance(result, Tensor) and tensors and storage_of(result) is storage_of(tensors[0])
+        if device is not None and is_unchanged:
+            return self._copy_to(result, placement)  # On the CPU nothing was copied, but a real move would.
+        for output in tensors_in(result):
+            if placement_of(output) is None or (name == "grad" and gpu_of(output) != placement.gpu):
+                stays_on_cpu = name in PACKING and not output.is_floating_point()
+                self.mark(output, Placement(origin=user_location()) if stays_on_cpu else placement)
+        return result
+
+    def _move(self, name: str, tensor: Tensor, targets: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Handle `to`, `cuda`, `cpu`, `type` and `type_as`, whose arguments are `targets`."""
+        if name == "type" and not any(targets):
+            return tensor.type().replace("torch.", "torch.cuda." if is_on_gpu(tensor) else "torch.")
+
+        placement, dtype = self._destination(name, tensor, targets)
+        memory_format = kwargs.get("memory_format") or torch.preserve_format
+        result = tensor.to(dtype, copy=kwargs.get("copy", False), memory_format=memory_format)
+        if placement_of(result) is None:
+            self.mark(result, self._placement_or_default(tensor))
+        return self._copy_to(result, placement)
+
+    def _destination(self, name: str, tensor: Tensor, targets: list[Any]) -> tuple[Placement, torch.dtype]:
+        """Return where a move ends, and in which dtype."""
+        if name == "cpu":
+            return self.place(CPU), tensor.dtype
+        if name == "cuda":
+            return self.place(next(filter(_is_device, targets), "cuda")), tensor.dtype
+
+        placement = self._placement_or_default(tensor)
+        dtype = tensor.dtype
+        for target in targets:
+            if isinstance(target, Tensor):
+                placement = self._placement_or_default(target)._replace(origin=user_location(), attribute=None)
+                dtype = target.dtype
+            elif isinstance(target, torch.dtype):
+                dtype = target
+            elif name == "type" and not isinstance(target, bool):  # This is torch.cuda.FloatTensor, or such a name.
+                type_name = target if isinstance(target, str) else f"{target.__module__}.{target.__name__}"
+                if ("cuda" in type_name) != placement.on_gpu:
+                    placement = self.place("cuda" if "cuda" in type_name else CPU)
+                short_name = type_name.split(".")[-1]
+                dtype = torch.get_default_dtype() if short_name == "Tensor" else getattr(torch, short_name).dtype
+            elif _is_device(target):
+                placement = self.place(target)
+        return placement, dtype
+
+    def _copy_to(self, tensor: Tensor, placement: Placement) -> Tensor:
+        old = placement_of(tensor)
+        if old and old.gpu == placement.gpu and old.stays_behind == placement.stays_behind:
+            return tensor
+        copy = tensor.clone()
+        self.mark(copy, placement)
+        return copy
+
+    def _placement_or_default(self, tensor: Tensor) -> Placement:
+        """A constructor such as `torch.Tensor(3)` does not pass through this mode, so its tensors have no mark."""
+        return placement_of(tensor) or self.default_placement()
+
+    def _placement_of_result(self, name: str, tensors: list[Tensor]) -> Placement:
+        """Return where the result of an operation on `tensors` would be, and report tensors on the wrong device."""
+        first = self._placement_or_default(tensors[0])
+        if len(tensors) == 1 or name in MIXED_DEVICES_ALLOWED or name in PACKING or name.startswith(OPTIMIZER_KERNELS):
+            return first
+        if name in RECURRENT:  # The batch sizes of a packed sequence belong on the CPU, but a first state does not.
+            tensors = [tensor for tensor in tensors if tensor.is_floating_point()]
+        if name in INDEXING:  # Indices may be on the CPU, and an assignment copies. Only GPU indices can be a fault.
+            indices = [tensor for tensor in tensors[1:] if tensor.dim() and not tensor.is_floating_point()]
+            indices_on_gpu = list(filter(is_on_gpu, indices))
+            if name != "__getitem__" or not indices_on_gpu:
+                return first
+            tensors = [tensors[0], *indices_on_gpu]
+
+        placements = [self._placement_or_default(tensor) for tensor in tensors]
+        on_gpu = [placement for placement in placements if placement.on_gpu]
+        # A tensor without dimensions may be on the CPU.
+        pairs = zip(placements, tensors, strict=True)
+        on_cpu = [placement for placement, tensor in pairs if not placement.on_gpu and tensor.size()]
+        if not on_gpu:
+            return (on_cpu or placements)[0]
+        for placement in on_cpu:
+            self.faults.left_on_cpu(placement.origin, placement.attribute, user_location())
+        return self.choose_gpu(on_gpu)
+
+    def _pretend_pinning(self, name: str, tensor: Tensor) -> Any:
+        if name == "is_pinned":
+            return getattr(storage_of(tensor), "pretend_pinned", False)
+        if is_on_gpu(tensor):
+            self.faults.needs_cpu(user_location(), "only dense CPU tensors can be pinned")
+        storage_of(tensor).pretend_pinned = True
+        return tensor
+
+    def _answer(self, question: str, tensor: Tensor) -> Any:
+        """Say where a tensor on a pretend GPU is. torch itself is told the truth wherever it would then use CUDA."""
+        asker = module_of(asking_frame())
+        if asker == "torch.utils.checkpoint" or (asker.startswith("torch.") and question != "device"):
+            return {"device": CPU, "is_cuda": False, "is_cpu": True, "get_device": -1}[question]
+        device = self.device_of(self._placement_or_default(tensor))
+        return {"device": device, "is_cuda": True, "is_cpu": False, "get_device": device.index}[question]
+
+
+@contextmanager
+def real_devices() -> Iterator[None]:
+    """Inside this context tensors are what they really are, and no operation is checked."""
+    with torch._C.DisableTorchFunction():
+        yield
+
+
+def asking_frame() -> FrameType:
+    """Return the innermost frame that does not belong to the pretend GPUs."""
+    return next(frame for frame in recipe_frames() if not _is_pretending(frame))
+
+
+def calling_frame() -> FrameType:
+    """Return the innermost frame that belongs neither to torch nor to the pretend GPUs."""
+    frames = (frame for frame in recipe_frames() if not _is_pretending(frame))
+    return next(frame for frame in frames if not module_of(frame).startswith("torch."))
+
+
+def module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def _is_pretending(frame: FrameType) -> bool:
+    if frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
+        return True
+    return module_of(frame).startswith(f"{__package__}.")
+
+
+def _is_device(value: Any) -> bool:
+    return isinstance(value, torch.device | str | int) and not isinstance(value, bool)
+
+
+def _involves_meta(args: Any, kwargs: dict[str, Any]) -> bool:
+    return args[0].is_meta or any(_is_device(value) and str(value) == "meta" for value in [*args, *kwargs.values()])
+
+
+def _name_gpu(device: Any) -> Any:
+    """A bare number means a GPU only to a torch that was built with CUDA."""
+    return f"cuda:{device}" if type(device) is int else device
+
+
+def parse_device(device: Any) -> torch.device:
+    return torch.device(_name_gpu(device))

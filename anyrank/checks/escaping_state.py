@@ -1,0 +1,111 @@
+"""Finding what can still make a run with --shards depend on the number of processes.
+
+A process runs its shards one after another, and only buffers and the global generators are reset between them. So
+anything else that one shard leaves for the next is a fault, such as a Python counter or a generator of the user's own.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from anyrank.trainers.distributed.collective_log import CollectiveForbidden
+from anyrank.trainers.invariance.dry_run import DryRunner, RecipeCall
+from anyrank.trainers.invariance.terms import Sums
+from anyrank.trainers.locations import SourceLocation, attribute_location, definition_location, error_location
+from anyrank.trainers.state.buffers import SavedBuffers
+from anyrank.trainers.state.encoding import can_encode
+from anyrank.trainers.state.fingerprint import fingerprint
+from anyrank.trainers.state.scopes import GENERATORS
+from anyrank.trainers.state.snapshot import Variable
+from anyrank.trainers.steps.shards.buffers import ShardBuffers
+
+from .batch_checks import check_loading
+from .findings import Finding
+from .tracing import TensorTrace
+
+ESCAPES = "Even with --shards, the run may then depend on the number of processes."
+USE_A_BUFFER = "Keep it in the model with register_buffer, or take the parameter `step` in place of a counter."
+USE_GLOBAL_GENERATORS = "Draw from the global generators of torch, NumPy or `random`, which are seeded for each shard."
+
+
+def find_escaping_state(runner: DryRunner, call: RecipeCall, buffers: ShardBuffers) -> list[Finding]:
+    """Run the runner's two halves as two shards, in several orders. Afterwards the recipe is as it was."""
+    loading_fault = check_loading(runner, call)
+    if loading_fault:
+        return [loading_fault]
+    try:
+        return list(_compare_orders(runner, call, buffers))
+    except CollectiveForbidden as error:
+        problem = f"This collective joins whichever shards the ranks happen to run at the same time. {ESCAPES}"
+        fix = "Remove it. For a loss that needs the whole batch, use anyrank.CoupledLoss."
+        return [Finding("collective", error_location(error), problem, fix)]
+    finally:
+        runner.snapshot.restore()
+
+
+def _compare_orders(runner: DryRunner, call: RecipeCall, buffers: ShardBuffers) -> Iterator[Finding]:
+    def run_shard(samples: Sequence[int], trace: TensorTrace | None = None) -> Sums:
+        saved = SavedBuffers(buffers.places)
+        sums = runner.run(call, samples, reset=False, tracer=trace)
+        saved.restore()
+        return sums
+
+    def locate(variable: Variable | None) -> SourceLocation | None:
+        location = None
+        if variable and variable.module is not None:
+            location = attribute_location(variable.module, variable.name, in_constructor=False)
+        if location is None:
+            traces = [TensorTrace(runner.dtype), TensorTrace(runner.dtype)]
+            for trace in traces:
+                run_shard(runner.second_half, trace)
+            location = traces[0].first_difference(traces[1])
+        return location or definition_location(call.function)
+
+    # Does a shard change a parameter?
+    expected = run_shard(runner.second_half)
+    changed = sorted(runner.snapshot.changed(), key=str)
+    runner.snapshot.restore()
+    for variable in changed:
+        if isinstance(variable.value, nn.Parameter) and variable.value not in buffers:
+            problem = f"The forward pass changes the parameter {variable}, which is not reset between shards. {ESCAPES}"
+            yield Finding("state", locate(variable), problem, USE_A_BUFFER)
+            return
+
+    # Does anything go on changing when one shard runs again and again? A cache does not, but a counter does.
+    run_shard(runner.first_half)
+    after_one = _describe_plain_data(changed)
+    run_shard(runner.first_half)
+    after_two = _describe_plain_data(changed)
+    actual = run_shard(runner.second_half)
+    for variable in sorted(after_one.keys() & after_two.keys(), key=str):
+        is_growing_log = after_one[variable].size != after_two[variable].size
+        if after_one[variable] != after_two[variable] and not is_growing_log:
+            problem = f"{variable} changes with every shard, and each process has its own. {ESCAPES}"
+            fix = USE_GLOBAL_GENERATORS if isinstance(variable.value, GENERATORS) else USE_A_BUFFER
+            yield Finding("randomness or state", locate(variable), problem, fix)
+            return
+
+    # Does a shard give another result after other shards?
+    if runner.differences(expected, actual):
+        suspects = [variable for variable in changed if not isinstance(variable.value, nn.Parameter)]
+        through = f", perhaps through {' or '.join(map(str, suspects[:3]))}" if suspects else ""
+        problem = f"A shard's result depends on what its process has run before{through}. {ESCAPES}"
+        fix = f"Start such state afresh in each call. {USE_A_BUFFER} {USE_GLOBAL_GENERATORS}"
+        yield Finding("randomness or state", locate(suspects[0] if suspects else None), problem, fix)
+
+
+class PlainData(NamedTuple):
+    size: int
+    fingerprint: Any
+
+
+def _describe_plain_data(variables: Sequence[Variable]) -> dict[Variable, PlainData]:
+    """Other objects than numbers, tensors and generators are left out, since a new one need not be a different one."""
+    descriptions = {}
+    for variable in variables:
+        value = variable.value
+        if isinstance(value, GENERATORS) or can_encode(value):
+            descriptions[variable] = PlainData(len(tree_leaves(value)), fingerprint(value))
+    return descriptions

@@ -1,0 +1,172 @@
+"""The guards: a hook that checks a run now and then while it trains, and reports what was found before."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from anyrank.trainers import RunError
+from anyrank.trainers.batching.loader import Batch
+from anyrank.trainers.batching.rng import make_key
+from anyrank.trainers.errors import StopWithError
+from anyrank.trainers.hooks import Hook, Outcome
+from anyrank.trainers.invariance.dry_run import RecipeCall, recipe_calls
+from anyrank.trainers.trainer import Trainer
+
+from .diagnose import unknown_random_op
+from .findings import Finding
+from .probe import SplitProbe
+from .replicas import differing_tensors, model_checksums, replicas_differ
+
+# The guards run whenever they have used less than their time budget. That grows by a share of the job's time, and by
+# a fixed amount whenever the number of steps doubles. So they run often at first, and then rarely.
+BUDGET_SHARE = 0.005
+BUDGET_SECONDS_PER_DOUBLING = 0.1
+
+DUE_VOTE = "/guards"
+MIN_CHECKED_SAMPLES = 4
+
+
+class Guards(Hook):
+    """Every rank learns of every finding. While `should_wait()` is true, only a job's last step is checked."""
+
+    def __init__(
+        self, probe: SplitProbe, found_before: Sequence[Finding], should_wait: Callable[[], bool] = lambda: False
+    ) -> None:
+        self.probe = probe
+        self.found_before = found_before
+        self.should_wait = should_wait
+        self.has_findings = False  # In this job.
+        self.seconds = 0.0
+        self._checks = 0
+        self._pending: list[Finding] = []  # Found by this rank, and not yet told to the others.
+        self._reported: set[object] = set()
+
+    def on_start(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.options = trainer.options
+        self.distributed = trainer.distributed
+        self.progress = trainer.progress
+        self._started_at = time.perf_counter()
+        self._first_step = self.progress.step
+        self._agreed_step = self.progress.step  # After this step, the ranks were last seen to have the same model.
+        self._is_due = self.options.guards
+
+        if self.options.rehearse:
+            trainer.context.rng_mode.on_unknown_op = lambda op: self._pending.append(unknown_random_op(op))
+        for finding in self.found_before:
+            self._report(finding, during_training=False)
+
+    def votes(self) -> dict[str, float]:
+        """Clocks differ between the ranks, so the main rank's decides. Any rank that has a finding may also vote."""
+        steps = self.progress.step + 1 - self._first_step
+        budget = BUDGET_SHARE * (time.perf_counter() - self._started_at)
+        budget += BUDGET_SECONDS_PER_DOUBLING * math.log2(1 + steps)
+        has_time = self.options.guards and self.distributed.is_main and self.seconds < budget
+        return {DUE_VOTE: float(has_time or bool(self._pending))}
+
+    def count_votes(self, totals: Mapping[str, float]) -> None:
+        self._is_due = totals[DUE_VOTE] > 0
+
+    def before_step(self, trainer: Trainer, batch: Batch) -> None:
+        is_due = self._is_due and not self.should_wait()
+        if is_due or (self.options.guards and trainer.is_last_step()):
+            if self.options.checks_batches and self.probe.can_run_during_training:
+                self._check_batch(batch)
+            self._compare_replicas()
+        if self.options.strict and self.has_findings:
+            raise StopWithError(self._strict_error())
+
+    def before_save(self, trainer: Trainer) -> None:
+        self._compare_replicas()
+
+    def on_end(self, trainer: Trainer, outcome: Outcome) -> None:
+        if self.options.strict and self.has_findings:
+            outcome.error = outcome.error or self._strict_error()
+
+    def summary(self) -> dict[str, Any]:
+        return {"guard_seconds": round(self.seconds, 2)}
+
+    def _strict_error(self) -> RunError:
+        return RunError(
+            f"--strict stopped the run after step {self.progress.step}, with a checkpoint. Mend what the warning above "
+            "names, or resume with --no-strict."
+        )
+
+    def _compare_replicas(self) -> None:
+        """Compare the ranks' models, and report that together with whatever else any rank has found."""
+        started = time.perf_counter()
+        has_replicas = self.options.guards and self.distributed.world_size > 1
+        checksums = model_checksums(self.trainer.model) if has_replicas else {}
+        gathered = self.distributed.all_gather_object((checksums, self._pending))
+        self._pending = []
+
+        for _, findings in gathered:
+            for finding in findings:
+                self._report(finding, during_training=True)
+        names = differing_tensors([rank_checksums for rank_checksums, _ in gathered])
+        new_names = [name for name in names if name not in self._reported]
+        if new_names:
+            self._reported.update(new_names)
+            finding = replicas_differ(
+                self.trainer.model,
+                new_names,
+                self.progress.step,
+                self._agreed_step,
+                is_sharded=bool(self.options.shards),
+            )
+            self._show(f"{finding.kind} at {new_names[0]}", finding, during_training=True)
+        self._agreed_step = self.progress.step
+        self.seconds += time.perf_counter() - started
+
+    def _report(self, finding: Finding, *, during_training: bool) -> None:
+        """Show a finding that all ranks know of, unless one of its kind was already shown for the same line."""
+        key = f"{finding.kind} at {finding.location}"
+        if key not in self._reported:
+            self._reported.add(key)
+            self._show(key, finding, during_training=during_training)
+
+    def _show(self, key: str, finding: Finding, *, during_training: bool) -> None:
+        text = str(finding)
+        if during_training:  # A resumed run may never meet it again, so the checkpoint keeps it.
+            text = self.progress.findings.setdefault(key, text)
+        self.has_findings = True
+        self.trainer.warn(finding.kind, text)
+
+    def _check_batch(self, batch: Batch) -> None:
+        started = time.perf_counter()
+        self._checks += 1
+        step = self.progress.step + 1
+        phase = self.trainer.phase.spec
+        calls = recipe_calls(self.trainer.recipe)
+        calls = [call for call in calls if call.phase is None or call.phase.name == phase.name]
+        micro_batch = batch[self._checks % len(batch)]
+        checked = [(call, micro_batch.indices.tolist()) for call in calls if call.training]
+
+        # Every fourth time, one of the functions that validate gets some samples too.
+        evaluation_calls = [call for call in calls if not call.training]
+        if evaluation_calls and self._checks % 4 == 0:
+            checked.append((evaluation_calls[self._checks // 4 % len(evaluation_calls)], []))
+
+        for call, indices in checked:
+            samples = self._choose_samples(call, indices, count=len(micro_batch.indices))
+            with self.distributed.collectives.forbidden():
+                findings = self.probe.during_training(call, samples, seed=step, counters=self.trainer.context.counters)
+            for finding in findings:
+                self._pending.append(finding._replace(problem=f"{finding.problem} This was first seen at step {step}."))
+        self.seconds += time.perf_counter() - started
+
+    def _choose_samples(self, call: RecipeCall, indices: Sequence[int], count: int) -> list[int]:
+        """Return an even number of indices, whose forward pass needs about as much memory as one of `count` samples.
+
+        They begin with `indices`, and are filled up with others from the same dataset.
+        """
+        if self.options.shards:
+            count *= 2  # The check runs one half at a time.
+        if self.distributed.autocast_dtype:
+            count //= 2  # The check runs in full precision.
+        is_short_of_memory = self.options.accumulate > 1 or self.options.recompute
+        count = max(count - count % 2, 2 if is_short_of_memory else MIN_CHECKED_SAMPLES)
+        keys = [make_key(self.progress.step, self.distributed.rank, number) for number in range(count)]
+        others = [key % len(call.dataset) for key in keys]
+        return [*indices, *others][:count]

@@ -1,0 +1,127 @@
+"""`anyrank check` for a recipe, which is loaded and given a dry run on a pretend GPU."""
+
+import warnings
+from contextlib import suppress
+
+import torch
+import torch._dynamo  # It inspects torch while it loads, and must see the real one.
+
+from anyrank.recipes import build_recipe
+from anyrank.trainers import CoupledLoss, Options, Recipe, RecipeWarning, RunError
+from anyrank.trainers.batching.loaders import count_total_steps, options_as_used
+from anyrank.trainers.batching.rng import seeded_for_building
+from anyrank.trainers.invariance.calibration import calibrate, initialize_lazy_modules
+from anyrank.trainers.invariance.dry_run import FIRST_HALF, DryRunner, counters_to_try, recipe_calls
+from anyrank.trainers.invariance.mixing import require_usable_mixing
+from anyrank.trainers.invariance.precision import cast_model
+from anyrank.trainers.locations import error_location
+from anyrank.trainers.optim import make_optimizer
+from anyrank.trainers.recipe import RecipeFunction, all_phases, required_arguments, single_updates
+from anyrank.trainers.steps.shards.buffers import ShardBuffers
+
+from .attributes import inspect_attributes
+from .collectives import PretendGroup
+from .devices import CPU, OWN_GPU
+from .faults import Faults
+from .findings import Finding
+from .probe import SplitProbe
+from .recipe_gpu import RecipeGPU, pretend_cuda
+
+
+def find_faults(options: Options) -> list[Finding]:
+    """Return the findings in the order of their lines. A warning is left out if its line also has an error."""
+    faults = Faults()
+    gpu = RecipeGPU(faults)
+    group = PretendGroup(faults)
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        pretend_cuda(gpu),
+        group.installed(),
+        seeded_for_building(options.building_seed),
+    ):
+        warnings.simplefilter("always", RecipeWarning)
+        try:
+            options = options.model_copy(update={"precision": "fp32"})
+            recipe = build_recipe(options)
+            with group.watching():
+                _check_in_fp32(recipe, options, gpu)
+        except RunError:
+            raise
+        except Exception as error:
+            problem = f"The recipe fails on a few samples with {type(error).__name__}: {error}."
+            faults.add(Finding("crash", error_location(error), problem, "Mend that, and check again."))
+        if not faults.errors() and not options.shards:
+            with suppress(Exception):  # Not all code runs in fp64.
+                _check_in_fp64(options, faults)
+    for warning in caught:
+        if warning.category is RecipeWarning:
+            faults.add(Finding("recipe", None, str(warning.message), "", is_error=False))
+
+    lines_with_errors = {finding.location for finding in faults.errors() if finding.location}
+    kept = [finding for finding in faults.all() if finding.is_error or finding.location not in lines_with_errors]
+    return sorted(kept, key=lambda finding: finding.location or ("", 0))
+
+
+def _check_in_fp32(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
+    with gpu.loading_data():
+        for call in recipe_calls(recipe):
+            DryRunner(recipe, CPU, torch.float32).fetch(call, FIRST_HALF)
+
+    initialize_lazy_modules(_make_runner(recipe, options, CPU, torch.float32))
+    recipe.model.to(OWN_GPU)
+    attributes_on_cpu = inspect_attributes(recipe.model, gpu)
+    calibration = calibrate(_make_runner(recipe, options, OWN_GPU, torch.float32), per_sample_noise=not options.shards)
+    runner = calibration.runner
+    require_usable_mixing(runner.renewed(), options_as_used(options, recipe))
+    _run_whole_batch_functions(runner.renewed(rng_mode=runner.rng_mode.copy()))
+    for phase in all_phases(recipe):
+        for update in single_updates(phase):
+            make_optimizer(recipe.model, list(recipe.model.parameters()), update, options)
+    for attribute in attributes_on_cpu.keys() - gpu.used_attributes:
+        gpu.faults.unused_attribute(attributes_on_cpu[attribute], attribute)
+
+    shard_size = options_as_used(options, recipe).micro_batch_size
+    shard_buffers = ShardBuffers(recipe.model) if options.shards else None
+    if shard_buffers:
+        shard_buffers.include_those_that_change(runner.renewed(), shard_size)
+    _add_findings(SplitProbe(calibration, shard_buffers, shard_size), gpu.faults)
+    for plan in runner.rng_mode.plans.values():
+        if plan.batch_axis is not None and not plan.op.is_dropout:
+            gpu.faults.implicitly_keyed_draw(plan.op.location)
+
+
+def _check_in_fp64(options: Options, faults: Faults) -> None:
+    """Rounding hides a faint coupling between samples in fp32, but not in fp64."""
+    recipe = build_recipe(options.model_copy(update={"precision": "fp64"}))
+    initialize_lazy_modules(_make_runner(recipe, options, CPU, torch.float32))
+    cast_model(recipe.model, OWN_GPU, torch.float64)
+    _add_findings(SplitProbe(calibrate(_make_runner(recipe, options, OWN_GPU, torch.float64))), faults)
+
+
+def _add_findings(probe: SplitProbe, faults: Faults) -> None:
+    for finding in probe.before_training():
+        faults.add(finding)
+    if probe.calibration.error:
+        raise probe.calibration.error
+
+
+def _make_runner(recipe: Recipe, options: Options, device: torch.device, dtype: torch.dtype) -> DryRunner:
+    total_steps = count_total_steps(recipe, options_as_used(options, recipe))
+    return DryRunner(recipe, device, dtype, counters=counters_to_try(recipe, options, total_steps))
+
+
+def _run_whole_batch_functions(runner: DryRunner) -> None:
+    """Run `change`, `combine` and `pictures` too. They may mix samples, so the dry run itself leaves them out."""
+    with runner.isolated(), torch.no_grad():
+        for call in recipe_calls(runner.recipe):
+            runner.reset_model()
+            result, micro_batch = runner.forward(call, (0, 1, 2))
+            counters = runner.context.counters
+            if call.update and call.update.rule:
+                RecipeFunction(call.update.rule.change)(runner.model, result, len(micro_batch.keys), **counters)
+            elif call.update and isinstance(call.update.loss, CoupledLoss):
+                RecipeFunction(call.update.loss.combine)(runner.model, result, **counters)
+        batch = runner.fetch(call, (0, 1, 2)).data
+        draw = runner.recipe.pictures
+        if draw and "cases" not in required_arguments(draw):  # Those would take a pass over the whole validation split.
+            draw(runner.model.eval(), batch)

@@ -1,0 +1,52 @@
+"""Whether every rank still has the same model. DDP assumes so, and never checks."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor, nn
+
+from anyrank.trainers.state.encoding import tensor_checksum
+
+from .diagnose import state_location
+from .findings import Finding
+
+MAX_NAMED_TENSORS = 3
+
+
+def model_checksums(model: nn.Module) -> dict[str, int]:
+    """Return a checksum of each parameter, and of each buffer that is saved with the model."""
+    return {name: tensor_checksum(value) for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+
+
+def differing_tensors(checksums_by_rank: Sequence[Mapping[str, int]]) -> list[str]:
+    main, *others = checksums_by_rank
+    return [name for name, checksum in main.items() if any(other.get(name) != checksum for other in others)]
+
+
+def replicas_differ(
+    model: nn.Module, names: Sequence[str], step: int, agreed_step: int, *, is_sharded: bool
+) -> Finding:
+    """Explain why the tensors called `names` differ after `step`, when they were still equal after `agreed_step`."""
+    name, *others = names
+    problem = f"{name} differs between the ranks after step {step}, and was still the same after step {agreed_step}."
+    if others:
+        more = " and more" if len(others) > MAX_NAMED_TENSORS else ""
+        problem += f" The same holds for {', '.join(others[:MAX_NAMED_TENSORS])}{more}."
+
+    path = name.split(".")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    owner = modules.get(".".join(path[:-1]))
+    if getattr(owner, "max_norm", None) is not None:
+        cause = "With max_norm, the forward pass rescales the rows that each rank looks up."
+        fix = "Leave max_norm out, and limit the norm of the embedding's output instead."
+    elif isinstance(getattr(owner, path[-1], None), nn.Parameter):
+        cause = (
+            "Most likely the forward pass changes it through .data, or the optimizer does not act alike on all ranks."
+        )
+        fix = "Let only the optimizer change a parameter, or learn it with an anyrank.LocalRule."
+    else:
+        cause = "Most likely the forward pass updates this buffer from each rank's own samples."
+        fix = "Learn it with an anyrank.LocalRule, or use BatchNorm for running statistics."
+    location = state_location(model, path) if owner is not None else None
+    finding = Finding("replicas", location, f"{problem} {cause} Checkpoints hold rank 0's values.", fix)
+    is_reset_by_shards = not isinstance(getattr(owner, path[-1], None), nn.Parameter)
+    return finding.offering_shards() if is_reset_by_shards and not is_sharded else finding

@@ -1,0 +1,144 @@
+"""What `check` tells a script's processes, and what each of them reports back."""
+
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+from pathlib import Path
+from typing import NamedTuple
+
+from anyrank.checks.findings import Finding
+from anyrank.checks.sandbox.plan import Permissions
+from anyrank.trainers.locations import SourceLocation
+
+from . import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT
+
+GPU_COUNT = 2
+
+
+class Launcher(Enum):
+    UNKNOWN = auto()  # One process, which stops as soon as the script shows that it expects torchrun.
+    PYTHON = auto()  # One process. It may spawn ranks itself.
+    TORCHRUN = auto()  # A process for each GPU, with torchrun's environment variables.
+
+
+class Shorten(IntEnum):
+    """Which loops end early. Each level includes the one before."""
+
+    NOTHING = 0
+    TRAINING_LOADERS = 1
+    ALL_LOOPS = 2
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to run the script this time."""
+
+    script: Path
+    args: tuple[str, ...]
+    launcher: Launcher = Launcher.UNKNOWN
+    timeout: float = DEFAULT_TIMEOUT
+    max_steps: int = DEFAULT_MAX_STEPS  # This ends a loop that a library runs, and that cannot be shortened.
+    permissions: Permissions = field(default_factory=Permissions)
+    outputs: frozenset[Path] = frozenset()  # Where the script is known to write.
+    may_change_launcher: bool = False  # Whether torchrun is only a guess.
+    shorten: Shorten = Shorten.ALL_LOOPS
+    replicates: bool = True  # If not, DataParallel keeps to its first GPU.
+
+
+class Ending(Enum):
+    FINISHED = auto()
+    STOPPED = auto()  # It took enough steps, or another rank did.
+    FAILED = auto()
+    NEEDS_TORCHRUN = auto()
+    NEEDS_PYTHON = auto()
+
+
+class Failure(NamedTuple):
+    """An exception that ended a process, or its exit with an error status."""
+
+    type_name: str
+    message: str
+    location: SourceLocation | None
+    details: str = ""  # The traceback.
+    time: float = 0.0
+
+
+@dataclass
+class Loop:
+    """One pass over a DataLoader, or one run of a training loop that has no DataLoader."""
+
+    location: SourceLocation | None  # The line of the `for`.
+    length: int | None = None  # How many batches it has when it is not shortened.
+    loader_location: SourceLocation | None = None
+    trains: bool = False
+    communicates: bool = False  # Whether a collective ran inside, such as DDP's all-reduce.
+    reads_whole_dataset: bool = False
+    # These are checksums, which are compared between the ranks.
+    first_indices: int | None = None
+    first_sample: int | None = None
+
+
+class Unmatched(NamedTuple):
+    """A collective that this rank reached and another did not."""
+
+    name: str
+    location: SourceLocation | None
+    other_rank: int
+    other_activity: str  # What the other rank did in its place.
+    is_routine: bool  # Whether it belongs to every training step, so that an extra batch would explain it.
+
+
+class Draw(NamedTuple):
+    """Random numbers for the samples of a batch."""
+
+    generator_state: int
+    seed_location: SourceLocation | None
+
+
+class WeightState(NamedTuple):
+    name: str
+    checksum: int
+    changed_at: SourceLocation | None
+    by_optimizer: bool
+
+
+@dataclass
+class Record:
+    """What one process has seen. It is saved twice a second, so that a process that hangs leaves one too."""
+
+    top_level_index: int | None = None  # Its number among the processes that `check` started, as opposed to the script.
+    rank: int | None = None
+    group: str = ""  # The same for all ranks that have joined one another.
+    own_gpu: int | None = None
+    ending: Ending | None = None
+    failure: Failure | None = None
+    requires_torchrun: bool = False  # Whether the script cannot run at all without torchrun's variables.
+    location: SourceLocation | None = None  # The line that was running when the record was saved.
+    idle_seconds: float = 0.0  # How long ago torch last computed something.
+
+    findings: list[Finding] = field(default_factory=list)
+    tools: set[str] = field(default_factory=set)  # Such as "DataParallel" and "GradScaler".
+    steps: int = 0
+    trains_on_gpu: bool = False
+    finished_epochs: int = 0
+    validation_batches: int = 0
+    was_shortened: bool = False
+    lines_run: set[tuple[str, int]] = field(default_factory=set)
+    commands: list[str] = field(default_factory=list)
+    skipped_commands: list[str] = field(default_factory=list)
+    skipped_compilers: set[str] = field(default_factory=set)
+    written_files: dict[Path, SourceLocation | None] = field(default_factory=dict)
+    changed_paths: set[Path] = field(default_factory=set)  # With those that it has only tried to change.
+
+    peak_bytes: dict[int, int] = field(default_factory=dict)  # By GPU.
+    peak_bytes_by_line: dict[tuple[int, SourceLocation | None], int] = field(default_factory=dict)
+    gpu_requests: set[tuple[int, SourceLocation | None]] = field(default_factory=set)  # The lines that chose a GPU.
+
+    loops: list[Loop] = field(default_factory=list)
+    unmatched: list[Unmatched] = field(default_factory=list)
+    draws: dict[tuple[str, SourceLocation | None], Draw] = field(default_factory=dict)  # By generator and line.
+    model_inputs: dict[int, tuple[int, SourceLocation | None]] = field(default_factory=dict)  # Checksums, by step.
+    weights: dict[tuple[int, int], WeightState] = field(default_factory=dict)  # By weight, and its number of updates.
+
+    @property
+    def is_top_level(self) -> bool:
+        return self.top_level_index is not None

@@ -1,0 +1,162 @@
+"""Where each process of a checked script begins: those that `check` starts, and those that the script starts."""
+
+import itertools
+import multiprocessing
+import multiprocessing.spawn
+import os
+import sys
+import threading
+import zlib
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch._dynamo  # It inspects torch while it loads, and must see the real one.
+
+from anyrank.checks.patching import replace, wrap
+from anyrank.checks.sandbox.plan import Plan
+from anyrank.checks.sandbox.routing import route_sockets
+from anyrank.checks.scripts.records import Launcher, Settings
+
+from . import (
+    checkpoints,
+    compilers,
+    cuda_api,
+    data_parallel,
+    ddp,
+    endings,
+    launching,
+    libraries,
+    loaders,
+    programs,
+    randomness,
+    rewriting,
+    trainers,
+)
+from .collectives import collectives
+from .files import file_watcher
+from .gpus import gpus
+from .process_group import process_group
+from .recorder import recorder
+from .script import run_script
+from .second_gpu import second_gpu
+from .training import training
+from .wrappers import bypasses
+
+
+def main(settings: Settings, rank: int, threads: int, plan: Plan) -> None:
+    """Run the script in a process that `check` has started, and then wait to be killed."""
+    _send_output_to(plan.scratch / "records" / f"output-{rank}.txt")
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # The script has two GPUs, whatever this machine has.
+    if settings.launcher is Launcher.TORCHRUN:
+        os.environ.update(launching.torchrun_variables(rank))
+    torch.set_num_threads(threads)
+    multiprocessing.set_start_method(None, force=True)
+    multiprocessing.current_process().name = "MainProcess"
+    sys.argv = [str(plan.inside(settings.script)), *map(plan.inside_argument, settings.args)]
+    sys.path.insert(0, str(settings.script.parent))
+
+    set_up(settings, plan, seed=rank, top_level_index=rank)
+    with suppress(BaseException), endings.recording_the_end():
+        run_script("__main__")
+        endings.wait_for_threads_and_children()
+    recorder.stop()
+
+
+def set_up(settings: Settings, plan: Plan, seed: int, top_level_index: int | None = None) -> None:
+    _hide_real_gpus()
+    sys.dont_write_bytecode = True
+    recorder.start(settings, plan, top_level_index)
+    randomness.seed_all(zlib.crc32(f"rank {seed}".encode()))  # Ranks that set no seed differ, and a check repeats.
+
+    # The pretend GPUs.
+    cuda_api.install()
+    checkpoints.install()
+    compilers.install()
+    second_gpu.install()
+    # The ways to use several of them.
+    launching.install()
+    process_group.install()
+    collectives.install()
+    bypasses.install()
+    data_parallel.install()
+    ddp.install()
+    # Following the training, and shortening it.
+    training.install()
+    randomness.install()
+    loaders.install()
+    rewriting.install()
+    trainers.install()
+    # Its dealings with the world outside, and the ways in which it can end.
+    file_watcher.install()
+    endings.install()
+    programs.install()
+    libraries.install()
+
+    _follow_children()
+    gpus.__enter__()
+
+
+def _hide_real_gpus() -> None:
+    """CUDA reads the variable only once. So after this, the script may set it without reaching a real GPU."""
+    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        torch.cuda.is_available()
+
+
+def _follow_children() -> None:
+    """Give the script's own threads and processes the same pretend world."""
+    wrap(threading.Thread, "_bootstrap_inner", _run_thread)
+    wrap(BaseProcess, "_bootstrap", _run_process)
+    os.register_at_fork(after_in_child=_after_fork)
+    wrap(multiprocessing.spawn, "get_preparation_data", _prepare_spawned_process)
+    replace(multiprocessing.spawn, _fixup_main_from_path=lambda path: run_script("__mp_main__"))
+
+
+def _run_thread(real: Any, thread: threading.Thread) -> None:
+    with gpus:  # Each thread has its own stack of modes.
+        real(thread)
+
+
+def _run_process(real: Any, process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
+    process.run = endings.recording_the_end()(process.run)  # type: ignore[method-assign]
+    return real(process, *args, **kwargs)
+
+
+def _after_fork() -> None:
+    gpus.is_forked_after_start = gpus.is_started
+    recorder.start(recorder.settings, recorder.plan)
+
+
+def _prepare_spawned_process(real: Any, name: str) -> dict[str, Any]:
+    return real(name) | {"anyrank": _SetUpWhenUnpickled(next(_spawned_count))}
+
+
+class _SetUpWhenUnpickled:
+    """A spawned process unpickles its preparation data before it imports the script. That is the moment to set up."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _set_up_spawned_process, (recorder.settings, recorder.plan, self.seed)
+
+
+def _set_up_spawned_process(settings: Settings, plan: Plan, seed: int) -> None:
+    route_sockets()
+    set_up(settings, plan, seed)
+
+
+_spawned_count = itertools.count(1)
+
+
+def _send_output_to(file: Path) -> None:
+    with file.open("w") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]

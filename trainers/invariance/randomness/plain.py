@@ -1,0 +1,84 @@
+"""What the loop knows about a recipe's random ops. Without calibration that is nothing, and torch draws as usual.
+
+`per_sample.py` makes the draws follow the samples. It needs parts of torch that are not public, so only a run that
+calibrates imports it.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...locations import SourceLocation
+from .call_sites import CallSite
+from .noise import NoiseSpec, distribution_of
+
+DROPOUT_FUNCTIONS = re.compile("drop|stochastic_depth|attention_forward")
+FUSED_KERNELS = re.compile("attention|_rnn")
+Tape = list[NoiseSpec | None]
+
+
+class RandomOp(NamedTuple):
+    """One call to a random operator."""
+
+    site: CallSite
+    shape: torch.Size
+    location: SourceLocation | None
+    can_be_keyed: bool
+    is_dropout: bool
+    has_own_generator: bool
+    sees_whole_batch: bool = False  # Then every rank draws all of it alike, and it needs no keys.
+
+    @property
+    def is_fused_dropout(self) -> bool:
+        """Whether this is a GPU's attention or RNN kernel, which draws its mask inside."""
+        return bool(FUSED_KERNELS.search(distribution_of(self.site[0])))
+
+
+@dataclass
+class SitePlan:
+    """How to draw at one call site."""
+
+    op: RandomOp
+    number: int
+    batch_axis: int | None  # With None, the op is left alone.
+    repeats: int = 1  # How often that axis holds the whole batch, as it does for two views that are concatenated.
+
+
+class PlainRandomness:
+    """Leaves every random op alone. `PerSampleRNGMode` explains each method."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.plans: dict[CallSite, SitePlan] = {}
+        self.unkeyed_ops: list[RandomOp] = []  # They depend on the batch size, but cannot be drawn from the keys.
+        self.on_unknown_op: Callable[[RandomOp], None] | None = None  # For an op that calibration has not met.
+        self.keys: Tensor | None = None
+        self.has_seen_backward = False  # Whether the recipe itself takes gradients, as a gradient penalty does.
+
+    @property
+    def is_recording(self) -> bool:
+        return False
+
+    def copy(self) -> "PlainRandomness":
+        """Return one for a dry run, which then cannot change how training draws."""
+        return PlainRandomness()
+
+    def begin_training(self, *, compiles: bool) -> None:
+        pass
+
+    def using_keys(self, keys: Tensor) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def on_whole_batch(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def taping(self, tape: Tape) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def replaying(self, tape: Tape) -> AbstractContextManager[None]:
+        return nullcontext()

@@ -1,0 +1,80 @@
+"""The places where training changes another library. Each change lasts only as long as its context.
+
+Two more belong to the code that needs them. `distributed/collective_log.py` logs a recipe's own calls to
+torch.distributed, and `invariance/randomness/interception.py` registers kernels for per-sample dropout.
+"""
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import checkpoint, data
+
+
+@contextmanager
+def replacing(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of a module, a class or an object for a while."""
+    is_own = name in vars(owner)
+    original = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if is_own:
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)
+
+
+@contextmanager
+def without_reentrant_checkpoints() -> Iterator[None]:
+    """Run a model's own `checkpoint(..., use_reentrant=True)` in the non-reentrant way, which gives the same result.
+
+    A reentrant checkpoint hides its parameters from DDP, which then fails with "marked as ready twice".
+    """
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        if not any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+            with torch.no_grad():  # The reentrant way gives no gradient at all in this case.
+                return function(*args)
+        with checkpoint.set_checkpoint_early_stop(False):  # It also runs the whole block again, BatchNorm included.
+            return checkpoint.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+    with replacing(checkpoint.CheckpointFunction, "apply", apply):
+        yield
+
+
+@contextmanager
+def unsharded_distributed_samplers() -> Iterator[None]:
+    """Make each DistributedSampler yield all samples, with or without a process group. The loop shares them out."""
+    initialize = data.DistributedSampler.__init__
+
+    def for_one_rank(
+        sampler: Any, dataset: Any, num_replicas: int | None = None, rank: int | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        initialize(sampler, dataset, 1, 0, *args, **kwargs)
+
+    with replacing(data.DistributedSampler, "__init__", for_one_rank):
+        yield
+
+
+@contextmanager
+def seeded_hugging_face_streams(make_seed: Callable[[int], int]) -> Iterator[None]:
+    """Without a seed, a Hugging Face stream's `shuffle` takes one from the system. The nth gets `make_seed(n)`."""
+    default_rng = np.random.default_rng
+    numbers = itertools.count()
+
+    @functools.wraps(default_rng)
+    def seeded_rng(seed: Any = None) -> np.random.Generator:
+        if seed is None and sys._getframe(1).f_globals.get("__name__") == "datasets.iterable_dataset":
+            seed = make_seed(next(numbers))
+        return default_rng(seed)
+
+    with replacing(np.random, "default_rng", seeded_rng):
+        yield

@@ -1,1 +1,0 @@
-"""The machinery behind per-sample dropout, which `invariance/random_ops.py` uses."""

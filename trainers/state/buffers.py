@@ -1,0 +1,80 @@
+"""Putting a model's buffers back within a step. A `Snapshot` would be too slow there, since it copies everything."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class BufferPlace(NamedTuple):
+    """Where a module keeps a buffer. A forward pass may assign another tensor there."""
+
+    container: dict[str, Any]
+    key: str
+    required_shape: torch.Size | None = None
+
+    def get(self) -> Tensor | None:
+        """Return the buffer, or None if it is to be left alone."""
+        value = self.container.get(self.key)
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            return None
+        return value if self.required_shape in (None, value.shape) else None
+
+
+def buffer_places(model: nn.Module, *, without: tuple[type, ...] = ()) -> dict[str, BufferPlace]:
+    """Return the places by name. `without` names classes of modules to leave out."""
+    places = {}
+    for path, module in model.named_modules():
+        if isinstance(module, without):
+            continue
+        for key, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            # One that is not saved and has changed its shape is a cache, such as a table of rotary embeddings.
+            required_shape = buffer.shape if key in module._non_persistent_buffers_set else None
+            places[f"{path}.{key}"] = BufferPlace(module._buffers, key, required_shape)
+    return places
+
+
+class SavedBuffers:
+    """The copies stay on the device."""
+
+    def __init__(self, places: Mapping[str, BufferPlace]) -> None:
+        self._saved: dict[str, tuple[BufferPlace, Tensor, Tensor]] = {}
+        for name, place in places.items():
+            tensor = place.get()
+            if tensor is not None:
+                self._saved[name] = (place, tensor, tensor.detach().clone())
+
+    def changed(self) -> dict[str, Tensor]:
+        """Return a copy of each buffer that has changed. This waits for the device, which `restore` does not."""
+        changed = {}
+        for name, (place, _, value) in self._saved.items():
+            current = place.get()
+            if current is not None and not torch.equal(current, value):
+                changed[name] = current.detach().clone()
+        return changed
+
+    def restore(self) -> None:
+        for place, tensor, value in self._saved.values():
+            if place.get() is not None:
+                place.container[place.key] = tensor
+                assign(tensor, value)
+
+
+@contextmanager
+def preserve_buffers(model: nn.Module) -> Iterator[None]:
+    """Undo what an extra forward pass does to buffers, such as BatchNorm's running statistics."""
+    saved = SavedBuffers(buffer_places(model))
+    try:
+        yield
+    finally:
+        saved.restore()
+
+
+def assign(tensor: Tensor, value: Tensor) -> None:
+    is_expanded = 0 in tensor.stride()  # Several of its elements share their memory, so it cannot be written to.
+    if tensor.shape == value.shape and not is_expanded:
+        tensor.data.copy_(value)
+    else:
+        tensor.data = value.clone(memory_format=torch.contiguous_format)

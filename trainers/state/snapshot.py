@@ -1,0 +1,179 @@
+"""A copy of a recipe's state at one moment. It tells what extra forward passes have changed, and undoes that."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from copy import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .encoding import tensor_checksum
+from .fingerprint import fingerprint, is_iterator
+from .scopes import (
+    COLLECTIONS,
+    GENERATORS,
+    MAX_ITEMS_SEARCHED,
+    ModuleScope,
+    Scope,
+    get_generator_state,
+    set_generator_state,
+)
+
+MAX_COPIED_BYTES = 2**26  # Outside of a module, a larger tensor or array is taken for data that nothing changes.
+MISSING = object()
+
+
+class Variable(NamedTuple):
+    """A parameter, a buffer or an attribute of some object, a global, or a variable of a closure."""
+
+    scope: Scope
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.scope.path}.{self.name}"
+
+    @property
+    def value(self) -> Any:
+        return self.scope.read().get(self.name)
+
+    @property
+    def module(self) -> nn.Module | None:
+        return self.scope.module if isinstance(self.scope, ModuleScope) else None
+
+    @property
+    def kind(self) -> tuple[type, str]:
+        """This is the same for the attribute in every module of one class."""
+        return type(self.module), self.name
+
+    @property
+    def is_in_state_dict(self) -> bool:
+        module = self.module
+        if module is None or self.name in vars(module):
+            return False
+        return self.name not in module._non_persistent_buffers_set
+
+
+class Snapshot:
+    """Tensors are copied to the CPU, so that no GPU memory is needed."""
+
+    def __init__(self, scopes: Sequence[Scope], *, without: Iterable[nn.Module | Tensor] = ()) -> None:
+        """The attributes of the modules in `without` are left out, and so are the values of the tensors in it."""
+        left_out = set(map(id, without))
+        self.scopes = [scope for scope in scopes if id(getattr(scope, "module", None)) not in left_out]
+        self.is_complete = True  # An iterator's position cannot be put back.
+        self.generators: set[Variable] = set()  # The variables that hold a random generator.
+        self._values = self._read()
+        self._modes = {scope.module: scope.module.training for scope in scopes if isinstance(scope, ModuleScope)}
+
+        # A variable may keep its object while that changes in place. So each such object is copied, once.
+        self._mutables: dict[Variable, list[Any]] = {variable: [] for variable in self._values}
+        self._copies: dict[int, Any] = {}
+        for variable, value in self._values.items():
+            for item in _nested(value):
+                self.is_complete &= not is_iterator(item)
+                if isinstance(item, GENERATORS):
+                    self.generators.add(variable)
+                if id(item) not in left_out and _needs_copy(item, in_module=variable.module is not None):
+                    self._mutables[variable].append(item)
+                    if id(item) not in self._copies:
+                        self._copies[id(item)] = _copy_contents(item)
+
+    def changed(self) -> dict[Variable, Any]:
+        """Return each variable whose value has changed, with a fingerprint of the new one."""
+        current = self._read()
+        changed = {}
+        for variable in self._values | current:
+            value = current.get(variable, MISSING)
+            if self._changed_in_place(variable) or not _is_equal(value, self._values.get(variable, MISSING)):
+                changed[variable] = tensor_checksum(value) if isinstance(value, nn.Parameter) else fingerprint(value)
+        return changed
+
+    def restore(self, only: Collection[Scope] | None = None, *, keep: Collection[Variable] = ()) -> None:
+        """Put everything back, or what belongs to the scopes in `only`. The variables in `keep` stay as they are."""
+        current = self._read()
+        for variable in self._values | current:
+            if variable in keep or (only is not None and variable.scope not in only):
+                continue
+            if variable not in self._values:
+                variable.scope.delete(variable.name)
+            elif current.get(variable, MISSING) is not self._values[variable]:
+                variable.scope.write(variable.name, self._values[variable])
+            for item in self._changed_in_place(variable):
+                _put_contents(item, self._copies[id(item)])
+        for module, training in self._modes.items():
+            module.training = training
+
+    def _read(self) -> dict[Variable, Any]:
+        return {Variable(scope, name): value for scope in self.scopes for name, value in scope.read().items()}
+
+    def _changed_in_place(self, variable: Variable) -> list[Any]:
+        return [item for item in self._mutables.get(variable, []) if not _has_contents(item, self._copies[id(item)])]
+
+
+def _is_equal(value: Any, other: Any) -> bool:
+    if value is other:
+        return True
+    if isinstance(value, Tensor) and isinstance(other, Tensor):
+        return _has_same_values(value, other)
+    return fingerprint(value) == fingerprint(other)
+
+
+def _has_same_values(tensor: Tensor, other: Tensor) -> bool:
+    if tensor.layout != torch.strided or other.layout != torch.strided or tensor.shape != other.shape:
+        return False
+    tensor = tensor.detach().cpu()
+    other = other.detach().cpu()
+    return torch.equal(tensor, other) or bool(((tensor == other) | (tensor.isnan() & other.isnan())).all())
+
+
+def _nested(value: Any, depth: int = 4) -> Iterator[Any]:
+    yield value
+    if depth and isinstance(value, (dict, *COLLECTIONS)) and len(value) <= MAX_ITEMS_SEARCHED:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _nested(item, depth - 1)
+
+
+def _needs_copy(item: Any, *, in_module: bool) -> bool:
+    if isinstance(item, Tensor) and (item.layout != torch.strided or item.is_meta):
+        return False
+    if isinstance(item, Tensor | np.ndarray):
+        return in_module or item.nbytes <= MAX_COPIED_BYTES
+    return isinstance(item, (dict, *COLLECTIONS, *GENERATORS)) and not isinstance(item, tuple)
+
+
+def _copy_contents(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return item.detach().to("cpu", copy=True)
+    return get_generator_state(item) if isinstance(item, GENERATORS) else copy(item)
+
+
+def _has_contents(item: Any, saved: Any) -> bool:
+    if isinstance(item, Tensor):
+        return _has_same_values(item, saved)
+    if isinstance(item, np.ndarray):
+        return item.tobytes() == saved.tobytes()
+    if isinstance(item, GENERATORS):
+        return fingerprint(get_generator_state(item)) == fingerprint(saved)
+    if isinstance(item, dict):
+        return item.keys() == saved.keys() and all(item[key] is saved[key] for key in saved)
+    if isinstance(item, set):
+        return item == saved
+    return len(item) == len(saved) and all(now is then for now, then in zip(item, saved, strict=True))
+
+
+def _put_contents(item: Any, saved: Any) -> None:
+    if isinstance(item, Tensor) and item.shape == saved.shape and item.is_contiguous():
+        item.data.copy_(saved)
+    elif isinstance(item, Tensor):
+        item.data = saved.to(item.device, copy=True)
+    elif isinstance(item, np.ndarray):
+        item[...] = saved
+    elif isinstance(item, GENERATORS):
+        set_generator_state(item, saved)
+    elif isinstance(item, dict | set):
+        item.clear()
+        item.update(saved)
+    else:
+        item.clear()
+        item.extend(saved)

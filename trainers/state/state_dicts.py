@@ -1,0 +1,41 @@
+"""Copies and checksums of a model's state dict."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor, nn
+
+from .encoding import can_encode, cpu_copy, tensor_bytes, tensor_checksum
+from .python_state import cannot_save
+
+
+def savable_state_dict(model: nn.Module, warn: Callable[[str], None]) -> dict[str, Any]:
+    """Return the model's state dict, without any extra state that a checkpoint cannot hold."""
+    state_dict = model.state_dict()
+    for name, value in list(state_dict.items()):
+        if not can_encode(value):
+            warn(cannot_save(f"model.{name}", value))
+            del state_dict[name]
+    return state_dict
+
+
+def copy_weights(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: cpu_copy(value) if isinstance(value, Tensor) else deepcopy(value) for name, value in state_dict.items()
+    }
+
+
+def frozen_checksum(weight: Tensor) -> int:
+    """This is the same in every precision that a run may cast the weight to."""
+    return tensor_checksum(weight.float())
+
+
+def weights_sha256(state_dict: Mapping[str, Any]) -> str:
+    """Hash the bytes of all tensors, in the order of their names."""
+    digest = hashlib.sha256()
+    for name in sorted(state_dict):
+        if isinstance(state_dict[name], Tensor):
+            digest.update(tensor_bytes(state_dict[name]))
+    return digest.hexdigest()
