@@ -1,4 +1,4 @@
-"""Trains the rows of docs/results.md, and prints each score's mean and standard deviation over the seeds.
+"""Trains the rows of docs/reference/results.md, and prints each score's mean and standard deviation over the seeds.
 
     python benchmarks/results.py ROW --data PATH
 

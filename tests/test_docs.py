@@ -13,8 +13,8 @@ from jobs import ANYRANK, ROOT, command, spawn
 import anyrank
 from anyrank.trainers.steps.backprop import BackpropStep
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LOOP_PAGE = (ROOT / "docs/the-loop.md").read_text()
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+LOOP_PAGE = (ROOT / "docs/concepts/the-loop.md").read_text()
 STEP = textwrap.dedent(inspect.getsource(BackpropStep.train_step))
 
 
@@ -24,9 +24,9 @@ def test_the_loop_page_shows_the_whole_step():
 
 def test_each_excerpt_on_the_loop_page_is_in_the_file_that_is_linked_before_it():
     excerpts = list(re.finditer(r"```python\n(.*?)```", LOOP_PAGE, re.DOTALL))
-    assert len(excerpts) == 5
+    assert len(excerpts) == 6
     for excerpt in excerpts:
-        file = re.findall(r"\]\(\.\./(\S+\.py)\)", LOOP_PAGE[: excerpt.start()])[-1]
+        file = re.findall(r"\]\(\.\./\.\./(\S+\.py)\)", LOOP_PAGE[: excerpt.start()])[-1]
         assert without_indentation(excerpt[1]) in without_indentation((ROOT / file).read_text())
 
 
@@ -45,7 +45,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_files_and_headings_that_exist(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -53,10 +53,19 @@ def test_links_lead_to_files_and_headings_that_exist(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def save_code_of(page_name, folder):
-    """Write a page's Python code to the file that the page names, and return that file and the page's commands."""
-    text = (ROOT / "docs" / page_name).read_text()
-    file = folder / re.search(r"of this page\sas `(\w+\.py)`", text)[1]
+def test_the_index_lists_every_page():
+    listed = re.findall(r"\]\((\S+\.md)\)", (ROOT / "docs/README.md").read_text())
+    assert {ROOT / "docs" / path for path in listed} == set((ROOT / "docs").glob("*/*.md"))
+
+
+def save_code_of(file_name, folder):
+    """Write the Python code that the manual says to save under this name. Return that file and the code's commands.
+
+    A program begins with the sentence that names its file, and ends at the next such sentence or with its page.
+    """
+    parts = [part for page in PAGES for part in re.split(r"save\stheir\sPython\scode\sas\s", page.read_text())]
+    (text,) = [part for part in parts if part.startswith(f"`{file_name}`")]
+    file = folder / file_name
     file.write_text("\n\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
     for library in re.findall(r"(?m)^(?:import|from) (\w+)", file.read_text()):
         pytest.importorskip(library)
@@ -65,11 +74,9 @@ def save_code_of(page_name, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page_name", ["losses.md", "gans.md", "data-loading.md", "callbacks.md", "validation.md", "porting.md"]
-)
-def test_the_commands_of_a_page_run_on_its_code_without_a_warning(page_name, tmp_path):
-    _, commands = save_code_of(page_name, tmp_path)
+@pytest.mark.parametrize("file_name", ["losses.py", "gans.py", "loading.py", "hooks.py", "scoring.py", "porting.py"])
+def test_the_commands_of_a_page_run_on_its_code_without_a_warning(file_name, tmp_path):
+    _, commands = save_code_of(file_name, tmp_path)
     assert commands
     for program, *words in commands:
         assert program == "anyrank"
@@ -78,8 +85,9 @@ def test_the_commands_of_a_page_run_on_its_code_without_a_warning(page_name, tmp
 
 
 @pytest.mark.slow
-def test_the_readme_shows_three_commands_that_print_one_hash(tmp_path):
-    lines = re.findall(r"(?m)^anyrank (train .*--shards.*)", (ROOT / "README.md").read_text())
+def test_the_manual_shows_three_commands_that_print_one_hash(tmp_path):
+    page = (ROOT / "docs/concepts/reproducibility.md").read_text()
+    lines = re.findall(r"(?m)^anyrank (train .*--shards.*)", page)
     outputs = [command(*ANYRANK, *line.split(), cwd=tmp_path).wait().output for line in lines]
     assert [re.search(r"ranks +(\d)", output)[1] for output in outputs] == ["1", "2", "3"]
     assert len({re.search(r"sha256 +([0-9a-f]{64})", output)[1] for output in outputs}) == 1
@@ -92,7 +100,7 @@ def call_in_file(file, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["train_with_a_loop", "train_with_lightning", "train_with_the_trainer"])
 def test_the_programs_that_the_porting_page_starts_from_run(name, tmp_path):
-    file, _ = save_code_of("porting.md", tmp_path)
+    file, _ = save_code_of("porting.py", tmp_path)
     spawn(call_in_file, file, name, cwd=tmp_path).wait()
 
 
@@ -115,7 +123,7 @@ def classifier_of_texts():
 
 def test_the_porting_page_saves_the_best_weights_with_their_tokenizer(tmp_path):
     transformers = pytest.importorskip("transformers")
-    page = (ROOT / "docs/porting.md").read_text()
+    page = (ROOT / "docs/start/porting.md").read_text()
     names = {"anyrank": anyrank}
     exec(re.search(r"def save_for_transformers.*?(?=```)", page, re.DOTALL)[0], names)
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nbad\ngood\n")

@@ -1,6 +1,6 @@
 """The programs in examples/ pass `check` and `verify`, learn on 2 processes, and give their library its weights back.
 
-Each is trained once, with the flags of docs/examples.md.
+Each is trained once, with the flags of docs/guides/examples.md.
 """
 
 import functools
@@ -148,7 +148,7 @@ def program(name):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_manual_shows_the_flags_that_are_tested(name):
-    page = (ROOT / "docs/examples.md").read_text()
+    page = (ROOT / "docs/guides/examples.md").read_text()
     assert EXAMPLES[name].quick_flags.removesuffix(" --lora") in page
     assert f"{EXAMPLES[name].training_flags} --processes 2" in page
 

@@ -1,7 +1,7 @@
 """The zoo: the models that `--model NAME` can train.
 
 To add one, write a module in this folder that defines `MODEL = ZooModel(...)`, and give it a line in `ZOO`.
-`model.py` describes that object, and docs/adding-a-model.md has a whole example.
+`model.py` describes that object, and docs/contributing/adding-a-model.md has a whole example.
 """
 
 from dataclasses import dataclass

@@ -40,8 +40,8 @@ def test_a_small_script_is_flagged_at_its_line_and_passes_when_mended(script):
 
 
 def test_each_entry_of_the_troubleshooting_page_has_its_script():
-    _, *entries = (ROOT / "docs/troubleshooting.md").read_text().split("\n## ")
+    _, *entries = (ROOT / "docs/guides/troubleshooting.md").read_text().split("\n## ")
     for entry in entries:
-        links = re.findall(r"\]\(\.\./(examples/scripts/[\w/]+\.py)\)", entry)
+        links = re.findall(r"\]\(\.\./\.\./(examples/scripts/[\w/]+\.py)\)", entry)
         assert links, entry
         assert {ROOT / link for link in links} <= {*WHOLE, *SMALL}

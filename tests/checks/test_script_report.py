@@ -301,7 +301,7 @@ def test_a_recipe_is_reported_as_json_too(capsys):
     assert [(each["line"], each["kind"]) for each in report["findings"]] == [(11, "hard-coded device")]
 
 
-def test_the_readme_opens_with_what_the_command_prints():
+def test_the_readme_shows_what_the_command_prints():
     shown = (ROOT / "README.md").read_text().split("```console\n$ ")[1].split("```")[0]
     line, *expected = shown.splitlines()
     printed = command(*ANYRANK, *line.split()[1:]).wait(1).output.splitlines()

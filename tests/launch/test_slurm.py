@@ -19,7 +19,7 @@ STAND_INS = {
 }
 
 
-SCRIPT = re.search(r"```bash\n(.*?)```", (ROOT / "docs/launching.md").read_text(), re.DOTALL)[1]
+SCRIPT = re.search(r"```bash\n(.*?)```", (ROOT / "docs/guides/launching.md").read_text(), re.DOTALL)[1]
 
 
 def test_the_launcher_waits_for_nearly_as_long_as_slurm_signals_early(monkeypatch):

@@ -10,7 +10,7 @@ from toys import SMALL_DATA
 
 from anyrank import cli, zoo
 
-PAGE = (ROOT / "docs/adding-a-model.md").read_text()
+PAGE = (ROOT / "docs/contributing/adding-a-model.md").read_text()
 
 
 def with_the_new_model(folder, args):

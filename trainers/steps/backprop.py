@@ -1,4 +1,4 @@
-"""The training step. `BackpropStep.train_step` is the heart of anyrank, and docs/the-loop.md explains each line."""
+"""The training step. `BackpropStep.train_step` is the heart of anyrank: see docs/concepts/the-loop.md."""
 
 from collections.abc import Iterable
 from contextlib import nullcontext

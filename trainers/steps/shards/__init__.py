@@ -1,1 +1,1 @@
-"""What --shards needs around its step, which is in `step_variants/sharded.py`. docs/shards.md explains the mode."""
+"""The step of --shards, and all that it needs. docs/concepts/reproducibility.md explains the mode."""
