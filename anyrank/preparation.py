@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .checks import diagnose
-from .checks.findings import Finding
+from .checks.findings import Finding, Findings
 from .checks.probe import SplitProbe
 from .checks.shard_setup import require_shards_large_enough
 from .launch.determinism import deterministic_kernels
@@ -123,17 +123,17 @@ def _calibrate(
 
 def _find_faults(probe: SplitProbe, options: Options) -> list[Finding]:
     """A crash is a finding even with --no-rehearse, if it has cut the calibration short."""
-    findings: dict[object, Finding] = {}
+    findings = Findings()
     error = probe.calibration.error
     try:
         for finding in probe.before_training() if options.rehearse else []:
-            findings.setdefault((finding.kind, finding.location), finding)
+            findings.add(finding)
     except RunError:
         raise
     except Exception as own_error:  # Training will either fail in the same way and say more, or be fine.
         error = own_error
     crashes = [diagnose.crash(probe.calibration.runner, error)] if error else []
-    return [*findings.values(), *crashes]
+    return [*findings, *crashes]
 
 
 def _set_up_process(options: Options, distributed: DistributedContext, cleanup: ExitStack) -> None:

@@ -49,7 +49,7 @@ def inspect_attributes(model: nn.Module, gpu: RecipeGPU) -> dict[str, SourceLoca
                     gpu.unregistered[tensor] = (location, name)
                     tensor.data = tensor.data.to(OWN_GPU)  # Otherwise each use would report this fault again.
             elif placement.on_gpu:
-                gpu.faults.pinned_attribute(location, name)
+                gpu.findings.report("attribute-on-gpu", location, attribute=name)
             elif item.dim():
                 set_placement(item, Placement(origin=location, attribute=name))
                 if assigned_at:

@@ -29,7 +29,7 @@ def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[s
     """With `confirmed_sums`, a difference in any other sum is taken for rounding."""
     for op in runner.rng_mode.unkeyed_ops:
         if op.is_fused_dropout:
-            yield diagnose.fused_dropout(op.location)
+            yield Finding.of("fused-dropout", op.location).offering_shards()
         else:
             yield diagnose.unkeyed_randomness(op.location, has_own_generator=op.has_own_generator)
 
@@ -56,7 +56,8 @@ def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[s
     # returns an `anyrank.Mean` may have multiplied it by its count again, so only the halves can judge that.
     has_own_counts = mean_parts_of("loss", whole) if call.role == "loss" else any(map(MEAN_PART.fullmatch, whole))
     if not has_own_counts:
-        yield from map(diagnose.weighted_mean, _uneven_means(runner, call, trace))
+        for location in _uneven_means(runner, call, trace):
+            yield Finding.of("weighted-mean", location).offering_shards()
 
     # Do the two halves add up to the whole?
     different_sums = runner.changed_by_splitting(call, whole)

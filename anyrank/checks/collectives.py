@@ -17,7 +17,7 @@ from anyrank.trainers.batching.stream import Stream
 from anyrank.trainers.batching.user_sampler import UserSampler
 from anyrank.trainers.locations import SourceLocation, is_user_frame, recipe_frames, user_location
 
-from .faults import Faults
+from .findings import Findings
 
 ANSWERS = {"is_initialized": True, "get_world_size": 2, "get_rank": 0}
 READING_IN_ORDER = (Stream._seeded_samples.__code__, UserSampler._draw.__code__)
@@ -26,8 +26,8 @@ READING_IN_ORDER = (Stream._seeded_samples.__code__, UserSampler._draw.__code__)
 class PretendGroup:
     """Tells the user's code that it is the first of two ranks. Libraries are still told the truth."""
 
-    def __init__(self, faults: Faults) -> None:
-        self.faults = faults
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
         self._is_watching = False
         self._questions: dict[str, SourceLocation | None] = {}  # The line that first asked each one.
 
@@ -52,11 +52,11 @@ class PretendGroup:
             location = _call_into_distributed(error)
             if location is None:
                 raise
-            self.faults.collective(location)
+            self.findings.report("own-collective", location)
         else:
             if "is_initialized" not in self._questions:
                 for location in self._questions.values():
-                    self.faults.needs_process_group(location)
+                    self.findings.report("needs-process-group", location)
         finally:
             self._is_watching = False
 
@@ -68,7 +68,7 @@ class PretendGroup:
                 return real(*args, **kwargs)
             self._questions.setdefault(name, user_location())
             if name == "get_world_size" and any(frame.f_code in READING_IN_ORDER for frame in recipe_frames()):
-                self.faults.sharded_by_rank(user_location())
+                self.findings.report("sharded-by-rank", user_location())
             return ANSWERS[name]
 
         return answer

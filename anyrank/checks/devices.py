@@ -18,7 +18,8 @@ from torch.utils._device import _device_constructors
 
 from anyrank.trainers.locations import SourceLocation, recipe_frames, user_location
 
-from .faults import Faults
+from .findings import Findings
+from .rules import BUILD_AND_REGISTER
 
 OWN_GPU = torch.device("cuda", 63)  # Stands for whichever GPU holds the model. Nobody hard-codes this number.
 CPU = torch.device("cpu")
@@ -51,6 +52,11 @@ class Placement(NamedTuple):
     @property
     def on_gpu(self) -> bool:
         return self.gpu is not None
+
+    def details(self) -> dict[str, Any]:
+        """Return what a finding says of a tensor that is on the wrong GPU."""
+        fix = BUILD_AND_REGISTER if self.attribute else None
+        return {"tensor": self.attribute or "This tensor", "gpu": self.gpu, "fix": fix}
 
 
 def placement_of(tensor: Tensor) -> Placement | None:
@@ -96,7 +102,7 @@ class PretendGPUs(TorchFunctionMode, ABC):
     serves recipes, and one serves scripts.
     """
 
-    faults: Faults
+    findings: Findings
 
     def __init__(self) -> None:
         super().__init__()
@@ -135,11 +141,13 @@ class PretendGPUs(TorchFunctionMode, ABC):
         if not tensors or not is_on_gpu(tensors[0]):
             return
         if name == "binary_cross_entropy" and torch.is_autocast_enabled("cuda"):
-            self.faults.bce_under_autocast(user_location())
+            self.findings.report("bce-under-autocast", user_location())
         elif name in ("numpy", "__array__"):
-            self.faults.needs_cpu(user_location(), "can't convert cuda device type tensor to numpy")
+            self.findings.report("needs-cpu", user_location(), error="can't convert cuda device type tensor to numpy")
         elif name == "_pack_padded_sequence" and any(map(is_on_gpu, tensors[1:])):
-            self.faults.needs_cpu(user_location(), "'lengths' argument should be a 1D CPU int64 tensor")
+            self.findings.report(
+                "needs-cpu", user_location(), error="'lengths' argument should be a 1D CPU int64 tensor"
+            )
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -286,14 +294,19 @@ class PretendGPUs(TorchFunctionMode, ABC):
         if not on_gpu:
             return (on_cpu or placements)[0]
         for placement in on_cpu:
-            self.faults.left_on_cpu(placement.origin, placement.attribute, user_location())
+            if placement.attribute:
+                self.findings.report(
+                    "plain-attribute", placement.origin, user_location(), attribute=placement.attribute
+                )
+            else:
+                self.findings.report("made-on-cpu", placement.origin, user_location())
         return self.choose_gpu(on_gpu)
 
     def _pretend_pinning(self, name: str, tensor: Tensor) -> Any:
         if name == "is_pinned":
             return getattr(storage_of(tensor), "pretend_pinned", False)
         if is_on_gpu(tensor):
-            self.faults.needs_cpu(user_location(), "only dense CPU tensors can be pinned")
+            self.findings.report("needs-cpu", user_location(), error="only dense CPU tensors can be pinned")
         storage_of(tensor).pretend_pinned = True
         return tensor
 

@@ -21,55 +21,32 @@ from anyrank.trainers.recipe import all_phases, learning_functions
 from anyrank.trainers.state.scopes import ModuleScope, scopes_under
 from anyrank.trainers.state.snapshot import Variable
 
-from .findings import Finding
+from .findings import Finding, describe_error
+from .rules import MIX_IN_AUGMENT, USE_KEYS
 from .tracing import TensorTrace
 
-USE_KEYS = "Take a parameter `keys`, and draw with anyrank.rand(keys, shape) or anyrank.randn(keys, shape)."
-RETURN_PER_SAMPLE = "Return one value for each sample, as reduction='none' does."
-USE_MEAN = "To divide by a count, such as that of tokens or of masked pixels, return anyrank.Mean(total, count)."
-MIX_IN_AUGMENT = "Mixup and CutMix get the global batch in `augment`, as in augment=lambda batch: mixup(*batch)."
 PUT_INTO_MODEL = "Make it a part of the model, with requires_grad_(False) if it should not learn."
 RANDOM_FUNCTIONS = ("rand", "normal", "bernoulli", "uniform")
-FUSED_DROPOUT = "A fused GPU kernel for attention or an RNN draws its own dropout here."
 
 
 def unkeyed_randomness(location: SourceLocation | None, *, has_own_generator: bool = False) -> Finding:
-    problem = "This random draw cannot be keyed by sample, so the run depends on the number of processes."
     is_shuffle = location is not None and ("perm" in location.source or "shuffle" in location.source)
-    fix = f"{MIX_IN_AUGMENT} For other noise: {USE_KEYS}" if is_shuffle else USE_KEYS
-    finding = Finding("randomness", location, problem, fix)
+    fix = f"{MIX_IN_AUGMENT} For other noise: {USE_KEYS}" if is_shuffle else None
+    finding = Finding.of("unkeyed-draw", location, fix=fix)
     return finding if has_own_generator else finding.offering_shards()
 
 
-def fused_dropout(location: SourceLocation | None) -> Finding:
-    problem = f"{FUSED_DROPOUT} Its masks do not follow the samples, so the run depends on the number of processes."
-    fix = (
-        "The slower kernels' masks do: run attention inside torch.nn.attention.sdpa_kernel(SDPBackend.MATH), and an "
-        "RNN inside torch.backends.cudnn.flags(enabled=False). Or set that dropout to 0."
-    )
-    return Finding("fused-dropout", location, problem, fix).offering_shards()
-
-
 def unknown_random_op(op: RandomOp) -> Finding:
-    problem = "This random draw did not come up in the dry run, so the run may depend on the ranks."
-    return Finding("randomness", op.location, problem, USE_KEYS).offering_shards()
+    return Finding.of("late-draw", op.location).offering_shards()
 
 
 def crash(runner: DryRunner, error: Exception) -> Finding:
-    problem = f"The dry run on a few samples failed with {type(error).__name__}: {error}."
     fix = _module_left_behind(runner) or "The run may depend on the number of processes."
-    return Finding("crash", error_location(error), problem, fix)
+    return Finding.of("crash", error_location(error), error=describe_error(error), fix=fix)
 
 
 def unrepeatable_result(runner: DryRunner, call: RecipeCall, trace: TensorTrace) -> Finding:
-    second_trace = TensorTrace(runner.dtype)
-    runner.run(call, runner.whole, tracer=second_trace)
-    problem = (
-        "The same batch gives another result here each time, through a generator of its own or a global that "
-        "changes. Each process has its own."
-    )
-    fix = f"Keep a counter in the model, with register_buffer. For noise: {USE_KEYS}"
-    return Finding("randomness or state", trace.first_difference(second_trace), problem, fix)
+    return Finding.of("unrepeatable-result", trace.first_difference(_trace(runner, call, runner.whole)))
 
 
 def unrepeatable_data(call: RecipeCall, generators: Sequence[str]) -> Finding:
@@ -77,35 +54,17 @@ def unrepeatable_data(call: RecipeCall, generators: Sequence[str]) -> Finding:
     dataset = call.dataset
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    cause = f", through {' and '.join(generators)}" if generators else ""
-    problem = f"The same sample loads differently each time{cause}, so the run depends on processes, workers and stops."
-    fix = (
-        "Draw from the global generators of torch, NumPy or `random`, which are seeded for each sample. Or seed your "
-        "own in `__getitem__`, with random.getrandbits(32)."
-    )
+    through = f", through {' and '.join(generators)}" if generators else ""
     location = definition_location(type(dataset).__getitem__) if is_user_class(type(dataset)) else None
-    return Finding("randomness", location, problem, fix)
-
-
-def weighted_mean(location: SourceLocation) -> Finding:
-    problem = (
-        "With class weights or ignored labels, this mean divides by a total over the process's own samples, so it "
-        "changes with the number of processes."
-    )
-    fix = (
-        "Compute the losses with reduction='none', and return anyrank.Mean(losses.sum(), count). The count is "
-        "(labels != ignore_index).sum(), or weight[labels].sum() with class weights."
-    )
-    return Finding("coupling", location, problem, fix).offering_shards()
+    return Finding.of("unrepeatable-data", location, through=through)
 
 
 def faulty_collate(runner: DryRunner, call: RecipeCall) -> Finding:
     collate = runner.collate(call)
-    problem = "The collate draws random numbers or mixes samples, so batches change with the number of processes."
+    also = ""
     if any(not other.training and runner.collate(other) is collate for other in recipe_calls(runner.recipe)):
-        problem += " It runs on held-out data, so it changes the scores too."
-    fix = f"Do that in the dataset or `augment`. {MIX_IN_AUGMENT}"
-    return Finding("coupling", definition_location(collate), problem, fix).offering_shards()
+        also = " It runs on held-out data, so it changes the scores too."
+    return Finding.of("coupled-collate", definition_location(collate), also=also).offering_shards()
 
 
 def _module_left_behind(runner: DryRunner) -> str | None:
@@ -133,9 +92,8 @@ def _modules_outside_model(runner: DryRunner) -> dict[str, nn.Module]:
 
 
 def single_sample_error(runner: DryRunner, error: Exception) -> Finding:
-    problem = f"A process that gets a single sample fails here with {type(error).__name__}: {error}."
-    fix = _batch_norm_outside_model(runner) or "Give squeeze() its axis, and assume nothing about the size of a batch."
-    return Finding("batch size", error_location(error), problem, fix).offering_shards()
+    fix = _batch_norm_outside_model(runner)
+    return Finding.of("single-sample", error_location(error), error=describe_error(error), fix=fix).offering_shards()
 
 
 def carried_state(model: nn.Module, attribute: Variable) -> Finding:
@@ -143,19 +101,10 @@ def carried_state(model: nn.Module, attribute: Variable) -> Finding:
     module_names = {module: name for name, module in model.named_modules()}
     path = f"{module_names[attribute.module]}.{attribute.name}".removeprefix(".")
     name = f"{path} ({type(attribute.module).__name__})"
+    location = state_location(model, path.split("."))
     if attribute.is_in_state_dict:
-        problem = (
-            f"The forward pass changes {name} by each process's own samples, so the processes' models drift apart."
-        )
-        fix = "Learn it with an anyrank.LocalRule. For running statistics use BatchNorm, and turn off a layer's own."
-    else:
-        problem = (
-            f"{name} carries state from one batch into the next. Each process has its own, so the run may depend on "
-            "the number of processes."
-        )
-        fix = "Start it afresh inside `forward`, time loop included. A counter belongs in register_buffer."
-    finding = Finding("state", state_location(model, path.split(".")), problem, fix)
-    return finding.offering_shards() if attribute.is_in_state_dict else finding
+        return Finding.of("changed-by-forward", location, name=name).offering_shards()
+    return Finding.of("carried-state", location, name=name)
 
 
 def state_location(model: nn.Module, path: list[str]) -> SourceLocation | None:
@@ -203,19 +152,12 @@ def coupling(runner: DryRunner, call: RecipeCall, name: str) -> Finding:
     if DROPOUT_FUNCTIONS.search(function) or function.startswith(RANDOM_FUNCTIONS):
         return unkeyed_randomness(location)
     if is_padded:
-        problem = "Padding, or another sample, reaches a sample's result here"
-        fix = f"Mask the padding out, or pad every batch to one fixed length. {USE_MEAN}"
+        finding = Finding.of("unmasked-padding", location, name=name)
     elif call.role == "statistics":
-        problem = "The statistics are not plain sums over the samples"
-        fix = "Return sums, and divide or normalize them in the rule's `change`."
+        finding = Finding.of("coupled-statistics", location, name=name)
     else:
-        problem = "A sample's result depends on the rest of its batch here"
-        fix = _batch_norm_outside_model(runner) or (
-            f"{RETURN_PER_SAMPLE} {USE_MEAN} Compare samples only in the `combine` of an anyrank.CoupledLoss. "
-            f"{MIX_IN_AUGMENT}"
-        )
-    problem += f", so the {name} changes with the number of processes."
-    return Finding("coupling", location, problem, fix).offering_shards()
+        finding = Finding.of("coupling", location, name=name, fix=_batch_norm_outside_model(runner))
+    return finding.offering_shards()
 
 
 def _trace(runner: DryRunner, call: RecipeCall, samples: tuple[int, ...]) -> TensorTrace:

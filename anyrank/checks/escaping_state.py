@@ -23,11 +23,8 @@ from anyrank.trainers.steps.shards.buffers import ShardBuffers
 
 from .batch_checks import check_loading
 from .findings import Finding
+from .rules import USE_GLOBAL_GENERATORS
 from .tracing import TensorTrace
-
-ESCAPES = "Even with --shards, the run may then depend on the number of processes."
-USE_A_BUFFER = "Keep it in the model with register_buffer, or take the parameter `step` in place of a counter."
-USE_GLOBAL_GENERATORS = "Draw from the global generators of torch, NumPy or `random`, which are seeded for each shard."
 
 
 def find_escaping_state(runner: DryRunner, call: RecipeCall, buffers: ShardBuffers) -> list[Finding]:
@@ -38,9 +35,7 @@ def find_escaping_state(runner: DryRunner, call: RecipeCall, buffers: ShardBuffe
     try:
         return list(_compare_orders(runner, call, buffers))
     except CollectiveForbidden as error:
-        problem = f"This collective joins whichever shards the ranks happen to run at the same time. {ESCAPES}"
-        fix = "Remove it. For a loss that needs the whole batch, use anyrank.CoupledLoss."
-        return [Finding("collective", error_location(error), problem, fix)]
+        return [Finding.of("shard-collective", error_location(error))]
     finally:
         runner.snapshot.restore()
 
@@ -69,8 +64,7 @@ def _compare_orders(runner: DryRunner, call: RecipeCall, buffers: ShardBuffers) 
     runner.snapshot.restore()
     for variable in changed:
         if isinstance(variable.value, nn.Parameter) and variable.value not in buffers:
-            problem = f"The forward pass changes the parameter {variable}, which is not reset between shards. {ESCAPES}"
-            yield Finding("state", locate(variable), problem, USE_A_BUFFER)
+            yield Finding.of("shard-changes-parameter", locate(variable), name=variable)
             return
 
     # Does anything go on changing when one shard runs again and again? A cache does not, but a counter does.
@@ -82,18 +76,15 @@ def _compare_orders(runner: DryRunner, call: RecipeCall, buffers: ShardBuffers) 
     for variable in sorted(after_one.keys() & after_two.keys(), key=str):
         is_growing_log = after_one[variable].size != after_two[variable].size
         if after_one[variable] != after_two[variable] and not is_growing_log:
-            problem = f"{variable} changes with every shard, and each process has its own. {ESCAPES}"
-            fix = USE_GLOBAL_GENERATORS if isinstance(variable.value, GENERATORS) else USE_A_BUFFER
-            yield Finding("randomness or state", locate(variable), problem, fix)
+            fix = USE_GLOBAL_GENERATORS if isinstance(variable.value, GENERATORS) else None
+            yield Finding.of("shard-changes-variable", locate(variable), name=variable, fix=fix)
             return
 
     # Does a shard give another result after other shards?
     if runner.differences(expected, actual):
         suspects = [variable for variable in changed if not isinstance(variable.value, nn.Parameter)]
         through = f", perhaps through {' or '.join(map(str, suspects[:3]))}" if suspects else ""
-        problem = f"A shard's result depends on what its process has run before{through}. {ESCAPES}"
-        fix = f"Start such state afresh in each call. {USE_A_BUFFER} {USE_GLOBAL_GENERATORS}"
-        yield Finding("randomness or state", locate(suspects[0] if suspects else None), problem, fix)
+        yield Finding.of("shard-order", locate(suspects[0] if suspects else None), through=through)
 
 
 class PlainData(NamedTuple):

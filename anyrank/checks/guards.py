@@ -115,23 +115,23 @@ class Guards(Hook):
                 self._agreed_step,
                 is_sharded=bool(self.options.shards),
             )
-            self._show(f"{finding.kind} at {new_names[0]}", finding, during_training=True)
+            self._show(finding, new_names[0], during_training=True)
         self._agreed_step = self.progress.step
         self.seconds += time.perf_counter() - started
 
     def _report(self, finding: Finding, *, during_training: bool) -> None:
         """Show a finding that all ranks know of, unless one of its kind was already shown for the same line."""
-        key = f"{finding.kind} at {finding.location}"
+        key = (finding.kind, finding.location)
         if key not in self._reported:
             self._reported.add(key)
-            self._show(key, finding, during_training=during_training)
+            self._show(finding, finding.location, during_training=during_training)
 
-    def _show(self, key: str, finding: Finding, *, during_training: bool) -> None:
+    def _show(self, finding: Finding, place: object, *, during_training: bool) -> None:
         text = str(finding)
         if during_training:  # A resumed run may never meet it again, so the checkpoint keeps it.
-            text = self.progress.findings.setdefault(key, text)
+            text = self.progress.findings.setdefault(f"{finding.id} at {place}", text)
         self.has_findings = True
-        self.trainer.warn(finding.kind, text)
+        self.trainer.warn(finding.id, text)
 
     def _check_batch(self, batch: Batch) -> None:
         started = time.perf_counter()

@@ -45,7 +45,7 @@ def find_faults_in_sandbox(
     if isinstance(answer, RunError):
         raise answer
     for finding in answer:
-        if finding.kind == "crash" and is_refused_write(sandbox.plan.protection, finding.problem):
+        if finding.id == "crash" and is_refused_write(sandbox.plan.protection, finding.problem):
             raise UsageError(f"The check is incomplete. {finding._replace(fix=REFUSED_WRITE)}")
     return answer, sandbox.held_back
 

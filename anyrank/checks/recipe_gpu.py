@@ -16,16 +16,16 @@ from anyrank.trainers.locations import SourceLocation, is_recipe_call, is_user_f
 
 from .cuda_answers import CARD, FIXED_ANSWERS, NVTX_ANSWERS, Event, Generator, Stream, cuda_tensor_types, memory_queries
 from .devices import OWN_GPU, Placement, PretendGPUs, calling_frame, parse_device, placement_of, set_placement
-from .faults import Faults
+from .findings import Findings
 from .patching import returning
 
 
 class RecipeGPU(PretendGPUs):
     """A recipe has one GPU, which is its process's own. Naming any other is a fault."""
 
-    def __init__(self, faults: Faults) -> None:
+    def __init__(self, findings: Findings) -> None:
         super().__init__()
-        self.faults = faults
+        self.findings = findings
         self.used_attributes: set[str] = set()
         self.unregistered: dict[Tensor, tuple[SourceLocation | None, str]] = {}  # The line and attribute of each.
         self._is_loading_data = False
@@ -45,9 +45,9 @@ class RecipeGPU(PretendGPUs):
             return Placement(origin=user_location())
         if device.index is None:
             if is_user_frame(calling_frame()):
-                self.faults.bare_cuda(user_location())
+                self.findings.report("named-device", user_location())
         elif device.index != OWN_GPU.index:
-            self.faults.hard_coded(user_location(), device)
+            self.findings.report("hard-coded-device", user_location(), device=device)
         return Placement(OWN_GPU.index, user_location())
 
     def gradient_placement(self) -> Placement:
@@ -67,7 +67,8 @@ class RecipeGPU(PretendGPUs):
             self.used_attributes |= attributes
         for tensor in tensors:
             if tensor in self.unregistered and _is_in_recipe_function():
-                self.faults.unregistered(*self.unregistered[tensor])
+                location, attribute = self.unregistered[tensor]
+                self.findings.report("unregistered-module", location, attribute=attribute)
 
         if not self._is_loading_data:
             super().before_operation(name, tensors)
@@ -76,7 +77,7 @@ class RecipeGPU(PretendGPUs):
 
     def _check_data_loading(self, placement: Placement) -> None:
         if self._is_loading_data and placement.on_gpu:
-            self.faults.loads_on_gpu(placement.origin or user_location())
+            self.findings.report("data-on-gpu", placement.origin or user_location())
 
 
 def _is_in_recipe_function() -> bool:
@@ -114,7 +115,7 @@ def _replacements(gpu: RecipeGPU) -> dict[ModuleType, dict[str, Callable[..., An
 
     def set_default(value: Any) -> None:
         if "cuda" in str(value) or isinstance(value, int):
-            gpu.faults.global_default(user_location())
+            gpu.findings.report("global-default", user_location())
 
     def load(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(map_location, str | torch.device):
@@ -175,7 +176,7 @@ def _storage_restorer(gpu: RecipeGPU) -> Callable[[Any, str], Any]:
             return real_restore(storage, device_name)
         device = torch.device(device_name)
         if device.index not in (None, OWN_GPU.index):
-            gpu.faults.loaded_onto(user_location(), device)
+            gpu.findings.report("loaded-onto-gpu", user_location(), device=device)
         storage.pretend_placement = Placement(OWN_GPU.index, user_location())
         return storage
 

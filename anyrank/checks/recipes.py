@@ -22,17 +22,16 @@ from anyrank.trainers.steps.shards.buffers import ShardBuffers
 from .attributes import inspect_attributes
 from .collectives import PretendGroup
 from .devices import CPU, OWN_GPU
-from .faults import Faults
-from .findings import Finding
+from .findings import Finding, Findings, describe_error, in_order_of_lines
 from .probe import SplitProbe
 from .recipe_gpu import RecipeGPU, pretend_cuda
 
 
 def find_faults(options: Options) -> list[Finding]:
-    """Return the findings in the order of their lines. A warning is left out if its line also has an error."""
-    faults = Faults()
-    gpu = RecipeGPU(faults)
-    group = PretendGroup(faults)
+    """Return the findings in the order of their lines."""
+    findings = Findings()
+    gpu = RecipeGPU(findings)
+    group = PretendGroup(findings)
     with (
         warnings.catch_warnings(record=True) as caught,
         pretend_cuda(gpu),
@@ -48,18 +47,14 @@ def find_faults(options: Options) -> list[Finding]:
         except RunError:
             raise
         except Exception as error:
-            problem = f"The recipe fails on a few samples with {type(error).__name__}: {error}."
-            faults.add(Finding("crash", error_location(error), problem, "Mend that, and check again."))
-        if not faults.errors() and not options.shards:
+            findings.report("crash", error_location(error), error=describe_error(error))
+        if not findings.errors() and not options.shards:
             with suppress(Exception):  # Not all code runs in fp64.
-                _check_in_fp64(options, faults)
+                _check_in_fp64(options, findings)
     for warning in caught:
         if warning.category is RecipeWarning:
-            faults.add(Finding("recipe", None, str(warning.message), "", is_error=False))
-
-    lines_with_errors = {finding.location for finding in faults.errors() if finding.location}
-    kept = [finding for finding in faults.all() if finding.is_error or finding.location not in lines_with_errors]
-    return sorted(kept, key=lambda finding: finding.location or ("", 0))
+            findings.report("recipe", None, message=warning.message)
+    return in_order_of_lines(findings)
 
 
 def _check_in_fp32(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
@@ -78,29 +73,29 @@ def _check_in_fp32(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
         for update in single_updates(phase):
             make_optimizer(recipe.model, list(recipe.model.parameters()), update, options)
     for attribute in attributes_on_cpu.keys() - gpu.used_attributes:
-        gpu.faults.unused_attribute(attributes_on_cpu[attribute], attribute)
+        gpu.findings.report("unused-attribute", attributes_on_cpu[attribute], attribute=attribute)
 
     shard_size = options_as_used(options, recipe).micro_batch_size
     shard_buffers = ShardBuffers(recipe.model) if options.shards else None
     if shard_buffers:
         shard_buffers.include_those_that_change(runner.renewed(), shard_size)
-    _add_findings(SplitProbe(calibration, shard_buffers, shard_size), gpu.faults)
+    _add_findings(SplitProbe(calibration, shard_buffers, shard_size), gpu.findings)
     for plan in runner.rng_mode.plans.values():
         if plan.batch_axis is not None and not plan.op.is_dropout:
-            gpu.faults.implicitly_keyed_draw(plan.op.location)
+            gpu.findings.report("implicit-key", plan.op.location)
 
 
-def _check_in_fp64(options: Options, faults: Faults) -> None:
+def _check_in_fp64(options: Options, findings: Findings) -> None:
     """Rounding hides a faint coupling between samples in fp32, but not in fp64."""
     recipe = build_recipe(options.model_copy(update={"precision": "fp64"}))
     initialize_lazy_modules(_make_runner(recipe, options, CPU, torch.float32))
     cast_model(recipe.model, OWN_GPU, torch.float64)
-    _add_findings(SplitProbe(calibrate(_make_runner(recipe, options, OWN_GPU, torch.float64))), faults)
+    _add_findings(SplitProbe(calibrate(_make_runner(recipe, options, OWN_GPU, torch.float64))), findings)
 
 
-def _add_findings(probe: SplitProbe, faults: Faults) -> None:
+def _add_findings(probe: SplitProbe, findings: Findings) -> None:
     for finding in probe.before_training():
-        faults.add(finding)
+        findings.add(finding)
     if probe.calibration.error:
         raise probe.calibration.error
 

@@ -27,10 +27,10 @@ def replicas_differ(
 ) -> Finding:
     """Explain why the tensors called `names` differ after `step`, when they were still equal after `agreed_step`."""
     name, *others = names
-    problem = f"{name} differs between the ranks after step {step}, and was still the same after step {agreed_step}."
+    also = ""
     if others:
         more = " and more" if len(others) > MAX_NAMED_TENSORS else ""
-        problem += f" The same holds for {', '.join(others[:MAX_NAMED_TENSORS])}{more}."
+        also = f" The same holds for {', '.join(others[:MAX_NAMED_TENSORS])}{more}."
 
     path = name.split(".")
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -45,8 +45,10 @@ def replicas_differ(
         fix = "Let only the optimizer change a parameter, or learn it with an anyrank.LocalRule."
     else:
         cause = "Most likely the forward pass updates this buffer from each rank's own samples."
-        fix = "Learn it with an anyrank.LocalRule, or use BatchNorm for running statistics."
+        fix = None
     location = state_location(model, path) if owner is not None else None
-    finding = Finding("replicas", location, f"{problem} {cause} Checkpoints hold rank 0's values.", fix)
+    finding = Finding.of(
+        "replicas", location, name=name, step=step, agreed_step=agreed_step, also=also, cause=cause, fix=fix
+    )
     is_reset_by_shards = not isinstance(getattr(owner, path[-1], None), nn.Parameter)
     return finding.offering_shards() if is_reset_by_shards and not is_sharded else finding

@@ -48,7 +48,8 @@ def format_json(result: Result) -> str:
         "shape": result.shape or None,
         "findings": [
             _locate(finding.location)
-            | {"severity": _severity(finding), "kind": finding.kind, "problem": finding.problem, "fix": finding.fix}
+            | {"id": finding.id, "severity": _severity(finding), "kind": finding.kind}
+            | {"problem": finding.problem, "fix": finding.fix}
             for finding in result.findings
         ],
         "failure": None,
@@ -91,6 +92,7 @@ def _format_finding(finding: Finding) -> str:
     lines += _wrap(finding.problem)
     if finding.fix:
         lines += _wrap(f"Fix: {finding.fix}")
+    lines += _wrap(f"Id: {finding.id}")
     return "\n".join(lines)
 
 

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from toys import TOY, toy, toy_loss
 
 import anyrank
-from anyrank.checks.diagnose import FUSED_DROPOUT
+from anyrank.checks.rules import FUSED_DROPOUT
 
 pytestmark = pytest.mark.gpu(1)
 

@@ -14,7 +14,7 @@ from jobs import largest_gap, spawn, summary, weights
 from torch import nn
 
 import anyrank
-from anyrank.checks.diagnose import FUSED_DROPOUT
+from anyrank.checks.rules import FUSED_DROPOUT
 from anyrank.launch import process_state
 from anyrank.launch.process_state import preserve_process_state
 from anyrank.trainers import Options, Phase

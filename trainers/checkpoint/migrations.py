@@ -21,6 +21,31 @@ if TYPE_CHECKING:  # Reading a config.yaml must not wait for torch.
 REMOVED_OPTIONS = ("skip_absent_classes",)
 # Version 1 stored these defaults even for a recipe that brings its own optimizer, schedule or epochs.
 DEFAULTS_STORED_UNUSED = {"optimizer": "adam", "weight_decay": "0.0", "schedule": "constant", "epochs": "10"}
+# Its findings had a kind and no id. Words of the message tell the rules of a kind apart, and "" stands for any other.
+IDS_OF_KINDS = {
+    "coupling": {
+        "With class weights": "weighted-mean",
+        "The collate draws": "coupled-collate",
+        "Padding, or another": "unmasked-padding",
+        "not plain sums": "coupled-statistics",
+        "": "coupling",
+    },
+    "randomness": {
+        "A fused GPU kernel": "fused-dropout",
+        "did not come up": "late-draw",
+        "loads differently": "unrepeatable-data",
+        "": "unkeyed-draw",
+    },
+    "state": {"between shards": "shard-changes-parameter", "drift apart": "changed-by-forward", "": "carried-state"},
+    "randomness or state": {
+        "with every shard": "shard-changes-variable",
+        "A shard's result": "shard-order",
+        "": "unrepeatable-result",
+    },
+    "batch size": {"": "single-sample"},
+    "collective": {"": "shard-collective"},
+    "crash": {"": "crash"},
+}
 
 
 def migrate_config(options: Mapping[str, Any], version: int) -> dict[str, Any]:
@@ -83,13 +108,22 @@ def _fill_in_missing(checkpoint: dict[str, Any], steps_per_epoch: int | None) ->
     checkpoint.setdefault("callbacks", [])
 
     progress = checkpoint["progress"]
-    findings = progress.get("findings", {}).items()  # Each key now begins with the finding's id.
-    progress["findings"] = {key if " at " in key else f"replicas at {key}": text for key, text in findings}
+    findings = progress.get("findings", {}).items()
+    progress["findings"] = {_key_with_id(key, text): text for key, text in findings}
     if progress.get("phase_start") is None:
         phase_steps = progress["phase_epoch"] * (steps_per_epoch or 0) + progress["batch"]
         progress["phase_start"] = progress["step"] - phase_steps
     if progress.get("validations_since_best") is None and progress["best_epoch"] is not None:
         progress["validations_since_best"] = progress["epoch"] - progress["best_epoch"]  # It validated once an epoch.
+
+
+def _key_with_id(key: str, text: str) -> str:
+    """Version 1 kept a finding under "KIND at LOCATION", or under the name of a tensor that differs between ranks."""
+    kind, is_located, location = key.partition(" at ")
+    if not is_located:
+        return f"replicas at {key}"
+    rule = next(rule for words, rule in IDS_OF_KINDS[kind].items() if words in text)
+    return f"{rule} at {location}"
 
 
 def _migrate_options(run: dict[str, Any], recipe: "Recipe") -> list[str]:

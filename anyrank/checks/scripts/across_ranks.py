@@ -7,28 +7,28 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
+from anyrank.checks.findings import Findings
 from anyrank.trainers.locations import SourceLocation
 
-from .faults import MODEL_MODULE, ScriptFaults
 from .records import Loop, Record
 
 
-def compare_ranks(ranks: list[Record], faults: ScriptFaults) -> None:
+def compare_ranks(ranks: list[Record], findings: Findings) -> None:
     uses_join = any("Join" in record.tools for record in ranks)
     loops = _same_loops(ranks)
-    has_unequal_batches = not uses_join and _check_lengths(ranks, loops, faults)
+    has_unequal_batches = not uses_join and _check_lengths(ranks, loops, findings)
     for record in ranks:
         for call in record.unmatched:
             if not (has_unequal_batches and call.is_routine):
-                faults.unmatched_collective(record.rank or 0, call)
+                findings.report("unmatched-collective", call.location, rank=record.rank or 0, call=call)
 
-    has_same_batches = _check_batches(ranks, loops, faults)
+    has_same_batches = _check_batches(ranks, loops, findings)
     if not has_same_batches:
-        _check_noise(ranks, faults)
+        _check_noise(ranks, findings)
     if not uses_join and not any("LocalSGD" in record.tools for record in ranks):
-        _check_weights(ranks, faults)
-    _check_files(ranks, faults)
-    _check_gpus(ranks, faults)
+        _check_weights(ranks, findings)
+    _check_files(ranks, findings)
+    _check_gpus(ranks, findings)
 
 
 def _same_loops(ranks: list[Record]) -> list[list[Loop]]:
@@ -43,7 +43,7 @@ def _same_loops(ranks: list[Record]) -> list[list[Loop]]:
     return [loops for loops in groups.values() if len(loops) == len(ranks)]
 
 
-def _check_lengths(ranks: list[Record], same_loops: list[list[Loop]], faults: ScriptFaults) -> bool:
+def _check_lengths(ranks: list[Record], same_loops: list[list[Loop]], findings: Findings) -> bool:
     has_hung = any(call.is_routine for record in ranks for call in record.unmatched)
     is_found = False
     for loops in same_loops:
@@ -51,7 +51,10 @@ def _check_lengths(ranks: list[Record], same_loops: list[list[Loop]], faults: Sc
         first = loops[0]
         if len(set(lengths)) > 1 and any(loop.communicates for loop in loops):
             is_certain = has_hung or not _may_end_early(first.location)
-            faults.unequal_batches(first.location, lengths, first.loader_location, is_certain=is_certain)
+            shown = " and ".join(map(str, lengths))
+            findings.report(
+                "unequal-batches", first.location, first.loader_location, lengths=shown, is_error=is_certain
+            )
             is_found = True
     return is_found
 
@@ -68,39 +71,41 @@ def _may_end_early(location: SourceLocation | None) -> bool:
     return True
 
 
-def _check_batches(ranks: list[Record], same_loops: list[list[Loop]], faults: ScriptFaults) -> bool:
+def _check_batches(ranks: list[Record], same_loops: list[list[Loop]], findings: Findings) -> bool:
     """Return whether the ranks train on the same batches."""
     training_loops = [loops for loops in same_loops if loops[0].trains]
     has_same_batches = False
     for loops in training_loops:
         has_one_dataset = loops[0].first_sample is not None and _all_equal([loop.first_sample for loop in loops])
         if has_one_dataset and _all_equal([(loop.first_indices, loop.length) for loop in loops]):
-            faults.same_batches(loops[0].loader_location)
+            findings.report("same-batches", loops[0].loader_location)
             has_same_batches = True
         elif has_one_dataset and loops[0].reads_whole_dataset and _all_equal([loop.length for loop in loops]):
-            faults.no_distributed_sampler(loops[0].loader_location)
+            findings.report("no-distributed-sampler", loops[0].loader_location)
 
     # This also finds a stream that nobody has split, and batches that come from no DataLoader at all.
     steps = [step for step in ranks[0].model_inputs if all(step in record.model_inputs for record in ranks)]
     is_always_same = all(_all_equal([record.model_inputs[step] for record in ranks]) for step in steps)
     if steps and is_always_same and not has_same_batches:
         _, model_call = ranks[0].model_inputs[steps[0]]
-        faults.same_batches((training_loops[0][0].loader_location if training_loops else None) or model_call)
+        findings.report(
+            "same-batches", (training_loops[0][0].loader_location if training_loops else None) or model_call
+        )
         has_same_batches = True
     return has_same_batches
 
 
-def _check_noise(ranks: list[Record], faults: ScriptFaults) -> None:
+def _check_noise(ranks: list[Record], findings: Findings) -> None:
     for key, draw in ranks[0].draws.items():
         if all(record.draws.get(key) == draw for record in ranks):
             _, location = key
-            faults.same_noise(draw.seed_location, location)
+            findings.report("same-noise", draw.seed_location, location)
 
 
-def _check_weights(ranks: list[Record], faults: ScriptFaults) -> None:
+def _check_weights(ranks: list[Record], findings: Findings) -> None:
     """Report the first difference of each weight, unless its cause has been reported."""
     has_skipped_collective = any(record.unmatched for record in ranks)
-    has_bypassed_ddp = any(finding.kind == MODEL_MODULE for finding in faults.errors())
+    has_bypassed_ddp = any(finding.id == "bypasses-ddp" for finding in findings.errors())
     is_explained = has_skipped_collective or has_bypassed_ddp
     differing = set()
     for key in ranks[0].weights:
@@ -111,23 +116,24 @@ def _check_weights(ranks: list[Record], faults: ScriptFaults) -> None:
         differing.add(number)
         state = min(states, key=lambda each: each.by_optimizer)
         if not (state.by_optimizer and is_explained):
-            faults.weights_differ(state.changed_at, state.name, by_optimizer=state.by_optimizer)
+            rule = "unsynced-step" if state.by_optimizer else "unsynced-update"
+            findings.report(rule, state.changed_at, name=state.name)
             is_explained = True  # Once one weight differs, so do the gradients of the others.
 
 
-def _check_files(ranks: list[Record], faults: ScriptFaults) -> None:
+def _check_files(ranks: list[Record], findings: Findings) -> None:
     for path, location in ranks[-1].written_files.items():
         if all(path in record.written_files for record in ranks):
-            faults.shared_file(location, os.path.relpath(path))
+            findings.report("shared-file", location, path=os.path.relpath(path))
 
 
-def _check_gpus(ranks: list[Record], faults: ScriptFaults) -> None:
+def _check_gpus(ranks: list[Record], findings: Findings) -> None:
     own_gpus = {record.own_gpu for record in ranks}
-    reported_lines = {finding.location for finding in faults.all()}
+    reported_lines = {finding.location for finding in findings}
     for record in ranks:
         for gpu, location in sorted(record.gpu_requests, key=str):
             if record.own_gpu is not None and gpu in own_gpus - {record.own_gpu} and location not in reported_lines:
-                faults.foreign_gpu(location, record.rank or 0, gpu)
+                findings.report("foreign-gpu", location, rank=record.rank or 0, gpu=gpu)
 
 
 def _all_equal(values: Sequence[object]) -> bool:

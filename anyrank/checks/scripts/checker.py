@@ -5,12 +5,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from anyrank.checks.findings import Finding
+from anyrank.checks.findings import Findings
 
 from ..sandbox.outputs import folders_at
 from ..sandbox.sandbox import scratch_folder
 from .across_ranks import compare_ranks
-from .faults import SECOND_GPU, ScriptFaults
 from .processes import Attempt, run_once
 from .records import Ending, Failure, Launcher, Settings, Shorten
 from .result import Result, summarize
@@ -45,7 +44,7 @@ class _Checker:
     def __init__(self, scratch: Path, timeout: float) -> None:
         self.scratch = scratch
         self.deadline = time.monotonic() + timeout
-        self.faults = ScriptFaults()
+        self.findings = Findings()
         self._attempt_numbers = itertools.count()
 
     def check(self, settings: Settings) -> Result:
@@ -59,7 +58,7 @@ class _Checker:
             attempt, is_failure_in_doubt = self._retry_with_longer_loops(attempt, attempt.failure)
 
         has_several_gpus = any(record.rank is not None or "DataParallel" in record.tools for record in attempt.records)
-        findings = [each for each in self.faults.all() if not (has_several_gpus and each.kind == SECOND_GPU)]
+        findings = [each for each in self.findings if not (has_several_gpus and each.id == "tied-to-one-gpu")]
         return summarize(attempt, findings, is_failure_in_doubt=is_failure_in_doubt)
 
     def _run(self, settings: Settings) -> Attempt:
@@ -90,8 +89,9 @@ class _Checker:
         retry = self._run(replace(failed.settings, replicates=False))
         if not _got_past(retry, failure):
             return failed
-        if not self.faults.errors():  # Otherwise the failure most likely follows from those.
-            self.faults.fails_under_data_parallel(failure.location, f"{failure.type_name}: {failure.message}")
+        if not self.findings.errors():  # Otherwise the failure most likely follows from those.
+            error = f"{failure.type_name}: {failure.message}"
+            self.findings.report("fails-under-data-parallel", failure.location, error=error)
         self._collect_findings(retry)
         return retry
 
@@ -109,12 +109,12 @@ class _Checker:
         return failed, False
 
     def _collect_findings(self, attempt: Attempt) -> None:
-        findings: list[Finding] = [finding for record in attempt.records for finding in record.findings]
-        for finding in findings:
-            self.faults.add(finding)
+        for record in attempt.records:
+            for finding in record.findings:
+                self.findings.add(finding)
         for ranks in attempt.groups_of_ranks():
             if len(ranks) > 1:
-                compare_ranks(ranks, self.faults)
+                compare_ranks(ranks, self.findings)
 
 
 def _may_be_from_shortening(attempt: Attempt, failure: Failure) -> bool:

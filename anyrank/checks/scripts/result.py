@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from anyrank.checks.findings import Finding
+from anyrank.checks.findings import Finding, in_order_of_lines
 from anyrank.trainers.locations import SourceLocation
 
 from ..sandbox.sandbox import REFUSED_WRITE
@@ -66,9 +66,7 @@ class Result:
 
 
 def summarize(attempt: Attempt, findings: list[Finding], *, is_failure_in_doubt: bool) -> Result:
-    lines_with_errors = {finding.location for finding in findings if finding.is_error}
-    kept = [finding for finding in findings if finding.is_error or finding.location not in lines_with_errors]
-    result = Result(sorted(kept, key=lambda finding: finding.location or ("", 0)), _describe_shape(attempt))
+    result = Result(in_order_of_lines(findings), _describe_shape(attempt))
     result.failure = _find_failure(attempt)
     result.output = attempt.output
     result.peak_bytes, result.surplus = _count_memory(attempt.records)

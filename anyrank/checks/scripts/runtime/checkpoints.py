@@ -67,5 +67,5 @@ def _load(real: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
         own_gpu = gpus.selected or recorder.record.rank
         foreign_gpus = [gpu for gpu in _loaded_onto if not is_rank or gpu != own_gpu]
         if foreign_gpus and len(gpus.visible) > 1:
-            recorder.no_map_location(user_location(), foreign_gpus[0])
+            recorder.findings.report("no-map-location", user_location(), gpu=foreign_gpus[0])
     return loaded

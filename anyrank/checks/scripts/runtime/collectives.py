@@ -76,7 +76,7 @@ class Collectives:
         tensors = [] if "object" in name else tensors_in(arguments)
         call = self.describe(name, tensors[-1] if tensors else None)
         if tensors and call.gpu is None and process_group.backend == "nccl" and arguments.get("group") is None:
-            recorder.collective_on_cpu(call.location, name)
+            recorder.findings.report("collective-on-cpu", call.location, name=name)
 
         training.exchanges += name in EXCHANGES
         if not self.meet(call, arguments.get("group")):
@@ -162,10 +162,12 @@ class Collectives:
             if recorder.record.own_gpu is None:
                 recorder.record.own_gpu = call.gpu
             if [other.gpu for other in calls].count(call.gpu) > 1 and call.gpu != process_group.rank:
-                recorder.shared_gpu(call.gpu_origin or call.location, call.gpu, uses_nccl=process_group.uses_nccl)
+                recorder.findings.report(
+                    "shared-gpu", call.gpu_origin or call.location, gpu=call.gpu, is_error=process_group.uses_nccl
+                )
         shapes = list(dict.fromkeys(other.shape for other in calls))
         if len(shapes) > 1:
-            recorder.unequal_shapes(call.location, call.name, shapes)
+            recorder.findings.report("unequal-shapes", call.location, name=call.name, shapes=" and ".join(shapes))
         return len(shapes) == 1
 
     def _note_unmatched(self, call: Call, other_rank: int, other: Call | None) -> None:

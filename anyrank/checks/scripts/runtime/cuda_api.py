@@ -155,7 +155,7 @@ def _set_default_device(device: Any) -> None:
     gpus.default_device = parse_device(device) if is_gpu else None
     if is_gpu:
         gpus.default_location = user_location()
-        recorder.default_device(gpus.default_location)
+        recorder.findings.report("global-default", gpus.default_location, is_error=False)
 
 
 def _set_default_tensor_type(real: Any, t: Any) -> None:

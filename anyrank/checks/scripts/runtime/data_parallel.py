@@ -60,7 +60,7 @@ def _construct(real: Any, wrapper: nn.DataParallel[Any], *args: Any, **kwargs: A
     real(wrapper, *args, **kwargs)
     if len(wrapper.device_ids) > 1:
         recorder.record.tools.add("DataParallel")
-        recorder.uses_data_parallel(user_location())
+        recorder.findings.report("data-parallel", user_location())
         bypasses.watch(wrapper, wrapper.module)
         if not recorder.settings.replicates:
             wrapper.device_ids = wrapper.device_ids[:1]
@@ -71,7 +71,13 @@ def _forward(real: Any, wrapper: nn.DataParallel[Any], /, *args: Any, **kwargs: 
         first_gpu = wrapper.device_ids[0]
         stray = next((tensor for tensor in _weights_of(wrapper.module) if gpu_of(tensor) != first_gpu), None)
         if stray is not None:
-            recorder.model_elsewhere("DataParallel", user_location(), str(stray.device), first_gpu)
+            recorder.findings.report(
+                "model-on-wrong-gpu",
+                user_location(),
+                wrapper="DataParallel",
+                device=stray.device,
+                expected_gpu=first_gpu,
+            )
             wrapper.module.to(wrapper.src_device_obj)
     with bypasses.inside_wrapper():
         return real(wrapper, *args, **kwargs)
@@ -79,7 +85,7 @@ def _forward(real: Any, wrapper: nn.DataParallel[Any], /, *args: Any, **kwargs: 
 
 def _report_bypasses() -> None:
     for wrapper in [each for each in bypasses.locations if isinstance(each, nn.DataParallel)]:
-        recorder.bypasses_data_parallel(bypasses.locations.pop(wrapper))
+        recorder.findings.report("bypasses-data-parallel", bypasses.locations.pop(wrapper))
 
 
 def _copy_to(gpu: int, tensor: Tensor) -> Tensor:
@@ -133,9 +139,13 @@ def _report_stray(original: nn.Module, stray: Placement) -> None:
     for attribute, held in _held_by_reference(original):
         if stray in [placement_of(tensor) for tensor in held]:
             location = attribute_location(attribute.module, attribute.name, in_constructor=True)
-            recorder.bound_to_original(str(attribute), location, gpus.current, user_location())
+            recorder.findings.report(
+                "bound-to-original", location, user_location(), attribute=attribute, gpu=gpus.current
+            )
             return
-    recorder.not_replicated(stray, gpus.current, user_location())
+    recorder.findings.report(
+        "not-replicated", stray.origin, user_location(), expected_gpu=gpus.current, **stray.details()
+    )
 
 
 def _held_by_reference(model: nn.Module) -> Iterator[tuple[Attribute, list[Tensor]]]:
@@ -148,7 +158,7 @@ def _held_by_reference(model: nn.Module) -> Iterator[tuple[Attribute, list[Tenso
     for attribute, value in plain_attributes(model).items():
         function = value.func if isinstance(value, partial) else value
         tensors = [tensor for module in _modules_reached_by(value) for tensor in _weights_of(module)]
-        if attribute.is_plain and tensors:
+        if tensors:
             is_idle_function = inspect.isroutine(function) and getattr(function, "__code__", None) not in running
             found.append((is_idle_function, attribute, tensors))
     for _, attribute, tensors in sorted(found, key=lambda each: each[0]):
@@ -184,7 +194,9 @@ def _gather_what_can_be(gather: Any, outputs: Any, target_device: Any, dim: int)
     if type(first) is dict:
         return {key: _gather(gather, [output[key] for output in outputs], target_device, dim) for key in first}
 
-    recorder.cannot_gather(_return_location(), f"a value of type {type(first).__name__}", user_location())
+    recorder.findings.report(
+        "cannot-gather", _return_location(), user_location(), output=f"a value of type {type(first).__name__}"
+    )
     for name, value in getattr(first, "__dict__", {}).items():
         if isinstance(value, Tensor):
             vars(first)[name] = gather([vars(output)[name] for output in outputs], target_device, dim)
@@ -193,7 +205,7 @@ def _gather_what_can_be(gather: Any, outputs: Any, target_device: Any, dim: int)
 
 def _gather_tensors(target_device: Any, dim: int, *tensors: Tensor) -> Tensor:
     if None in map(gpu_of, tensors):
-        recorder.cannot_gather(_return_location(), "a tensor on the CPU", user_location())
+        recorder.findings.report("cannot-gather", _return_location(), user_location(), output="a tensor on the CPU")
     are_numbers = dim == 0 and all(tensor.dim() == 0 for tensor in tensors)
     with real_devices():
         result = torch.stack(tensors) if are_numbers else torch.cat(tensors, dim)
@@ -207,7 +219,7 @@ def _average_gathered_loss(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """`backward` and `item` need a single number. They get the mean of a gathered one, so that the script goes on."""
     needs_number = name in ("backward", "item", "__float__") and kwargs.get("gradient") is None
     if needs_number and isinstance(args[0], Tensor) and args[0].dim() == 1 and len(args[0]) in _gathered_lengths:
-        recorder.gathered_loss(user_location())
+        recorder.findings.report("gathered-loss", user_location())
         return (args[0].float().mean(), *args[1:])
     return args
 

@@ -68,12 +68,14 @@ class Reducer:
         if self.bypassed_at and training.exchanges == self.exchanges_at_bypass:
             stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
             if any(id(parameter) in stepped for parameter in self.parameters.values()):
-                recorder.bypasses_ddp(self.bypassed_at)
+                recorder.findings.report("bypasses-ddp", self.bypassed_at)
 
     def _check_unused(self, wrapper: DistributedDataParallel) -> None:
         unused = [name for name in self.parameters if name not in self.arrived]
         if unused and not (wrapper.find_unused_parameters or wrapper.static_graph):
-            recorder.unused_parameters(_where_made(wrapper.module, unused[0]) or self.location, unused, self.location)
+            names = ", ".join(unused[:4]) + (f" and {len(unused) - 4} more" if len(unused) > 4 else "")
+            made_at = _where_made(wrapper.module, unused[0])
+            recorder.findings.report("unused-parameters", made_at, self.location, names=names)
 
     def _average_gradients(self, group: Any) -> None:
         parameters = list(self.parameters.values())
@@ -181,8 +183,14 @@ def _check_gpu_of_model(wrapper: DistributedDataParallel, parameter: Tensor) -> 
     if wrapper.device_ids and gpu_of(parameter) != wrapper.device_ids[0]:
         placement = placement_of(parameter)
         location = placement.origin if placement and placement.on_gpu else user_location()
-        if not any(finding.location == location for finding in recorder.errors()):
-            recorder.model_elsewhere("DistributedDataParallel", location, str(parameter.device), wrapper.device_ids[0])
+        if not any(finding.location == location for finding in recorder.findings.errors()):
+            recorder.findings.report(
+                "model-on-wrong-gpu",
+                location,
+                wrapper="DistributedDataParallel",
+                device=parameter.device,
+                expected_gpu=wrapper.device_ids[0],
+            )
         wrapper.module.to(wrapper.device_ids[0])  # Otherwise every layer would be reported.
         recorder.record.own_gpu = gpus.machine_index(wrapper.device_ids[0])
 
@@ -198,7 +206,9 @@ def _broadcast(wrapper: DistributedDataParallel, tensors: dict[str, Tensor]) -> 
         if shapes[0] != shapes[1]:
             name = next(name for name in shapes[0] | shapes[1] if shapes[0].get(name) != shapes[1].get(name))
             described = [f"{name} of shape {each[name]}" if name in each else f"no {name}" for each in shapes]
-            recorder.unequal_shapes(user_location(), "DDP's broadcast", described)
+            recorder.findings.report(
+                "unequal-shapes", user_location(), name="DDP's broadcast", shapes=" and ".join(described)
+            )
             return
         for name, tensor in shared.items():
             if not torch.equal(tensor, values[0][name]):

@@ -42,7 +42,7 @@ class Worker:
 class ScriptGPUs(PretendGPUs):
     def __init__(self) -> None:
         super().__init__()
-        self.faults = recorder
+        self.findings = recorder.findings
         self.selected = 0  # What torch.cuda.set_device has chosen.
         self.default_device: torch.device | None = None  # A GPU, if the script has made one the default.
         self.default_location: SourceLocation | None = None
@@ -96,7 +96,7 @@ class ScriptGPUs(PretendGPUs):
         if self.worker:
             self._report_use_in_worker(placement, self.worker)
         elif self.is_forked_after_start:
-            recorder.cuda_before_fork(self.started_at, user_location())
+            self.findings.report("cuda-before-fork", self.started_at, user_location())
             self.is_forked_after_start = False
         elif not self.is_started:
             self._visible_at_start = self.visible
@@ -109,12 +109,11 @@ class ScriptGPUs(PretendGPUs):
             return
         worker.has_used_cuda = True
         if not worker.is_forked_after_cuda:
-            recorder.cuda_in_spawned_worker(placement.origin, self.machine_index(placement.gpu or 0))
+            self.findings.report("cuda-in-spawned-worker", placement.origin, gpu=self.machine_index(placement.gpu or 0))
         elif self.default_location and placement.origin == self.default_location:
-            outcome = 'A worker fails with "Cannot re-initialize CUDA in forked subprocess".'
-            recorder.default_device(self.default_location, outcome)
+            self.findings.report("global-default", self.default_location)
         else:
-            recorder.cuda_in_forked_worker(placement.origin or user_location())
+            self.findings.report("cuda-in-forked-worker", placement.origin or user_location())
 
     def place(self, device: Any) -> Placement:
         device = parse_device(device)
@@ -178,10 +177,12 @@ class ScriptGPUs(PretendGPUs):
     def _report_stray(self, placement: Placement, expected_gpu: int) -> None:
         if self.report_in_replica:
             self.report_in_replica(placement)
-        elif "DataParallel" in recorder.record.tools and self.in_backward:
-            recorder.not_replicated(placement, expected_gpu, user_location())
         else:
-            recorder.wrong_gpu(placement, expected_gpu, user_location())
+            is_in_replica = "DataParallel" in recorder.record.tools and self.in_backward
+            rule = "not-replicated" if is_in_replica else "wrong-gpu"
+            self.findings.report(
+                rule, placement.origin, user_location(), expected_gpu=expected_gpu, **placement.details()
+            )
 
     def may_skip(self, function: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
         """A dataset runs many small operations, and nearly all of them stay on the CPU."""

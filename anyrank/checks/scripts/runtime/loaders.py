@@ -56,7 +56,7 @@ class ValidationScores:
         """Call this when training goes on, and when the script ends."""
         for loop, exchanges_before in self._waiting:
             if training.exchanges == exchanges_before:
-                recorder.score_of_one_share(loop.location, loop.loader_location)
+                recorder.findings.report("score-of-one-rank", loop.location, loop.loader_location)
         self._waiting.clear()
 
 
@@ -122,10 +122,7 @@ class ShortIterator(_SingleProcessDataLoaderIter):
         if gpus.default_device and isinstance(sampler, RandomSampler):
             generator = sampler.generator
             if generator is None or generator.device.type != "cuda":
-                outcome = "Shuffling fails with \"Expected a 'cuda' device type for generator but found 'cpu'\"."
-                if self.worker and self.worker.is_forked_after_cuda:
-                    outcome += ' A worker fails with "Cannot re-initialize CUDA in forked subprocess".'
-                recorder.default_device(gpus.default_location, outcome)
+                recorder.findings.report("global-default", gpus.default_location)
 
     def _sampler(self) -> Any:
         return getattr(self.loader.batch_sampler, "sampler", self.loader.sampler)
@@ -175,9 +172,9 @@ class ShortIterator(_SingleProcessDataLoaderIter):
 
     def _report_pinning(self, placement: Placement) -> None:
         if gpus.default_location and placement.origin == gpus.default_location:
-            recorder.default_device(placement.origin, 'Pinning fails with "only dense CPU tensors can be pinned".')
+            recorder.findings.report("global-default", placement.origin)
         else:
-            recorder.pinning_gpu_batch(placement.origin, self.loop.loader_location)
+            recorder.findings.report("pinning-gpu-batch", placement.origin, self.loop.loader_location)
 
     def _choose_indices(self) -> Any:
         if not self._has_enough():
@@ -256,7 +253,7 @@ class ShortIterator(_SingleProcessDataLoaderIter):
         if hasattr(sampler, "set_epoch") and getattr(sampler, "shuffle", False):
             order = (getattr(sampler, "epoch", None), self.loop.first_indices, self.loop.location)
             if order == getattr(sampler, "pretend_order", None):
-                recorder.no_set_epoch(self.loop.location, self.loop.loader_location)
+                recorder.findings.report("no-set-epoch", self.loop.location, self.loop.loader_location)
             sampler.pretend_order = order
 
     def _finish(self) -> None:

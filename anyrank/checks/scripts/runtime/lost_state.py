@@ -45,7 +45,9 @@ class _Watcher:
         is_resetting = any(word in reader.f_code.co_name for word in ("reset", "init", "clear", "detach"))
         if self.name in vars(module).get(LOST, ()) and is_user_frame(reader) and not is_resetting:
             location = attribute_location(module, self.name, in_constructor=False)
-            recorder.lost_state(f"{owner.__name__}.{self.name}", location, user_location())
+            recorder.findings.report(
+                "lost-on-replica", location, user_location(), attribute=f"{owner.__name__}.{self.name}"
+            )
         if self.name not in vars(module):
             raise AttributeError(self.name)
         return vars(module)[self.name]

@@ -79,7 +79,7 @@ class ProcessGroup:
     def _claim_rank(self, store: dist.Store) -> int:
         """If two processes ask for one rank, the script goes on with the ranks that they should have had."""
         if store.add(f"asked for/{self.rank}", 1) > 1:
-            recorder.same_rank_twice(user_location(), self.rank)
+            recorder.findings.report("same-rank-twice", user_location(), rank=self.rank)
 
         is_from_torchrun = recorder.settings.launcher is Launcher.TORCHRUN and self.world_size == GPU_COUNT
         rank = int(os.environ.get("LOCAL_RANK", self.rank)) if is_from_torchrun else self.rank

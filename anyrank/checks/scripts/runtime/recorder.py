@@ -14,23 +14,25 @@ from typing import Any, NoReturn
 import torch
 
 from anyrank.checks.devices import real_devices, tensors_in
-from anyrank.checks.findings import Finding
+from anyrank.checks.findings import Findings
 from anyrank.checks.sandbox.plan import Plan
-from anyrank.checks.scripts.faults import ScriptFaults
 from anyrank.checks.scripts.records import Ending, Failure, Record, Settings
 from anyrank.trainers.locations import SourceLocation, is_user_frame
 
 SECONDS_BETWEEN_SAVES = 0.5
 
 
-class Recorder(ScriptFaults):
+class Recorder:
     settings: Settings
     plan: Plan
     record: Record
 
+    def __init__(self) -> None:
+        self.findings = Findings(on_change=self._save_findings)
+
     def start(self, settings: Settings, plan: Plan, top_level_index: int | None = None) -> None:
         """Begin a new record. A forked child calls this too, since it inherits its parent's record but no thread."""
-        super().__init__()
+        self.findings.clear()
         self.settings = settings
         self.plan = plan
         self.record = Record(top_level_index)
@@ -39,11 +41,9 @@ class Recorder(ScriptFaults):
         self._lock = threading.Lock()
         threading.Thread(target=self._keep_saving, daemon=True).start()
 
-    def add(self, finding: Finding) -> None:
-        super().add(finding)
-        if self.all() != self.record.findings:
-            self.record.findings = self.all()
-            self.save()
+    def _save_findings(self) -> None:
+        self.record.findings = list(self.findings)
+        self.save()
 
     def end(self, ending: Ending, failure: Failure | None = None) -> None:
         if self.record.ending is None:

@@ -49,7 +49,7 @@ class SecondGPU:
         left_behind = [placement for placement in placements if placement.stays_behind]
         if 0 < len(left_behind) < len(placements) and self.applies and self._is_inside_model():
             for placement in left_behind:
-                recorder.tied_to_one_gpu(placement, user_location())
+                recorder.findings.report("tied-to-one-gpu", placement.origin, user_location(), **placement.details())
 
     def _is_inside_model(self) -> bool:
         """A loss module does not count, since it would stay on the first GPU itself. It has no parameters."""

@@ -69,7 +69,7 @@ def get_attribute_of_wrapper(wrapper: nn.Module, name: str) -> Any:
         model = vars(wrapper).get("_modules", {}).get("module")
         if not (is_user_frame(frame) and _would_crash(frame) and hasattr(model, name)):
             raise
-    recorder.attribute_of_wrapper(user_location(), type(wrapper).__name__, name)
+    recorder.findings.report("attribute-of-wrapper", user_location(), wrapper=type(wrapper).__name__, name=name)
     return getattr(model, name)
 
 
