@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, get_origin
 
-from pydantic import TypeAdapter, ValidationError
-
+from .config.validation import check_options, check_value
+from .config.values import choices, takes_many
 from .configuration import merge_for_training, merge_over_trained_run, resolve_options, with_config_file
 from .custom.options import is_custom
-from .custom.values import choices, takes_many
 from .recipes import MODEL_CHOICES, options_class
 from .trainers import Options, UsageError
 from .trainers.options import ALIASES, flag
@@ -140,10 +139,7 @@ def _with_plain_switches(args: Sequence[str], cls: type[Options]) -> list[str]:
     for arg in args:
         switch, equals, text = arg.partition("=")
         if switch in switches and equals:
-            try:
-                is_on = TypeAdapter(bool).validate_python(text)
-            except ValidationError:
-                raise UsageError(f"{switch} cannot be {text!r}: it is either True or False.") from None
+            is_on = check_value(switch.removeprefix("--"), text, bool)
             arg = switch if is_on else switch.replace("--", "--no-", 1)
         plain.append(arg)
     return plain
@@ -207,7 +203,7 @@ def _add_option_flags(parser: Parser, model: str | None, helps: Mapping[str, str
     model_group = parser.add_argument_group(f"options of {model}")
     cls = options_class(model) if model else Options
     # With some data given, the defaults are not those of the demo set.
-    defaults = cls.resolve({"model": model or "", "data": "any"}).model_dump(mode="json") | {"data": None}
+    defaults = check_options(cls, {"model": model or "", "data": "any"}).model_dump(mode="json") | {"data": None}
 
     for name, field in cls.model_fields.items():
         help_text = helps.get(name) or field.description or ""

@@ -11,15 +11,15 @@ import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import NoneType
-from typing import Any, get_origin
+from typing import Any
 
+from .config.validation import check_options, check_value
 from .custom.options import CustomOptions, is_custom, split_recipe_name
 from .custom.trust import remember_consent, require_consent
-from .custom.values import alternatives, as_list, is_list_text
 from .recipes import MODEL_CHOICES, options_class
 from .trainers import Options, Tag, UsageError
 from .trainers.checkpoint.config_file import read_options
+from .trainers.checkpoint.migrations import with_added_options
 from .trainers.checkpoint.run_folder import newest_default_folder, run_folder_of, stored_options
 from .trainers.options import flag, replace_aliases
 from .zoo import ZOO
@@ -48,8 +48,7 @@ def resolve_options(given: Mapping[str, Any], given_now: Collection[str] = ()) -
     """
     if given.get("model") is None:
         raise UsageError(f"Say what to train with --model {MODEL_CHOICES}, or resume a run with --out and --resume.")
-    cls = options_class(str(given["model"]))
-    options = cls.resolve({name: _read_spelling(cls, name, value) for name, value in given.items()})
+    options = check_options(options_class(str(given["model"])), given)
     options.note_given_now(given_now)
     if isinstance(options, CustomOptions) and options.resume:
         options.note_resumed_options(_options_of_resumed_run(given))
@@ -76,20 +75,8 @@ def _absolute_recipe(model: str) -> str:
     return f"{file}:{function}" if file else model
 
 
-def _is_true(value: object) -> bool:
-    return str(value).lower() in ("true", "yes", "on", "1")
-
-
-def _read_spelling(cls: type[Options], name: str, value: Any) -> Any:
-    """A list may be given as its only item. A wandb sweep writes a list as "[12, 32]", and no value as "None"."""
-    if name not in cls.model_fields or not isinstance(value, str):
-        return value
-    types = [get_origin(member) or member for member in alternatives(cls.model_fields[name].annotation)]
-    if value == "None" and NoneType in types and str not in types and Path not in types:
-        return None
-    if list in types or (tuple in types and is_list_text(value)):
-        return as_list(value)
-    return value
+def _resumes(given: Mapping[str, Any]) -> bool:
+    return check_value("resume", given.get("resume") or False, bool)
 
 
 def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,7 +96,7 @@ def merge_for_training(flags: dict[str, Any]) -> dict[str, Any]:
 def _split_of_initial_weights(given: Mapping[str, Any]) -> dict[str, Any]:
     """A run with --init must not validate on what its weights were trained on, so it takes that run's split over."""
     earlier = options_beside(_path(given["init"])) if given.get("init") else {}
-    if not earlier or (_is_true(given.get("resume")) and _options_of_resumed_run(given)):
+    if not earlier or (_resumes(given) and _options_of_resumed_run(given)):
         return {}
     split = {"split_seed": earlier.get("split_seed") or earlier.get("seed")}
 
@@ -125,7 +112,7 @@ def _split_of_initial_weights(given: Mapping[str, Any]) -> dict[str, Any]:
 def _merge_over_resumed_run_or_weights(flags: dict[str, Any]) -> dict[str, Any]:
     given = with_config_file(flags)
     stored = {}
-    if _is_true(given.get("resume")):
+    if _resumes(given):
         if given.get("model") and not given.get("out"):
             model = str(given["model"])
             given["out"] = newest_default_folder(options_class(model)(model=model).name)
@@ -166,7 +153,7 @@ def _without_training_options(stored: Mapping[str, Any], given: Mapping[str, Any
 def options_beside(weights: Path) -> dict[str, Any]:
     """Return the options of the run that a folder, or one of a run's own files of weights, belongs to."""
     folder = run_folder_of(weights)
-    return with_newer_options(stored_options(folder)) if folder else {}
+    return stored_options(folder) if folder else {}
 
 
 def _options_of_resumed_run(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -181,16 +168,7 @@ def _options_of_resumed_run(given: Mapping[str, Any]) -> dict[str, Any]:
             raise UsageError(
                 f"Cannot resume: {given['out']} holds a run of {stored.get('model')}, not {given['model']}."
             )
-    return with_newer_options(stored)
-
-
-def with_newer_options(stored: dict[str, Any]) -> dict[str, Any]:
-    """Give a zoo model's run the options that did not exist when it was stored, as `ZooOptions` describes."""
-    if stored.get("model") not in ZOO:
-        return stored
-    cls = ZOO[stored["model"]].options_class
-    own_names = cls.model_fields.keys() - Options.model_fields.keys() - cls.tagged(Tag.NOT_STORED)
-    return {name: cls.model_fields[name].get_default(call_default_factory=True) for name in own_names} | stored
+    return stored
 
 
 def _options_implied_by_weights(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -208,13 +186,14 @@ def _options_implied_by_weights(given: Mapping[str, Any]) -> dict[str, Any]:
         raise UsageError(f"{given['init']} holds the weights of {trained_model}, not {model}. Leave out --model.")
 
     cls = ZOO[model].options_class
-    implied = {name: value for name, value in weights.options.items() if name in cls.tagged(Tag.SHAPES_NETWORK)}
+    stored = with_added_options(weights.options)
+    implied = {name: value for name, value in stored.items() if name in cls.tagged(Tag.SHAPES_NETWORK)}
     if not implied:
         with suppress(KeyError, IndexError):  # These are another model's weights, as loading them will say.
             implied = ZOO[model].load().options_from_weights(weights.tensors)
 
     for name in cls.tagged(Tag.IN_STATE_DICT) & implied.keys() & given.keys():
-        asked = getattr(cls.resolve({"model": model, name: given[name]}), name)
+        asked = getattr(check_options(cls, {"model": model, name: given[name]}), name)
         if asked != implied[name]:
             raise UsageError(
                 f"{flag(name)} is {implied[name]} in {given['init']}, whose weights hold it. Leave it out."

@@ -13,7 +13,8 @@ import torch
 import yaml
 from torch import Tensor, nn
 
-from .configuration import options_for_using, with_newer_options
+from .config.validation import check_options
+from .configuration import options_for_using
 from .custom.factory import as_factory
 from .custom.options import split_recipe_name
 from .custom.trust import require_consent
@@ -162,7 +163,7 @@ def _read_config(file: Path) -> Options:
     typed = yaml.safe_load(file.read_bytes())
     for name in stored.keys() - cls.model_fields.keys():
         stored[name] = typed.get(name, stored[name])
-    return cls.resolve(with_newer_options(stored))
+    return check_options(cls, stored)
 
 
 def _function_in_main_module(name: str) -> RecipeSource:

@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import default_collate
 
 import anyrank
+from anyrank.config.validation import check_options
 from anyrank.data import OCCLUSION_NOISE, occlude
 from anyrank.zoo.options import UVAEOptions
 from anyrank.zoo.uvae import load_data
@@ -66,7 +67,7 @@ def of_a_uvae(run: anyrank.Run, other: str | None) -> dict[str, float]:
     """The mean training mask's Dice, what is lost without z on occluded images, and the Dice on `other` data."""
     model = run.model
     model.load_state_dict(run.best_weights)
-    options = UVAEOptions.resolve({name: run.options[name] for name in ("model", "data", "size", "seed")})
+    options = check_options(UVAEOptions, {name: run.options[name] for name in ("model", "data", "size", "seed")})
     parts = load_data(options, {})
     scores = MaskScores(options, parts)
     _, training_masks, _ = whole_split(parts.train)

@@ -13,8 +13,8 @@ from .errors import DataError
 from .files.bad_files import BadFiles
 from .files.cache import Arrays, decode_once
 from .files.class_files import ClassFiles, find_class_files
-from .files.folders import number_classes
 from .files.sources import IMAGE_SETS, locate
+from .folders import number_classes
 from .formats.arrays import Stored, decode_labels, decode_stack, find_labelled, measure_stack
 from .formats.images import (
     SUFFIXES,

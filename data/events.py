@@ -15,8 +15,8 @@ from .errors import DataError, format_counts
 from .files.bad_files import BadFiles
 from .files.cache import Arrays, decode_once
 from .files.class_files import ClassFiles, find_class_files
-from .files.folders import number_classes
 from .files.sources import EVENT_SETS, locate
+from .folders import number_classes
 from .formats.event_files import READERS, is_recording, read_events
 from .formats.images import Size
 from .parts import Parts, Samples, digest

@@ -13,8 +13,8 @@ import numpy as np
 from .errors import DataError
 from .files.cache import Arrays, decode_readable
 from .files.file_tables import SUBJECT_COLUMN, find_table, folder_of, plain_stem, rows_of_files, tables_in
-from .files.folders import SPLIT_OF_NAME, normalize_name
 from .files.subject_names import Subjects
+from .folders import SPLIT_OF_NAME, normalize_name
 from .formats.dicom import is_dicom, read_identity
 from .formats.tables import Table
 from .parts import digest

@@ -15,8 +15,8 @@ from .errors import DataError, format_counts, remark_on
 from .files.bad_files import BadFiles
 from .files.cache import Arrays
 from .files.file_tables import find_row, find_table, folder_of
-from .files.folders import split_folders, unify_spellings
 from .files.sources import locate
+from .folders import split_folders, unify_spellings
 from .formats.scans import BIDS_SUBJECT, SUFFIX, TRAILER, Scan, Shape, decode_scan, find_scans, fit
 from .formats.tables import Table, Target
 from .parts import Parts, Samples, digest

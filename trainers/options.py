@@ -1,6 +1,5 @@
 """The options that every model has."""
 
-import difflib
 import os
 import shlex
 from collections.abc import Collection, Mapping
@@ -16,7 +15,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     field_validator,
     model_validator,
 )
@@ -117,9 +115,9 @@ class Options(BaseModel):
     """bf16 and fp16 are mixed precision (default: Accelerate's setting)."""
     compile: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
     """Run the model and its loss through torch.compile."""
-    calibrate: bool = False
+    calibrate: bool = True
     """Start with a dry run on a few samples, to make dropout per-sample and to give mixup the global batch."""
-    rehearse: Annotated[bool, Tag.MAY_CHANGE] = False
+    rehearse: Annotated[bool, Tag.MAY_CHANGE] = True
     """Before training, check on a few samples what would depend on the ranks. This does not change the result."""
     guards: Annotated[bool, Tag.MAY_CHANGE] = True
     """While training, check now and then that the ranks agree, and that it does not matter how a batch is split."""
@@ -200,15 +198,6 @@ class Options(BaseModel):
         """Whether data that the run has not seen needs a validation split too, instead of being scored whole."""
         return False
 
-    @classmethod
-    def resolve(cls, given: Mapping[str, Any]) -> Self:
-        """Check the `given` values, and fill in the model's defaults and then the common ones."""
-        try:
-            defaults = cls.defaults(cls(**given))
-            return cls(**(defaults | dict(given)))
-        except ValidationError as error:
-            raise UsageError("\n".join(cls._explain(detail) for detail in error.errors())) from None
-
     @property
     def name(self) -> str:
         """The default name of the run's folder."""
@@ -278,20 +267,6 @@ class Options(BaseModel):
     def network_options(self) -> dict[str, Any]:
         """Return the options that are stored with the weights."""
         return self.model_dump(mode="json", include=self.tagged(Tag.SHAPES_NETWORK))
-
-    @classmethod
-    def _explain(cls, detail: Mapping[str, Any]) -> str:
-        """Turn one of pydantic's errors into a sentence about a flag."""
-        reason = detail["msg"].removeprefix("Value error, ")
-        if not detail["loc"]:
-            return reason
-        name = str(detail["loc"][0])
-        if detail["type"] != "extra_forbidden":
-            return f"{flag(name)} cannot be {detail['input']!r}: {reason[0].lower()}{reason[1:]}."
-        similar = difflib.get_close_matches(name, [*cls.model_fields, *ALIASES], n=1)
-        if similar:
-            return f"There is no option {name!r}. Did you mean {flag(similar[0])}?"
-        return f"There is no option {name!r}. --help lists the model's options."
 
 
 def parse_fold(text: str) -> tuple[int, int]:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from anyrank.config.validation import check_options
 from anyrank.custom.options import CustomOptions
 from anyrank.trainers import Options, Tag, UsageError
 from anyrank.trainers.checkpoint.config_file import read_options
+from anyrank.trainers.checkpoint.migrations import migrate_summary
 from anyrank.trainers.checkpoint.run_folder import CONFIG, SUMMARY, json_safe, read_metrics
 from anyrank.zoo import ZOO
 
@@ -61,12 +63,12 @@ def _unique_name(folder: Path, folders: Sequence[Path]) -> str:
 def _read_run(folder: Path, name: str) -> ComparedRun:
     options = _options_that_matter(read_options(folder / CONFIG))
     try:
-        summary = json_safe(json.loads((folder / SUMMARY).read_bytes()))
+        summary = json_safe(migrate_summary(json.loads((folder / SUMMARY).read_bytes())))
         rows = [json_safe(row) for row in read_metrics(folder)]
         status = str(summary["status"])
         steps = int(summary["steps"])
         val = summary["val"]
-        changes = list(map(str, summary.get("changes", [])))
+        changes = list(map(str, summary["changes"]))
         if status == "running" and rows:
             # The summary is still that of the job's start, and the rows are newer.
             steps = rows[-1]["step"]
@@ -89,12 +91,12 @@ def _latest_validation(rows: Sequence[dict[str, Any]]) -> dict[str, float | None
 
 
 def _options_that_matter(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return the options that can change a result. Those that an earlier release did not have get their defaults."""
+    """Return the options that can change a result."""
     model = str(stored.get("model"))
     cls: type[Options] = ZOO[model].options_class if model in ZOO else CustomOptions
     known = {name: value for name, value in stored.items() if name in cls.model_fields}
     # The other keys are the parameters of a recipe's function. They stay text.
-    options = stored | cls.resolve(known).stored()
+    options = stored | check_options(cls, known).stored()
 
     # A resumed run may find its recipe and its files in a new place. Between two runs, those may really differ.
     harmless = cls.tagged(Tag.MAY_CHANGE) - cls.tagged(Tag.PATH) - {"model"}

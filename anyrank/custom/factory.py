@@ -5,15 +5,13 @@ numbers are seeded and the device is chosen, and it happens only once. So the co
 it does not know, and the names and their values are checked here.
 """
 
-import difflib
 import os
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
+from anyrank.config.validation import check_value, explain_unknown
+from anyrank.config.values import alternatives, as_plain, takes_many
 from anyrank.trainers import Recipe, RecipeWarning, UsageError
 from anyrank.trainers.errors import another_run
 from anyrank.trainers.options import ALIASES, flag
@@ -22,7 +20,6 @@ from anyrank.trainers.recipe import required_arguments, signature_of
 
 from .options import CustomOptions
 from .parameters import EMPTY, TAKEN_NAMES, option_parameters
-from .values import alternatives, as_plain, choices, convert, takes_many
 
 PASSED_OPTIONS = ("data", "seed")  # The built-in options that a function gets if it has parameters of these names.
 
@@ -106,10 +103,7 @@ class RecipeFactory:
             if not self._is_switch(name):
                 raise UsageError(f"{flag(name)} needs a value.")
             return True
-        try:
-            converted = convert(value, annotation)
-        except ValidationError as error:
-            raise UsageError(f"{flag(name)} cannot be {value!r}: {_reason(error, annotation)}.") from None
+        converted = check_value(name, value, annotation)
         if is_new and as_plain(converted) != default:
             converted = _with_absolute_paths(converted)  # The run can then resume from any working directory.
         return as_plain(converted)
@@ -123,11 +117,9 @@ class RecipeFactory:
             if self.has_parameter(name) and getattr(options, name) is not None:
                 kwargs[name] = options.building_seed if name == "seed" else getattr(options, name)
         for name, value in options.recipe_options.items():
-            if value not in (
-                self.parameters[name].default,
-                HIDDEN,
-            ):  # Otherwise the function gets its very own default.
-                kwargs[name] = convert(value, self.parameters[name].annotation)
+            annotation, default, _ = self.parameters[name]
+            if value not in (default, HIDDEN):  # Otherwise the function gets its very own default.
+                kwargs[name] = check_value(name, value, annotation)
 
         for name in required_arguments(self.source):
             if name not in kwargs:
@@ -152,10 +144,7 @@ class RecipeFactory:
                 f"The function's parameter {name!r} is not an option. Annotate it as a number, str, bool, Path, "
                 "Literal or Enum, or as a list or tuple of those. Or else bind it with functools.partial."
             )
-        similar = difflib.get_close_matches(name, [*self.parameters, *CustomOptions.model_fields, *ALIASES], n=1)
-        if similar:
-            return f"There is no option {name!r}. Did you mean {flag(similar[0])}?"
-        return f"There is no option {name!r}. --help lists the model's options."
+        return explain_unknown(name, [*self.parameters, *CustomOptions.model_fields])
 
 
 def as_factory(source: Any) -> RecipeFactory:
@@ -168,15 +157,6 @@ def _how_to_fill(name: str) -> str:
     if name in TAKEN_NAMES:
         return f"{flag(name)} is anyrank's own option and is not passed on, so rename it or give it a default."
     return f"Give it a default, or a type such as `{name}: int`, which makes it the option {flag(name)}."
-
-
-def _reason(error: ValidationError, annotation: Any) -> str:
-    detail: Mapping[str, Any] = error.errors()[0]
-    if detail["type"] in ("enum", "literal_error"):
-        return f"choose from {', '.join(choices(annotation))}"
-    if detail["type"] == "missing":
-        return "it needs more values"
-    return detail["msg"][0].lower() + detail["msg"][1:]
 
 
 def _with_absolute_paths(value: Any) -> Any:

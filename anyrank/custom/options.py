@@ -42,10 +42,6 @@ class CustomOptions(Options):
     """The optimizer's weight decay, unless the recipe has its own optimizer."""
     schedule: Schedule | None = "constant"  # type: ignore[assignment]
     """How the learning rate falls, unless the recipe has its own schedule: cosine each step, and linear each epoch."""
-    calibrate: bool = True
-    """Start with a dry run on a few samples, to make dropout per-sample and to give mixup the global batch."""
-    rehearse: Annotated[bool, Tag.MAY_CHANGE] = True
-    """Before training, check on a few samples what would depend on the ranks. This does not change the result."""
 
     @property
     def recipe_options(self) -> dict[str, Any]:

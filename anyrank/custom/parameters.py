@@ -9,11 +9,13 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, get_type_hints
 
+from anyrank.config.validation import check_value
+from anyrank.config.values import alternatives, as_plain, is_supported, type_of
+from anyrank.trainers import UsageError
 from anyrank.trainers.options import ALIASES
 from anyrank.trainers.recipe import signature_of
 
 from .options import CustomOptions
-from .values import alternatives, as_plain, convert, is_supported, type_of
 
 EMPTY = inspect.Parameter.empty
 TAKEN_NAMES = {*CustomOptions.model_fields, *ALIASES, "config", "help", "format_version"}
@@ -43,9 +45,9 @@ def option_parameters(function: Callable[..., Any]) -> dict[str, Parameter]:
         if annotation is None or not is_supported(annotation):
             continue
         default = parameter.default
-        with suppress(ValueError):  # A default that contradicts its annotation could not be stored and read back.
+        with suppress(UsageError):  # A default that contradicts its annotation could not be stored and read back.
             if default is not EMPTY:
-                default = as_plain(convert(default, annotation))
+                default = as_plain(check_value(name, default, annotation))
             found[name] = Parameter(annotation, default, helps.get(name, ""))
     return found
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from anyrank.data.files import archives
-from anyrank.data.files.folders import files_under
 from anyrank.data.files.sources import locate
+from anyrank.data.folders import files_under
 from anyrank.data.formats.images import is_image, measure_image, misfit
 from anyrank.trainers import UsageError
 

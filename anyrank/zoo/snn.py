@@ -22,7 +22,7 @@ from anyrank.data.events import (
     survey_recordings,
     survey_window,
 )
-from anyrank.data.files.folders import NoSamples, files_under
+from anyrank.data.folders import NoSamples, files_under
 from anyrank.data.formats.event_files import is_recording
 from anyrank.inference.classification import classify_images, write_class_scores
 from anyrank.inference.inputs import find_inputs

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import DataError, remark_on
+from ..folders import NoSamples, files_under, normalize_name, split_folders, subfolders
 from .bad_files import BadFiles
 from .file_tables import plain_stem
-from .folders import NoSamples, files_under, normalize_name, split_folders, subfolders
 from .label_tables import find_tables, read_labels
 
 # Folders such as train_images and images_part_2 hold files, and are no classes.

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 
 from ..errors import DataError
+from ..folders import entries, normalize_name
 from ..formats.tables import SUFFIXES, Table, read_text
-from .folders import entries, normalize_name
 
 ANY_SUFFIX = re.compile(r"\.[a-zA-Z]\w{1,5}(\.gz)?$")
 SUBJECT_COLUMN = re.compile(r"(patient|subject|participant|lesion)[-_ ]?(id)?", re.IGNORECASE)

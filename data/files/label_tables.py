@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import DataError, remark_on
+from ..folders import SPLIT_OF_NAME, entries, normalize_name, subfolders
 from ..formats.tables import SUFFIXES, Table
 from .bad_files import BadFiles
 from .file_tables import SUBJECT_COLUMN, FileIndex
-from .folders import SPLIT_OF_NAME, entries, normalize_name, subfolders
 
 # Of several such columns, the first in this list holds the labels.
 LABEL_COLUMNS = ("label", "labels", "class", "classname", "category", "target", "classid", "diagnosis", "dx")

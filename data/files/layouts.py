@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import DataError, format_counts
+from ..folders import files_under, split_named_in
 from ..formats.images import is_image
-from .folders import files_under, split_named_in
 from .pairing import HALVES, IMAGE_FOLDER, MASK_FOLDER, Listing, further_masks, is_mask, plain_name
 
 RATER_FOLDER = re.compile(r"(masks?|labels?|annotations?|raters?|annotators?|experts?)[ _-]?(\d+)", re.IGNORECASE)

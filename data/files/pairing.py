@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 from itertools import product
 from pathlib import Path
 
+from ..folders import normalize_name
 from ..formats.images import ChannelFiles, ImageSource, stem_of
 from ..formats.masks import Mask
 from .bad_files import BadFiles
-from .folders import normalize_name
 
 Listing = Mapping[Path, tuple[str, ...]]  # Each file, with the names of the folders between the data's root and it.
 

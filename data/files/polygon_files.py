@@ -8,13 +8,13 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from ..errors import DataError, reason_for
+from ..folders import files_under, normalize_name
 from ..formats.class_tables import ClassTable
 from ..formats.images import stem_of
 from ..formats.json_polygons import CocoOutlines, read_json_outlines
 from ..formats.polygons import IGNORED_LABEL, IGNORED_VALUE, Outlines
 from ..formats.yolo_polygons import CLASSES_FILE, YoloOutlines, find_yolo_names, read_yolo_outlines
 from .bad_files import BadFiles
-from .folders import files_under, normalize_name
 from .layouts import split_of
 from .pairing import Listing, without_kinds
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import DataError
+from ..folders import SPLIT_OF_NAME, entries, files_under, normalize_name, split_folders
 from ..formats import scans
 from ..formats.class_tables import SEGNET_TABLE, VOC_TABLE, ClassTable, find_class_table, read_lines, read_nnunet_table
 from ..formats.images import ImageSource, stem_of
 from ..formats.masks import MaskSource
 from .bad_files import BadFiles
-from .folders import SPLIT_OF_NAME, entries, files_under, normalize_name, split_folders
 from .layouts import NNUNET, VOC, Roles, assign_roles, count_by_folder, list_images, named_as_masks, split_of, without
 from .pairing import Listing, further_masks, join_channels, pair_by_name
 from .polygon_files import find_polygons, holds_polygons

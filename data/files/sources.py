@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import DataError
+from ..folders import unwrap
 from ..formats.idx import write_idx
 from . import archives
 from .cache import cache_root, ensure_entry
-from .folders import unwrap
 
 Download = Callable[[Path], object]
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..errors import DataError
-from ..files.folders import entries, split_named_in
+from ..folders import entries, split_named_in
 from .idx import read_idx
 from .limits import cut_short, require_within
 from .value_range import Range, find_extremes, robust_range, scale

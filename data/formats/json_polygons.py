@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageDraw, ImageOps
 
-from ..files.folders import normalize_name
+from ..folders import normalize_name
 from .images import Size
 from .polygons import Outlines, Shape, as_points, fill_polygons, read_header, require_pixels, require_pycocotools
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import DataError
-from ..files.folders import entries, subfolders
+from ..folders import entries, subfolders
 from . import itk_volumes
 from .arrays import Stored, read_array
 from .dicom import is_dicom

@@ -13,7 +13,7 @@ import numpy as np
 from bs4.dammit import UnicodeDammit
 
 from ..errors import DataError, listing, reason_for
-from ..files.folders import normalize_name, unify_spellings
+from ..folders import normalize_name, unify_spellings
 
 SUFFIXES = (".csv", ".tsv")
 DELIMITERS = ("\t", ";", ",")

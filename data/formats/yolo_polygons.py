@@ -11,7 +11,7 @@ import numpy as np
 import yaml
 
 from ..errors import DataError, reason_for
-from ..files.folders import entries, normalize_name
+from ..folders import entries, normalize_name
 from .class_tables import read_lines
 from .images import Size
 from .polygons import IGNORED_VALUE, Outlines, Shape, fill_polygons, read_header, require_pycocotools

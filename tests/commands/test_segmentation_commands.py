@@ -9,6 +9,7 @@ from jobs import start_training, summary, train, weights
 from PIL import Image
 from using_runs import anyrank_, scores_in
 
+from anyrank.config.validation import check_options
 from anyrank.zoo.options import UVAEOptions
 from anyrank.zoo.uvae import load_data
 
@@ -102,7 +103,7 @@ def deep_set(root):
 @pytest.mark.parametrize(("given", "ratio"), [({}, 0.3), ({"equalize": True}, 1), ({"value_range": "each"}, 1)])
 def test_deep_images_keep_their_levels_by_default(given, ratio, tmp_path):
     given = {"model": "uvae", "data": str(deep_set(tmp_path)), "size": 16, "val_fraction": 0} | given
-    dataset = load_data(UVAEOptions.resolve(given), {}).train
+    dataset = load_data(check_options(UVAEOptions, given), {}).train
     assert (dataset[0][0].max() / dataset[1][0].max()).item() == pytest.approx(ratio, abs=0.02)
 
 

@@ -4,6 +4,7 @@ import pytest
 from files import nifti, volume
 from using_runs import table
 
+from anyrank.config.validation import check_options
 from anyrank.data import DataError
 from anyrank.data.files.bad_files import BadFiles
 from anyrank.inference.request import PredictRequest
@@ -23,7 +24,7 @@ def subjects(tmp_path):
         if text:
             (tmp_path / "named.csv").write_text(text)
         given = {"table": str(tmp_path / "named.csv"), "group": "family", "init": str(tmp_path / "run")}
-        options = BarlowOptions.resolve({"model": "barlow", "size": "16x16x16", "width": 2, **given})
+        options = check_options(BarlowOptions, {"model": "barlow", "size": "16x16x16", "width": 2, **given})
         facts = {"shape": [1, *options.size]}
         request = PredictRequest(
             [str(tmp_path / "scans")], tmp_path / "out", BadFiles(False), False, False, 0, given_flags

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import anyrank
+from anyrank.config.validation import check_options
 from anyrank.custom.adapter import adapt_recipe
 from anyrank.data import load_images
 from anyrank.models import KrotovRule, Layerwise, OjaRule, SoftHebbRule
@@ -22,7 +23,7 @@ def data():
 
 def build(data, /, **given):
     torch.manual_seed(0)
-    return hebbian.recipe(HebbianOptions.resolve({"model": "hebbian", **given}), data)
+    return hebbian.recipe(check_options(HebbianOptions, {"model": "hebbian", **given}), data)
 
 
 def validation_row(recipe):
@@ -86,9 +87,9 @@ def test_few_samples_or_few_clusters_are_no_collapse():
     ],
 )
 def test_only_a_command_without_a_preset_gets_settings_that_do_not_collapse(given, preset, delta):
-    options = HebbianOptions.resolve({"model": "hebbian", **given})
+    options = check_options(HebbianOptions, {"model": "hebbian", **given})
     assert (options.preset, options.delta) == (preset, delta)
-    assert HebbianOptions.resolve(options.stored()) == options
+    assert check_options(HebbianOptions, options.stored()) == options
 
 
 def test_a_small_dataset_gets_more_epochs_unless_they_are_given(data):
@@ -171,7 +172,11 @@ def test_a_released_run_is_told_that_its_rule_has_changed(rule, is_corrected):
         name="hebbian", rule=anyrank.LocalRule(statistics=layerwise.statistics, change=layerwise.change)
     )
     recipe = anyrank.Recipe(model=two_convolutions(), train=(torch.rand(4, 1, 13, 13), torch.zeros(4)), phases=[phase])
-    checkpoint = {"format_version": 1, "run": {"options": {}, "data": "as stored"}, "progress": {"step": 4}}
-    notes = migrate_checkpoint(checkpoint, adapt_recipe(recipe, Options(model="own.py:recipe")), {}, has_init=False)
+    progress = {"step": 4, "phase_start": 0, "best_epoch": None}
+    checkpoint = {"format_version": 1, "run": {"options": {}, "data": "as stored"}, "progress": progress}
+    options = Options(model="own.py:recipe")
+    notes = migrate_checkpoint(
+        checkpoint, adapt_recipe(recipe, options), options, {"phases": ["hebbian"]}, steps_per_epoch=1, has_init=False
+    )
     assert ["Layerwise now centers" in note for note in notes] == [True] * is_corrected
     assert checkpoint["run"]["data"] == "as stored"

@@ -5,6 +5,7 @@ import pytest
 import torch
 from files import image_folders
 
+from anyrank.config.validation import check_options
 from anyrank.data import EVENT_NOISE, DataError, load_events
 from anyrank.data.augment import perturb_images
 from anyrank.zoo import snn
@@ -62,4 +63,4 @@ def test_images_are_shifted_whole_and_keep_their_gray_levels():
 def test_images_without_a_coding_name_the_flag(tmp_path):
     with pytest.raises(DataError, match="--coding rate"):
         snn.load_data(SNNOptions(model="snn", data=str(image_folders(tmp_path))), {})
-    assert SNNOptions.resolve({"model": "snn", "data": "mnist"}).coding == "rate"
+    assert check_options(SNNOptions, {"model": "snn", "data": "mnist"}).coding == "rate"

@@ -9,6 +9,7 @@ from jobs import summary, train
 from PIL import Image
 from using_runs import anyrank_, scores_in, table
 
+from anyrank.config.validation import check_options
 from anyrank.recipes import build_recipe
 from anyrank.trainers import UsageError
 from anyrank.zoo.options import UVAEOptions
@@ -17,7 +18,7 @@ from anyrank.zoo.uvae_scores import MaskScores, summarize_scores
 
 
 def options_for(data, **given):
-    return UVAEOptions.resolve({"model": "uvae", "data": str(data), **given})
+    return check_options(UVAEOptions, {"model": "uvae", "data": str(data), **given})
 
 
 def scores_of(predict, data, **given):

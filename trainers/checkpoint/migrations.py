@@ -11,6 +11,7 @@ Format version 2 differs from version 1 in these ways:
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..options import Options, Tag
 from ..privacy import without_secrets
 
 if TYPE_CHECKING:  # Reading a config.yaml must not wait for torch.
@@ -18,6 +19,22 @@ if TYPE_CHECKING:  # Reading a config.yaml must not wait for torch.
 
     from ..recipe import Recipe
 
+# What a zoo model did before it had an option. A run or a file of weights that lacks the option gets this value.
+# An option needs no entry if its default always does what the model did without it.
+ADDED_OPTIONS: dict[str, dict[str, Any]] = {
+    "barlow": {"itk": False},
+    "hebbian": {
+        "preset": "quick",
+        "layers": [],
+        "dropout": 0.0,
+        "probe_every": 10,
+        "hebbian_schedule": "linear",
+        "min_hebbian_steps": 0,
+        "min_readout_steps": 0,
+    },
+    "snn": {"coding": "events"},
+    "uvae": {"depth": 4, "equalize_deep": True, "ignore_index": ["none"]},
+}
 REMOVED_OPTIONS = ("skip_absent_classes",)
 # Version 1 stored these defaults even for a recipe that brings its own optimizer, schedule or epochs.
 DEFAULTS_STORED_UNUSED = {"optimizer": "adam", "weight_decay": "0.0", "schedule": "constant", "epochs": "10"}
@@ -48,9 +65,18 @@ IDS_OF_KINDS = {
 }
 
 
+def with_added_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete the options that are stored in a config.yaml, in a checkpoint or with weights."""
+    return ADDED_OPTIONS.get(str(options.get("model")), {}) | dict(options)
+
+
+def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
+    return {"changes": []} | summary
+
+
 def migrate_config(options: Mapping[str, Any], version: int) -> dict[str, Any]:
     """Return the options of a config.yaml, which are still text, as this release would have stored them."""
-    options = _with_calibrate(options)
+    options = _with_calibrate(with_added_options(options))
     if version > 1:
         return options
     for name in REMOVED_OPTIONS:
@@ -66,46 +92,66 @@ def migrate_config(options: Mapping[str, Any], version: int) -> dict[str, Any]:
 
 def _with_calibrate(options: Mapping[str, Any]) -> dict[str, Any]:
     """--rehearse used to turn on the calibration too."""
-    return {"calibrate": options["rehearse"], **options} if "rehearse" in options else dict(options)
+    return {"calibrate": options.get("rehearse", False), **options}
 
 
 def migrate_checkpoint(
     checkpoint: dict[str, Any],
     recipe: "Recipe",
+    options: Options,
     description: Mapping[str, Any],
     *,
     steps_per_epoch: int | None,
     has_init: bool,
 ) -> list[str]:
-    """Change a checkpoint in place, so that the run with this `description` can go on from it.
+    """Change a checkpoint in place, so that the run with these `options` and this `description` can go on from it.
 
     Returns what to tell the user.
     """
-    checkpoint["run"]["options"] = _with_calibrate(checkpoint["run"]["options"])
-    if checkpoint["format_version"] > 1:
-        return []
-    _fill_in_missing(checkpoint, steps_per_epoch)
-    notes = _migrate_options(checkpoint["run"], recipe)
+    run = checkpoint["run"]
+    notes = []
+    if checkpoint["format_version"] == 1:
+        _fill_in_missing(checkpoint, description, steps_per_epoch)
+        notes += _migrate_options(run, recipe)
+        notes += _correct(checkpoint, recipe, description, has_init=has_init)
+    run["options"] = _decisive_options(run["options"], options)
+    return notes
 
+
+def _decisive_options(stored: Mapping[str, Any], options: Options) -> dict[str, Any]:
+    """Return the options that now decide a result. The run may lack some of them, and may have counted others."""
+    fields = type(options).model_fields | Options.model_fields
+    defaults = {name: field.default for name, field in fields.items()}
+    complete = defaults | _with_calibrate(with_added_options(stored))
+    harmless = options.tagged(Tag.MAY_CHANGE) | options.tagged(Tag.NOT_STORED)
+    return {name: value for name, value in complete.items() if name not in harmless}
+
+
+def _correct(
+    checkpoint: dict[str, Any], recipe: "Recipe", description: Mapping[str, Any], *, has_init: bool
+) -> list[str]:
     of_data = _corrections_of_data(recipe)
     if of_data:
         checkpoint["run"]["data"] = description["data"]  # Its old fingerprints no longer apply.
     corrections = of_data + _corrections_of_training(checkpoint, recipe, has_init=has_init)
-    if corrections:
-        progress = checkpoint["progress"]
-        progress["has_outdated_scores"] = True
-        notes.append(
-            f"An earlier release began this run, which goes on from step {progress['step']} with corrections. "
-            + " ".join(corrections)
-        )
-    return notes
+    if not corrections:
+        return []
+    progress = checkpoint["progress"]
+    progress["has_outdated_scores"] = True
+    return [
+        f"An earlier release began this run, which goes on from step {progress['step']} with corrections. "
+        + " ".join(corrections)
+    ]
 
 
-def _fill_in_missing(checkpoint: dict[str, Any], steps_per_epoch: int | None) -> None:
+def _fill_in_missing(checkpoint: dict[str, Any], description: Mapping[str, Any], steps_per_epoch: int | None) -> None:
     """Version 1 gained these entries one by one."""
     for name in ("loader", "datasets", "schedules", "python_state", "optimizer_settings", "later_optimizers", "frozen"):
         checkpoint.setdefault(name, {})
     checkpoint.setdefault("callbacks", [])
+    checkpoint["run"].setdefault("phases", description["phases"])
+    checkpoint["run"].setdefault("sampler", None)
+    checkpoint["run"].setdefault("environment", {})
 
     progress = checkpoint["progress"]
     findings = progress.get("findings", {}).items()

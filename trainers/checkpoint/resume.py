@@ -64,20 +64,16 @@ def find_checkpoint(
         return None
     init = stored_options(folder.path).get("init")
     steps_per_epoch = count_steps_per_epoch(recipe, options)
-    notes = migrate_checkpoint(checkpoint, recipe, description, steps_per_epoch=steps_per_epoch, has_init=bool(init))
-
-    # A run that was stored before an option existed has had its default.
-    fields = type(options).model_fields | Options.model_fields
-    defaults = {name: fields[name].default for name in description["options"] if name in fields}
-    harmless = options.tagged(Tag.MAY_CHANGE)  # An earlier release may have counted some of these.
-    decisive = {name: value for name, value in checkpoint["run"]["options"].items() if name not in harmless}
-    stored = {**checkpoint["run"], "options": defaults | decisive}
+    notes = migrate_checkpoint(
+        checkpoint, recipe, options, description, steps_per_epoch=steps_per_epoch, has_init=bool(init)
+    )
+    stored = checkpoint["run"]
     changed_options = _allowed_changes(stored, description)
     for file, cause in damaged.items():  # They are renamed, so that they cannot crowd intact ones out.
         renamed = file.rename(file.with_suffix(".damaged"))
         warn(f"The checkpoint {file} is damaged ({cause}). It is now {renamed.name}; trying the one before.")
 
-    new_environment = " and ".join(environment_changes(stored.get("environment", {}), description["environment"]))
+    new_environment = " and ".join(environment_changes(stored["environment"], description["environment"]))
     step = checkpoint["progress"]["step"]
     if new_environment:
         notes.append(f"The bits may differ from those of an unbroken run, since {new_environment} at step {step}.")
@@ -164,7 +160,7 @@ def _allowed_changes(stored: RunDescription, current: RunDescription) -> dict[st
     """Return the options that have changed, if a resumed run may differ in those. Refuse any other difference."""
     changed = _changed_options(stored, current)
     refused = [text for name, text in changed.items() if name not in Options.tagged(Tag.WARN_IF_CHANGED)]
-    if stored.get("phases", current["phases"]) != current["phases"]:
+    if stored["phases"] != current["phases"]:
         refused.append(f"the phases changed from {', '.join(stored['phases'])} to {', '.join(current['phases'])}")
     if not refused:  # A changed option, such as the seed, may change the data too. The option is then the cause.
         refused = _changed_samples(stored, current)
@@ -184,6 +180,6 @@ def _changed_options(old: RunDescription, new: RunDescription) -> dict[str, str]
 
 def _changed_samples(old: RunDescription, new: RunDescription) -> list[str]:
     differences = data_changes(old, new)
-    if not differences and old.get("sampler") != new["sampler"]:
+    if not differences and old["sampler"] != new["sampler"]:
         differences.append("the order that the sampler gives changed")
     return differences

@@ -13,7 +13,7 @@ from pydantic import (
 
 from anyrank.trainers import Tag
 
-from .base import OneOrMore, Size3D, ZooOptions
+from .base import NO_DRY_RUN, Size3D, ZooOptions
 
 ViewTransform = Literal["flip", "crop", "blur", "rotate", "noise", "cutout"]
 
@@ -23,7 +23,7 @@ class BarlowOptions(ZooOptions):
 
     size: Annotated[Size3D, Tag.SHAPES_NETWORK] = (64, 64, 64)
     """Volumes are resized to this: one side, or three such as 99x117x95."""
-    target: Annotated[list[str], OneOrMore] = Field([])
+    target: list[str] = Field([])
     """Columns of the table of subjects to probe for. y-aware also trains with the first."""
     table: Annotated[str | None, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC, Tag.PATH] = None
     """The table of subjects (default: participants.tsv, or the only table beside the data)."""
@@ -31,7 +31,7 @@ class BarlowOptions(ZooOptions):
     """What tells one subject's scans: a column of --table (default: its ids), folder, a pattern, or none."""
     pattern: str | None = None
     """Use only files that match this, such as '*_T2w.nii.gz'."""
-    itk: Annotated[bool, Tag.MAY_CHANGE] = False
+    itk: Annotated[bool, Tag.MAY_CHANGE] = True
     """Read NRRD, MHA and DICOM series too, through SimpleITK."""
     loss: Literal["barlow", "y-aware"] = "barlow"
     """Barlow Twins, or InfoNCE that also draws samples with a similar target together."""
@@ -41,7 +41,7 @@ class BarlowOptions(ZooOptions):
     """The difference in the target at which y-aware stops counting samples as alike."""
     temperature: PositiveFloat = 0.1
     """y-aware's temperature."""
-    transforms: Annotated[list[ViewTransform], OneOrMore] = Field(list(get_args(ViewTransform)))
+    transforms: list[ViewTransform] = Field(list(get_args(ViewTransform)))
     """What may happen to a view, each with probability 0.5."""
     strength: Annotated[float, Field(gt=0, le=2)] = 0.4
     """Scales crop, blur, rotation and noise. 1 is the published recipe, which needs far more steps to learn from."""
@@ -54,16 +54,14 @@ class BarlowOptions(ZooOptions):
 
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
-        defaults = {
+        defaults: dict[str, Any] = {
             "epochs": 100,
             "batch_size": 16,
             "lr": 3e-4,
             "schedule": "cosine",
             "warmup": 10,
             "val_fraction": 0.2,
-            "calibrate": False,
-            "rehearse": False,
-            "itk": True,
+            **NO_DRY_RUN,
         }
         if chosen.is_demo:
             defaults |= {"size": 24, "epochs": 30, "projection": 256, "target": ["age", "sex"]}

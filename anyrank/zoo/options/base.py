@@ -18,7 +18,9 @@ from anyrank.trainers import Options, Tag
 def _sides(axes: int, example: str) -> BeforeValidator:
     def parse(value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return value
+            if len(value) != 1:
+                return value
+            value = value[0]
         sides = re.split(r"\s*[xX]\s*", str(value).strip())
         if len(sides) not in (1, axes) or not all(side.isdecimal() for side in sides):
             raise ValueError(f"expected one side such as 128, or {example}")
@@ -30,8 +32,10 @@ def _sides(axes: int, example: str) -> BeforeValidator:
 _AS_TEXT = PlainSerializer(lambda size: "x".join(map(str, size)))
 Size = Annotated[tuple[PositiveInt, PositiveInt], _sides(2, "HEIGHTxWIDTH such as 640x512"), _AS_TEXT]
 Size3D = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], _sides(3, "three such as 99x117x95"), _AS_TEXT]
-OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 Share = Annotated[float, Field(ge=0, le=1)]
+
+# The built-in models take all their noise from the samples' keys, and are known not to depend on the ranks.
+NO_DRY_RUN = {"calibrate": False, "rehearse": False}
 
 
 def _parse_value_range(text: str) -> tuple[tuple[float, float], ...] | None:
@@ -54,11 +58,7 @@ def _check_value_range(text: str) -> str:
 
 
 class ZooOptions(Options):
-    """The base of a zoo model's options. The model's name is stored with its weights.
-
-    A run that was stored before an option existed gets the field's own default, and not the one from `defaults`.
-    So that default must always be what the model did without the option.
-    """
+    """The base of a zoo model's options. The model's name is stored with its weights."""
 
     model: Annotated[str, Tag.SHAPES_NETWORK]
     """What to train."""
@@ -66,11 +66,6 @@ class ZooOptions(Options):
     """What keeps samples on one side of a split: a column of --table, folder, a pattern such as '^(.*?)_', or none."""
     table: Annotated[str | None, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC, Tag.PATH] = None
     """The table that lists the samples or their subjects (default: the one beside the data)."""
-    # The built-in models take all their noise from the samples' keys, so their `defaults` turn these two off.
-    calibrate: bool = True
-    """Start with a dry run on a few samples, to make dropout per-sample and to give mixup the global batch."""
-    rehearse: Annotated[bool, Tag.MAY_CHANGE] = True
-    """Before training, check on a few samples what would depend on the ranks. This does not change the result."""
 
 
 class ImageOptions(ZooOptions):

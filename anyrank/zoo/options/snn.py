@@ -12,7 +12,7 @@ from pydantic import (
 
 from anyrank.trainers import Tag
 
-from .base import ClassifierOptions, OneOrMore, Share, Size
+from .base import NO_DRY_RUN, ClassifierOptions, Share, Size
 
 SpikeLoss = Literal["mse_count", "ce_count", "ce_rate", "ce_max_membrane", "mse_membrane"]
 NAMED_IMAGE_SETS = ("mnist", "fashion-mnist", "cifar10")
@@ -37,9 +37,9 @@ class SNNOptions(ClassifierOptions):
     """The sensor's size: one side, or HEIGHTxWIDTH (default: as far as the events reach)."""
     size: Annotated[Size | None, Tag.SHAPES_NETWORK] = None
     """Bin the sensor's pixels down to this size, or resize images to it (default: keep them)."""
-    widths: Annotated[list[PositiveInt], OneOrMore, Tag.SHAPES_NETWORK] = Field([12, 32])
+    widths: Annotated[list[PositiveInt], Tag.SHAPES_NETWORK] = Field([12, 32])
     """The channels of each convolution. With none, the net is fully connected."""
-    hidden: Annotated[list[PositiveInt], OneOrMore, Tag.SHAPES_NETWORK] = Field([])
+    hidden: Annotated[list[PositiveInt], Tag.SHAPES_NETWORK] = Field([])
     """The neurons of each linear layer between the convolutions and the output."""
     pool: Annotated[Literal["max", "average", "none"], Tag.SHAPES_NETWORK] = "max"
     """The 2x2 pooling after each convolution."""
@@ -84,7 +84,7 @@ class SNNOptions(ClassifierOptions):
 
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
-        defaults = {"epochs": 15, "lr": 5e-3, "schedule": "cosine", "calibrate": False, "rehearse": False}
+        defaults: dict[str, Any] = {"epochs": 15, "lr": 5e-3, "schedule": "cosine", **NO_DRY_RUN}
         if chosen.data in NAMED_IMAGE_SETS and not Path(chosen.data).exists():
             defaults["coding"] = "rate"
         if chosen.coding != "events" or "coding" in defaults:

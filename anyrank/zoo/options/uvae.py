@@ -16,7 +16,7 @@ from pydantic import (
 
 from anyrank.trainers import Tag
 
-from .base import ImageOptions, OneOrMore, Share, Size
+from .base import NO_DRY_RUN, ImageOptions, Share, Size
 
 PROBABILISTIC_DEFAULTS = {
     "size": 64,
@@ -47,11 +47,9 @@ class UVAEOptions(ImageOptions):
 
     images: Annotated[str | None, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC] = None
     """The images' folder: a name within --data, a path, or a pattern such as '*_leftImg8bit.png'."""
-    masks: Annotated[list[str], OneOrMore, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC] = Field([])
+    masks: Annotated[list[str], Tag.MAY_CHANGE, Tag.DATA_SPECIFIC] = Field([])
     """The masks' folder in the same way, or files of polygons. Several folders are several raters."""
-    ignore_index: Annotated[list[Annotated[str, BeforeValidator(_mask_value)]], OneOrMore, Tag.MAY_CHANGE] = Field(
-        ["none"]
-    )
+    ignore_index: Annotated[list[Annotated[str, BeforeValidator(_mask_value)]], Tag.MAY_CHANGE] = Field(["auto"])
     """The masks' values for pixels that do not count, such as 255 or '#000000'. auto finds them, and none has none."""
     size: Annotated[Size, Tag.SHAPES_NETWORK] = (128, 128)
     """Images are resized to this: one side, or HEIGHTxWIDTH. The default is refused if it erases small objects."""
@@ -91,7 +89,7 @@ class UVAEOptions(ImageOptions):
     """Mirror training images at random: from left to right, or from top to bottom too."""
     equalize: Annotated[bool, Tag.SHAPES_NETWORK] = True
     """Equalize each image's histogram."""
-    equalize_deep: Annotated[bool, Tag.SHAPES_NETWORK] = True
+    equalize_deep: Annotated[bool, Tag.SHAPES_NETWORK] = False
     """Also equalize images that have a --value-range, which loses their levels (default: if --equalize is given)."""
 
     @model_validator(mode="after")
@@ -116,16 +114,8 @@ class UVAEOptions(ImageOptions):
             return given
         if not (given.get("images") and given.get("masks")):
             raise ValueError("Without --data, give both --images and --masks.")
-        masks = [given["masks"]] if isinstance(given["masks"], str) else given["masks"]
-        images, *masks = (str(Path(path).expanduser().absolute()) for path in (given["images"], *masks))
+        images, *masks = (str(Path(path).expanduser().absolute()) for path in (given["images"], *given["masks"]))
         return given | {"images": images, "masks": masks}
-
-    @classmethod
-    def resolve(cls, given: Mapping[str, Any]) -> Self:
-        options = super().resolve(given)
-        if "size" not in given:
-            options.model_fields_set.discard("size")  # `defaults` may have set it, but the user has not.
-        return options
 
     @property
     def is_size_chosen(self) -> bool:
@@ -148,7 +138,7 @@ class UVAEOptions(ImageOptions):
 
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
-        defaults = {
+        defaults: dict[str, Any] = {
             "epochs": 60,
             "batch_size": 8,
             "lr": 1e-2,
@@ -156,9 +146,7 @@ class UVAEOptions(ImageOptions):
             "warmup": 20,
             "clip": 1.0,
             "val_fraction": 0.2,
-            "calibrate": False,
-            "rehearse": False,
-            "ignore_index": ["auto"],
+            **NO_DRY_RUN,
             "equalize_deep": chosen.equalize and "equalize" in chosen.model_fields_set,
         }
         if chosen.probabilistic:

@@ -1,4 +1,4 @@
-"""The values of options: from text to the type that an annotation names, and back to what a YAML file can hold."""
+"""How the values of options are written: in flags, in YAML files and by wandb's sweeps."""
 
 import json
 import math
@@ -71,38 +71,31 @@ def choices(annotation: Any) -> dict[str, Any]:
     return found
 
 
-def is_list_text(text: str) -> bool:
-    return text.strip().startswith(("[", "(")) and text.strip().endswith(("]", ")"))
+def read_spelling(value: Any, annotation: Any) -> Any:
+    """Return `value`, which may be text, in a form that pydantic can check against `annotation`.
 
-
-def as_list(text: str) -> list[Any]:
-    """Turn "[12, 32]", which is how a wandb sweep writes a list, into its items. Any other text is a single item."""
-    if is_list_text(text):
-        with suppress(yaml.YAMLError, RecursionError):
-            return yaml.load(f"[{text.strip()[1:-1]}]", yaml.BaseLoader)  # This loader leaves each item as text.
-    return [text]
-
-
-def convert(value: Any, annotation: Any) -> Any:
-    """Return `value`, which may be text, as the type that `annotation` names. Raises pydantic's `ValidationError`."""
+    A list may be given as its only item. A wandb sweep writes a list as "[12, 32]", and no value as "None".
+    """
     members = alternatives(annotation)
     sequences = [member for member in members if _is_sequence(member)]
-    if sequences and isinstance(value, str) and is_list_text(value):
-        value = as_list(value)
-    value = _read_text(value, annotation)
+    value = _read_word(value, annotation)
+    if not sequences:
+        return value
+    if isinstance(value, str):
+        value = _read_list(value)
 
     allows_scalars = any(member not in (*sequences, NoneType) for member in members)
-    if sequences and not allows_scalars and isinstance(value, (*SCALAR_TYPES, Enum)):
+    if isinstance(value, (*SCALAR_TYPES, Enum)) and not allows_scalars:
         value = [value]
-    if sequences and isinstance(value, list | tuple):
-        item_types = _item_types(sequences[0])
-        item_types += item_types[-1:] * len(value)  # The last type stands for all further items.
-        value = [_read_text(item, item_type) for item, item_type in zip(value, item_types, strict=False)]
-    return TypeAdapter(annotation).validate_python(value)
+    if not isinstance(value, list | tuple):
+        return value
+    item_types = _item_types(sequences[0]) or [Any]
+    item_types += item_types[-1:] * len(value)  # The last type stands for all further items.
+    return [_read_word(item, item_type) for item, item_type in zip(value, item_types, strict=False)]
 
 
 def as_plain(value: Any) -> Any:
-    """Return `value` as config.yaml keeps it. `convert` turns that back."""
+    """Return `value` as config.yaml keeps it. `read_spelling` reads that back."""
     if isinstance(value, Enum):
         return as_plain(value.value) if isinstance(value.value, str | int | float) else value.name
     if isinstance(value, list | tuple):
@@ -114,7 +107,16 @@ def as_plain(value: Any) -> Any:
     return value
 
 
-def _read_text(value: Any, annotation: Any) -> Any:
+def _read_list(text: str) -> list[Any] | str:
+    """Turn "[12, 32]" into its items. Any other text stays as it is."""
+    stripped = text.strip()
+    if stripped.startswith(("[", "(")) and stripped.endswith(("]", ")")):
+        with suppress(yaml.YAMLError, RecursionError):
+            return yaml.load(f"[{stripped[1:-1]}]", yaml.BaseLoader)  # This loader leaves each item as text.
+    return text
+
+
+def _read_word(value: Any, annotation: Any) -> Any:
     """Read what pydantic would not: a choice that is no string, None, and a number where several types are allowed."""
     if not isinstance(value, str) or isinstance(value, Enum):
         return value
@@ -126,7 +128,7 @@ def _read_text(value: Any, annotation: Any) -> Any:
         return named[value]
     if value in WORDS_FOR_NONE and NoneType in members:
         return None
-    if len(members) > 1 or named:
+    if named or sum(member is not NoneType for member in members) > 1:
         with suppress(ValueError, RecursionError):
             number = json.loads(value.lower())
             if isinstance(number, int | float):
