@@ -4,6 +4,8 @@ from pathlib import Path
 
 import lazy_loader
 
+__version__ = "0.1.0"
+
 # In a clone, trainers/, models/ and data/ lie beside this package instead of inside it.
 if not (Path(__file__).parent / "trainers").is_dir():
     __path__.append(str(Path(__file__).parent.parent))

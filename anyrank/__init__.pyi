@@ -13,3 +13,5 @@ from .trainers import Update as Update
 from .trainers import UsageError as UsageError
 from .trainers import rand as rand
 from .trainers import randn as randn
+
+__version__: str

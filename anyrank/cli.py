@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from . import __version__
 from .arguments import Parser, parse_command, parse_model_first, parse_training
 from .custom.options import is_custom
 from .launch.launchers import exit_with_error, exit_with_launcher, processes_to_start, require_same_accumulation
@@ -225,6 +226,7 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     args = sys.argv[1:] if arguments is None else arguments
     parser = Parser("anyrank", description="One run, any number of processes.")
+    parser.add_argument("--version", action="version", version=f"anyrank {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, parser_class=Parser)
     for name, command in COMMANDS.items():
         subparsers.add_parser(name, help=command.__doc__)

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,14 @@ def entries(folder: Path) -> list[Path]:
 
 def subfolders(folder: Path) -> list[Path]:
     return [path for path in entries(folder) if path.is_dir()]
+
+
+def file_named(folder: Path, name: str) -> Path | None:
+    """Return the folder's file of this name. Upper and lower case do not matter, as on Windows and macOS."""
+    candidates = [folder / name]
+    with suppress(OSError):
+        candidates += sorted(path for path in folder.iterdir() if path.name.lower() == name.lower())
+    return next((path for path in candidates if path.is_file()), None)
 
 
 def files_under(folder: Path, wanted: Callable[[Path], object]) -> Iterator[Path]:

@@ -1,3 +1,4 @@
+import importlib.metadata
 import sys
 
 import pytest
@@ -8,7 +9,8 @@ from jobs import ROOT, command
 
 from anyrank.arguments import parse_training
 from anyrank.configuration import options_from_keywords
-from anyrank.trainers import UsageError
+from anyrank.trainers import Options, UsageError
+from anyrank.zoo import ZOO
 
 
 def parse(line, *more):
@@ -35,6 +37,18 @@ def test_flags_may_be_spelt_as_a_wandb_sweep_spells_them():
     assert parse("--model uvae", *sweep).model_dump() == parse(f"--model uvae {plain}").model_dump()
     assert parse("--model snn", "--widths=[4, 8]").widths == [4, 8]
     assert parse("--model uvae --clip=None").clip is None
+
+
+def test_a_sweeps_none_is_no_value_for_options_of_text_too():
+    options = parse("--model uvae --fold=None --init=None --out=None")
+    assert (options.fold, options.init, options.out) == (None, None, None)
+
+
+@pytest.mark.parametrize("model", ZOO)
+def test_the_fields_defaults_are_what_users_get_on_their_own_data(model):
+    options = parse(f"--model {model} --data any")
+    own = {name: field for name, field in type(options).model_fields.items() if name not in Options.model_fields}
+    assert {name: getattr(options, name) for name in own} == {name: field.default for name, field in own.items()}
 
 
 def test_a_list_may_be_given_as_its_only_item(tmp_path):
@@ -119,6 +133,7 @@ def test_stored_options_read_back_the_same(tmp_path_factory, lr, size, project, 
         ("--model snn --epochs", "--epochs: expected one argument"),
         ("--model snn --batch-size 0", "--batch-size cannot be '0'"),
         ("--model snn --compile=maybe", "--compile cannot be 'maybe'"),
+        ("--model snn --widths 4 x", "--widths cannot be 'x'"),
         ("--model snn --lr nan", "--lr cannot be 'nan'"),
         ("--model uvae --size big", "--size cannot be 'big'.*640x512"),
         ("--model uvae --precision half", "--precision cannot be 'half'.*'bf16'"),
@@ -153,3 +168,8 @@ def test_help_shows_the_models_options_without_loading_torch():
     assert "--time-steps" in output
     assert "--delta" not in output
     assert " torch\n" not in output
+
+
+def test_the_version_is_that_of_the_installed_package():
+    output = command(sys.executable, "-m", "anyrank", "--version").wait().output
+    assert output == f"anyrank {importlib.metadata.version('anyrank')}\n"

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from torch.utils._pytree import tree_map_only
 
 from anyrank.trainers import CoupledLoss, Options, Phase, Recipe, Update, UsageError
+from anyrank.trainers.batching.nested import map_tensors
 from anyrank.trainers.callbacks.calling import HOOKS, STATE_METHODS, require_valid_callback
 from anyrank.trainers.distributed.context import weight_dtype
 from anyrank.trainers.invariance.metric_objects import RecordingMetrics
@@ -214,7 +214,7 @@ def _cast_spikes(neuron: Any, _inputs: Any, output: Any) -> Any:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(torch.promote_types(tensor.dtype, neuron.threshold.dtype))
 
-    return tree_map_only(Tensor, cast, output)
+    return map_tensors(cast, output)
 
 
 def _require_known_parameters(function: Function, role: str) -> None:

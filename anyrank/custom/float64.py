@@ -5,7 +5,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+
+from anyrank.trainers.batching.nested import map_tensors
 
 
 class Float64Mode(TorchFunctionMode):
@@ -34,7 +35,7 @@ class Float64Mode(TorchFunctionMode):
                 raise
 
         # The dtypes did not match, because one of the tensors was made in float32 before this mode began.
-        args, kwargs = tree_map(_cast_tensor, (args, kwargs))
+        args, kwargs = map_tensors(lambda tensor: tensor.to(_replace_dtype(tensor.dtype)), (args, kwargs))
         return function(*args, **kwargs)
 
 
@@ -42,9 +43,3 @@ def _replace_dtype(value: Any) -> Any:
     if value is torch.complex64:
         return torch.complex128
     return torch.float64 if value is torch.float32 else value
-
-
-def _cast_tensor(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(_replace_dtype(value.dtype))
-    return value

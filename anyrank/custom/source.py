@@ -17,7 +17,7 @@ from typing import Any
 from torch import nn
 
 from anyrank.trainers import Recipe
-from anyrank.trainers.locations import LIBRARY_PATHS, is_user_class
+from anyrank.trainers.locations import is_user_class, is_user_code
 from anyrank.trainers.privacy import HIDDEN, hide_secrets, is_secret_name
 from anyrank.trainers.recipe import Source, all_phases, learning_functions
 
@@ -39,7 +39,7 @@ def source_of(function: Any, recipe: Recipe, secrets: Collection[str]) -> Source
     visited: set[str] = set()
     while pending and len(visited) < MAX_FILES:
         path, variables = pending.pop(0)
-        if path in visited or path.startswith(LIBRARY_PATHS) or variables.get("__name__", "").startswith("anyrank."):
+        if path in visited or not is_user_code(variables.get("__name__", ""), path):
             continue
         visited.add(path)
         linecache.checkcache(path)

@@ -174,7 +174,7 @@ class _ImageFinder:
     def may_have_labels_in(self, file: Path) -> bool:
         """Whether a text file is named after an image or lies in a folder labels/, unlike a README."""
         is_in_labels = "labels" in (file.parent.name.lower(), file.parent.parent.name.lower())
-        return file.name != CLASSES_FILE and (is_in_labels or bool(self.by_stem[normalize_name(file.stem)]))
+        return file.name.lower() != CLASSES_FILE and (is_in_labels or bool(self.by_stem[normalize_name(file.stem)]))
 
     def find(self, outlines: Outlines, split: str | None, *, is_name_unique: bool) -> Path | None:
         """Among images of the same name, prefer the one at the given path, then one in the split of the outlines."""

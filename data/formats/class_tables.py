@@ -9,6 +9,7 @@ from itertools import product
 from pathlib import Path
 
 from ..errors import DataError, reason_for
+from ..folders import file_named
 from .masks import pack_color
 from .tables import Table, read_text
 
@@ -49,9 +50,9 @@ def find_class_table(folders: Sequence[Path]) -> ClassTable:
         "class_dict.csv": (_read_color_csv, "the columns name, r, g and b"),
     }
     for folder, name in product(folders, readers):
-        file = folder / name
+        file = file_named(folder, name)
         read, form = readers[name]
-        if file.is_file():
+        if file:
             try:
                 return read(file)
             except (OSError, ValueError, OverflowError) as error:
@@ -61,8 +62,8 @@ def find_class_table(folders: Sequence[Path]) -> ClassTable:
 
 def read_nnunet_table(folder: Path) -> ClassTable:
     """nnU-Net 2 maps names to values in its dataset.json, and nnU-Net 1 maps values to names."""
-    file = folder / "dataset.json"
-    if not file.is_file():
+    file = file_named(folder, "dataset.json")
+    if not file:
         return ClassTable()
     try:
         labels = dict(json.loads(file.read_bytes())["labels"])

@@ -11,7 +11,7 @@ import numpy as np
 import yaml
 
 from ..errors import DataError, reason_for
-from ..folders import entries, normalize_name
+from ..folders import entries, file_named, normalize_name
 from .class_tables import read_lines
 from .images import Size
 from .polygons import IGNORED_VALUE, Outlines, Shape, fill_polygons, read_header, require_pycocotools
@@ -76,8 +76,8 @@ def find_yolo_names(folders: Sequence[Path]) -> dict[int, str]:
         for file in entries(folder):
             if file.suffix.lower() in (".yaml", ".yml") and (names := _read_yaml_names(file)):
                 return names
-        if (folder / CLASSES_FILE).is_file():
-            return dict(enumerate(map(normalize_name, read_lines(folder / CLASSES_FILE))))
+        if classes_file := file_named(folder, CLASSES_FILE):
+            return dict(enumerate(map(normalize_name, read_lines(classes_file))))
     return {index: str(index) for index in range(IGNORED_VALUE)}
 
 

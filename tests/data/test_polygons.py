@@ -132,6 +132,7 @@ def yolo_line(index, corners=CORNERS, size=(16, 16)):
         ("data.yaml", "names: [no, unused, '007']"),
         ("roofs.yml", "names:\n  2: 007\n  0: no\n  1: unused"),
         ("classes.txt", "no\r\nunused\r\n007\r\n"),
+        ("classes.TXT", "no\nunused\n007"),
     ],
 )
 def test_yolo(images, labels, table, text, tmp_path):

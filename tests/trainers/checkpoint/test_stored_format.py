@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from jobs import ROOT, largest_gap, rows, start_training, summary, train, weights
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import Dataset
 from toys import SMALL_DATA
@@ -115,3 +115,10 @@ def test_a_released_run_keeps_its_behaviour_where_options_were_added_later(tmp_p
     assert options.ignore_index == ["none"]
     job = start_training(out, "--resume", "--data", SMALL_DATA["uvae"], "--flip", "both").wait(2)
     assert "--flip changed from none to both" in job.output
+
+
+def test_released_weights_keep_their_behaviour_where_options_were_added_later(tmp_path):
+    file = tmp_path / "weights.safetensors"
+    save_file({"weight": torch.ones(1)}, file, {"options": json.dumps({"model": "hebbian"})})
+    options = parse_training(["--init", str(file), "--model", "hebbian"])
+    assert (options.preset, options.layers) == ("quick", [])
