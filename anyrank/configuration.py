@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .config.validation import check_options, check_value
+from .config.values import read_spelling
 from .custom.options import CustomOptions, is_custom, split_recipe_name
 from .custom.trust import remember_consent, require_consent
 from .recipes import MODEL_CHOICES, options_class
@@ -84,7 +85,9 @@ def with_config_file(flags: Mapping[str, Any]) -> dict[str, Any]:
     given = dict(flags)
     config_file = given.pop("config", None)
     if config_file:
-        return read_options(_path(config_file)) | given
+        given = read_options(_path(config_file)) | given
+    for name in given.keys() & {"init", "out"}:  # Merging follows these paths before the options are checked.
+        given[name] = read_spelling(given[name], Path | None)
     return given
 
 
