@@ -60,6 +60,7 @@ def test_its_dropout_is_per_sample_and_its_help_is_shown(mlp):
 
 def test_only_the_zoo_names_its_models():
     files = [*(ROOT / "trainers").rglob("*.py"), *(ROOT / "anyrank").rglob("*.py")]
+    files.remove(ROOT / "trainers/checkpoint/migrations.py")  # It describes stored runs, and a new model has none.
     outside_the_zoo = [file for file in files if not file.is_relative_to(ROOT / "anyrank/zoo")]
     assert len(outside_the_zoo) > 50
     quoted_name = re.compile("|".join(f'"{name}"' for name in zoo.ZOO))
