@@ -1,7 +1,9 @@
 import functools
 import os
+import subprocess
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,9 +11,12 @@ os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # as the command sets it, before to
 
 import gpus  # This hides the GPUs from every test that does not ask for them.
 from files import small_sets
+from forked_ranks import ForkedPopen
 from hypothesis import settings
 from jobs import ROOT, Job, train
 from toys import SMALL_DATA, small
+
+from anyrank.launch import spawn
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -45,6 +50,15 @@ def no_job_left_running():
     yield
     while Job.started:
         Job.started.pop().kill()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_launches(request):
+    """A file that tests the launch itself sets FRESH_INTERPRETERS, and gets what users get."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not getattr(request.module, "FRESH_INTERPRETERS", False) and not gpus.COUNT:
+            patch.setattr(spawn, "subprocess", SimpleNamespace(Popen=ForkedPopen, PIPE=subprocess.PIPE))
+        yield
 
 
 def pytest_runtest_setup(item):
