@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed-base
 READY := .venv/.installed
 
-.PHONY: setup demo test test-slow test-gpu rehearse-gpu bench bench-gpu lint
+.PHONY: setup demo test test-slow test-long test-gpu rehearse-gpu bench bench-gpu lint
 
 setup: $(READY)
 
@@ -27,10 +27,13 @@ demo: $(INSTALLED)
 	$(BIN)/accelerate launch train.py --model uvae
 
 test: $(READY)
-	$(BIN)/pytest -m 'not slow and not gpu' --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m 'not slow and not long and not gpu' --numprocesses 2 --dist loadfile
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m 'slow and not long and not gpu' --numprocesses 2 --dist loadfile
+
+test-long: $(READY)
+	$(BIN)/pytest -m long
 
 test-gpu: .venv/.installed-test
 	$(BIN)/python tests/gpu/run.py

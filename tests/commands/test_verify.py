@@ -76,7 +76,6 @@ def faintly_coupled():
     return classifier(loss)
 
 
-@pytest.mark.slow
 def test_a_fault_of_one_in_a_million_fails_at_the_first_step():
     with pytest.raises(anyrank.RunError, match=r"With 2 processes, the run first differs at step 1, in weight\.grad"):
         anyrank.verify(faintly_coupled, processes=[1, 2], batch_size=4)
@@ -115,17 +114,21 @@ def test_an_optimizer_that_loses_its_state_in_a_stop_still_fails():
         anyrank.verify(recipe, processes=[1], batch_size=4)
 
 
-def warns_on_several_processes():
-    def diagnose(row):
-        return "codebook differs between the ranks." if os.environ["WORLD_SIZE"] != "1" else None
+def with_a_codebook_for_each_rank():
+    """Rank 0's is always the same, so no gap shows that the others have another."""
 
-    return classifier(diagnose=diagnose)
+    def loss(model, batch):
+        model.codebook.fill_(int(os.environ["RANK"]))
+        return cross_entropy(model, batch)
+
+    recipe = classifier(loss)
+    recipe.model.register_buffer("codebook", torch.zeros(1))
+    return recipe
 
 
-@pytest.mark.slow
 def test_a_warning_that_the_ranks_differ_is_shown_and_fails(capsys):
     with pytest.raises(anyrank.RunError, match=r"With 2 processes, .* codebook differs between the ranks"):
-        anyrank.verify(warns_on_several_processes, processes=[1, 2], batch_size=4)
+        anyrank.verify(with_a_codebook_for_each_rank, processes=[1, 2], batch_size=4)
     output = capsys.readouterr().out
     assert output.count("warning: codebook differs") == 1
     assert output.count("DIFFERS") == 1

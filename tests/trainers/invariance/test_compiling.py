@@ -3,6 +3,7 @@
 import compiled_recipes
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from jobs import largest_gap, start_training, summary, train, weights
 
 from anyrank.trainers.trainer import Trainer
@@ -19,6 +20,22 @@ def report_compiled_draws():
         print(f"{count} compiled draws", flush=True)
 
     Trainer._train_batch = profiled
+
+
+def without_code_generation():
+    """Run the backend's rewritten graph as it is. Inductor would take half a minute to turn it into C++."""
+    from anyrank.trainers.invariance.randomness import compiling
+
+    compiling.compile_fx_inner = lambda graph, *_args, **_kwargs: make_boxed_func(graph.forward)
+    report_compiled_draws()
+
+
+def test_the_backend_draws_the_masks_of_an_eager_run(tmp_path):
+    flags = ["--model", f"{compiled_recipes.__file__}:mlp", "--precision", "fp64", "--epochs", 1, "--batch-size", 11]
+    train(tmp_path / "eager", *flags)
+    job = train(tmp_path / "compiled", *flags, "--compile", hook=without_code_generation)
+    assert job.output.count("2 compiled draws") >= 3
+    assert largest_gap(weights(tmp_path / "eager"), weights(tmp_path / "compiled")) < 1e-9
 
 
 @pytest.mark.slow

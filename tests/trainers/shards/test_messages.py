@@ -140,7 +140,6 @@ def test_verify_compares_hashes_in_the_runs_own_precision():
     assert "warning" not in output
 
 
-@pytest.mark.slow
 def test_verify_names_the_first_step_that_differs():
     output = verify(recipes.counter_in_a_closure, 1, "--processes", 1, 2)
     assert "With 2 processes, the run first differs at step 1, in " in output

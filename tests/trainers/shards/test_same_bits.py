@@ -128,7 +128,7 @@ def test_each_shard_and_step_has_its_own_noise_in_every_generator(tmp_path):
         return recipes.cross_entropy(model, batch)
 
     recipe = recipes.make(loss=loss, val=None)
-    anyrank.train(recipe, out=tmp_path, rehearse=False, val_fraction=0, **COMMON)
+    anyrank.train(recipe, out=tmp_path, calibrate=False, rehearse=False, val_fraction=0, **COMMON)
     assert [len(set(column)) for column in zip(*draws, strict=True)] == [3 * (5 + 5 + 1)] * 3
 
     # Stored runs depend on the seeds. These are the first and the last draws of Python's generator.
