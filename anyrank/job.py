@@ -13,7 +13,7 @@ from torch import nn
 
 from .checks.chance import ScoreChecks
 from .checks.guards import Guards
-from .checks.shard_setup import remarks_on_shards
+from .checks.probe.shard_setup import remarks_on_shards
 from .launch.busy_cores import CoreSharing
 from .launch.failures import join_deadline
 from .launch.hooks import ShareCores, StopOnSignal, WatchProgress

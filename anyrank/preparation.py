@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .checks import diagnose
 from .checks.findings import Finding, Findings
-from .checks.probe import SplitProbe
-from .checks.shard_setup import require_shards_large_enough
+from .checks.probe import diagnose
+from .checks.probe.shard_setup import require_shards_large_enough
+from .checks.probe.split_probe import SplitProbe
 from .launch.determinism import deterministic_kernels
 from .trainers import Options, Recipe, RecipeWarning, RunError
 from .trainers.batching.loaders import count_total_steps, options_as_used

@@ -24,9 +24,9 @@ from safetensors.torch import load_file
 
 from anyrank import cli
 from anyrank.checks import guards
-from anyrank.checks.sandbox.sandbox import PRELOADED_MODULES
 from anyrank.checks.scripts import RUNTIME
 from anyrank.launch.launchers import is_alive
+from anyrank.scripts.sandbox.sandbox import PRELOADED_MODULES
 
 ROOT = Path(__file__).parent.parent
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]

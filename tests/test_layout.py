@@ -9,6 +9,8 @@ from toys import small
 
 # These use parts of torch that are not public, or that are slow to import. Each serves one feature.
 LOADED_ON_DEMAND = [
+    "anyrank.checks.pretend.devices",
+    "anyrank.scripts.sandbox.sandbox",
     "anyrank.trainers.invariance.activation_checkpoint",
     "anyrank.trainers.invariance.randomness.compiling",
     "anyrank.trainers.invariance.randomness.interception",

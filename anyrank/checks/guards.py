@@ -13,9 +13,9 @@ from anyrank.trainers.hooks import Hook, Outcome
 from anyrank.trainers.invariance.dry_run import RecipeCall, recipe_calls
 from anyrank.trainers.trainer import Trainer
 
-from .diagnose import unknown_random_op
 from .findings import Finding
-from .probe import SplitProbe
+from .probe.diagnose import unknown_random_op
+from .probe.split_probe import SplitProbe
 from .replicas import differing_tensors, model_checksums, replicas_differ
 
 # The guards run whenever they have used less than their time budget. That grows by a share of the job's time, and by

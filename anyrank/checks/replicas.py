@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from anyrank.trainers.state.encoding import tensor_checksum
 
-from .diagnose import state_location
 from .findings import Finding
+from .probe.diagnose import state_location
 
 MAX_NAMED_TENSORS = 3
 

@@ -5,12 +5,12 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from anyrank.scripts.source import CELL_SEPARATOR
+from anyrank.scripts.status import Failure
 from anyrank.trainers.locations import SourceLocation
 
 from .findings import Finding
-from .scripts.records import Failure
 from .scripts.result import Result
-from .scripts.source import CELL_SEPARATOR
 
 WIDTH = 110
 LINES_OF_OUTPUT = 15

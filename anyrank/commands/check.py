@@ -1,4 +1,4 @@
-"""`anyrank check`: its flags, and whether it has been given a script or a recipe. The work is done in `checking/`."""
+"""`anyrank check`: its flags, and whether it has been given a script or a recipe. The work is done in `checks/`."""
 
 import math
 import shlex
@@ -10,13 +10,13 @@ from itertools import takewhile
 from pathlib import Path
 
 from anyrank.arguments import Parser, parse_model_first
-from anyrank.checks.sandbox.plan import Permissions
 from anyrank.checks.scripts import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT, RUNTIME
-from anyrank.checks.scripts.source import is_script
 from anyrank.custom.options import is_custom
 from anyrank.launch.launchers import refuse_on_windows
 from anyrank.launch.signals import handle_stop_signals, preserve_signal_handlers
 from anyrank.recipes import MODEL_CHOICES
+from anyrank.scripts.sandbox.plan import Permissions
+from anyrank.scripts.source import is_script
 
 FORMATS = ("text", "json")
 PERMISSION_FLAGS = ("--allow-writes", "--allow-uploads")
@@ -115,7 +115,7 @@ def _check_script(
     if rest != [script]:
         parser.error(f"Put the script's own arguments after --, as in: {shlex.join([script, '--', *rest[1:]])}")
     refuse_on_windows("Checking a script")
-    from anyrank.checks.sandbox.sandbox import preload
+    from anyrank.scripts.sandbox.sandbox import preload
 
     preload(RUNTIME)
     from anyrank.checks.report import format_json, format_result
@@ -135,11 +135,11 @@ def _check_recipe(parser: Parser, args: list[str], permissions: Permissions, out
     held_back: list[str] = []
     # A zoo model runs none of the user's code. Windows can do nothing of what a sandbox does.
     if is_custom(options.model) and not (permissions.writes and sys.platform == "win32"):
-        from anyrank.checks.own_recipe import find_faults_in_sandbox
+        from anyrank.checks.recipes.sandboxed import find_faults_in_sandbox
 
         findings, held_back = find_faults_in_sandbox(options, permissions, prints_to_stderr=is_json)
     else:
-        from anyrank.checks.recipes import find_faults
+        from anyrank.checks.recipes.checker import find_faults
 
         with redirect_stdout(sys.stderr if is_json else sys.stdout):  # The recipe may print.
             findings = find_faults(options)

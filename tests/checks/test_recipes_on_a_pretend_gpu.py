@@ -9,7 +9,7 @@ from jobs import ANYRANK, ROOT, command
 from toys import small, zoo_with_quick
 
 from anyrank.arguments import parse_training
-from anyrank.checks.recipes import find_faults
+from anyrank.checks.recipes.checker import find_faults
 
 EXAMPLES = sorted(file for file in (ROOT / "examples/faults").glob("*.py") if file.stem != "toy")
 PREAMBLE = """
@@ -153,6 +153,10 @@ CASES = {
         "x = x + torch.rand(4, device=x.device, generator=torch.Generator(x.device).manual_seed(0))"
     ),
     "selecting the input's gpu": in_forward("with torch.cuda.device(x.device): torch.cuda.empty_cache()"),
+    "loading onto the input's gpu": in_forward(
+        "x = x + torch.load(__file__ + '.pt', map_location=x.device)", "torch.save(torch.ones(4), __file__ + '.pt')"
+    ),
+    "the gpu of a tensor": in_forward("with torch.cuda.device_of(x): assert torch.cuda.Stream().device == x.device"),
     "selecting gpu 0": in_forward("with torch.cuda.device(0): pass  # fault: hard-coded device"),
     "an lstm's first state": with_first_state(
         "LSTM", "x[None], (x.new_zeros(1, len(x), 2), torch.zeros(1, len(x), 2))"

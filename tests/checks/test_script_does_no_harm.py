@@ -16,10 +16,10 @@ from jobs import ANYRANK, CPU_ONLY, command
 from scripts import assert_ran_to_its_end, check, needs_namespaces, write_notebook, write_script
 
 from anyrank.checks.report import format_result
-from anyrank.checks.sandbox import linux, sandbox
-from anyrank.checks.sandbox.plan import Permissions, Protection
 from anyrank.commands.check import run_check
 from anyrank.launch.launchers import is_alive
+from anyrank.scripts.sandbox import linux, sandbox
+from anyrank.scripts.sandbox.plan import Permissions, Protection
 from anyrank.trainers import UsageError
 
 # Each script changes the user's files in some way, and asserts that it sees its own changes.
@@ -180,7 +180,7 @@ def only_landlock(monkeypatch):
         version = 0
     if version < 3:
         pytest.skip("needs the Landlock of Linux 6.2")
-    monkeypatch.setattr("anyrank.checks.sandbox.namespaces.map_ids", refuse)
+    monkeypatch.setattr("anyrank.scripts.sandbox.namespaces.map_ids", refuse)
 
 
 def refuse(*args):
@@ -287,7 +287,7 @@ def test_a_folder_of_another_user_can_be_written_to_as_well(project, tmp_path_fa
         for name in ("uid_map", "gid_map"):
             Path(f"/proc/{pid}/{name}").write_text("0 0 1")
 
-    monkeypatch.setattr("anyrank.checks.sandbox.namespaces.map_ids", map_only_own_ids)
+    monkeypatch.setattr("anyrank.scripts.sandbox.namespaces.map_ids", map_only_own_ids)
     for path in (project / "data", project / "data/a.txt"):
         os.chown(path, 0, 1234)
     text = """

@@ -8,8 +8,8 @@ from scripts import assert_ran_to_its_end, check, marked, write_notebook, write_
 
 from anyrank.checks.report import format_json, format_result
 from anyrank.checks.scripts.records import Launcher
-from anyrank.checks.scripts.source import is_script
 from anyrank.commands.check import run_check
+from anyrank.scripts.source import is_script
 from anyrank.trainers import UsageError
 
 

@@ -12,9 +12,9 @@ import trustme
 from scripts import assert_ran_to_its_end, check, needs_namespaces, write_script
 
 from anyrank.checks.report import format_result
-from anyrank.checks.sandbox.plan import Permissions
-from anyrank.checks.sandbox.routing import PROXY_VARIABLES
 from anyrank.commands.check import run_check
+from anyrank.scripts.sandbox.plan import Permissions
+from anyrank.scripts.sandbox.routing import PROXY_VARIABLES
 
 
 class Handler(BaseHTTPRequestHandler):

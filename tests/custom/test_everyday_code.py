@@ -12,7 +12,7 @@ from toys import TOY, during_step
 
 import anyrank
 from anyrank.arguments import parse_training
-from anyrank.checks.recipes import find_faults
+from anyrank.checks.recipes.checker import find_faults
 from anyrank.launch.launchers import require_same_accumulation
 
 QUICK = {"epochs": 1, "batch_size": 4, "wandb": "disabled"}

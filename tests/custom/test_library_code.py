@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import anyrank
-from anyrank.checks.recipes import find_faults
+from anyrank.checks.recipes.checker import find_faults
 from anyrank.configuration import options_from_keywords
 from anyrank.recipes import build_recipe
 from anyrank.trainers.metrics import memory

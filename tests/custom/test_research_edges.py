@@ -24,7 +24,7 @@ from using_runs import anyrank_, scores_in
 import anyrank
 from anyrank import Recipe, Update
 from anyrank.arguments import parse_training
-from anyrank.checks.recipes import find_faults
+from anyrank.checks.recipes.checker import find_faults
 
 EXACT = {"precision": "fp64", "epochs": 3, "batch_size": 4, "log_every": 1, "log_with": [], "threads": 1}
 BRIEF = EXACT | {"epochs": 1}

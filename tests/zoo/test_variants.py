@@ -6,7 +6,7 @@ from jobs import largest_gap, rows, summary, train, weights
 from toys import SMALL_DATA, small
 
 from anyrank.arguments import parse_training
-from anyrank.checks.recipes import find_faults
+from anyrank.checks.recipes.checker import find_faults
 
 PROBABILISTIC = "--model uvae --probabilistic --size 20x18 --width 2 --samples 4 --flip both --kl-warmup 5"
 IMAGES = "--model snn --time-steps 5 --threshold 0.2 --widths 4 --kernel-size 3 --rotate 20 --erase 0.3"

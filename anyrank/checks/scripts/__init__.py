@@ -1,6 +1,6 @@
 """`anyrank check SCRIPT.py`: running an unmodified script on two pretend GPUs.
 
-The modules here start the script's processes and read what those have recorded. The modules in `runtime/` run inside
+The modules here choose how to start the script, and judge what it has recorded. The modules in `runtime/` run inside
 the processes, beside the script.
 """
 

@@ -6,14 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from anyrank.checks.findings import Findings
+from anyrank.scripts.sandbox.outputs import folders_at
+from anyrank.scripts.sandbox.sandbox import scratch_folder
+from anyrank.scripts.source import read_cells
+from anyrank.scripts.status import Ending, Failure
 
-from ..sandbox.outputs import folders_at
-from ..sandbox.sandbox import scratch_folder
 from .across_ranks import compare_ranks
-from .processes import Attempt, run_once
-from .records import Ending, Failure, Launcher, Settings, Shorten
+from .attempts import Attempt, run_once
+from .records import Launcher, Settings, Shorten
 from .result import Result, summarize
-from .source import read_cells
 
 # A shortened run can cause these, as in `plt.plot(range(epochs), losses)`.
 CAUSED_BY_SHORTENING = {

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anyrank.checks.findings import Finding
-from anyrank.checks.sandbox.plan import Permissions
+from anyrank.scripts.sandbox.plan import Permissions
+from anyrank.scripts.status import Status
 from anyrank.trainers.locations import SourceLocation
 
 from . import DEFAULT_MAX_STEPS, DEFAULT_TIMEOUT
-
-GPU_COUNT = 2
 
 
 class Launcher(Enum):
@@ -42,24 +41,6 @@ class Settings:
     may_change_launcher: bool = False  # Whether torchrun is only a guess.
     shorten: Shorten = Shorten.ALL_LOOPS
     replicates: bool = True  # If not, DataParallel keeps to its first GPU.
-
-
-class Ending(Enum):
-    FINISHED = auto()
-    STOPPED = auto()  # It took enough steps, or another rank did.
-    FAILED = auto()
-    NEEDS_TORCHRUN = auto()
-    NEEDS_PYTHON = auto()
-
-
-class Failure(NamedTuple):
-    """An exception that ended a process, or its exit with an error status."""
-
-    type_name: str
-    message: str
-    location: SourceLocation | None
-    details: str = ""  # The traceback.
-    time: float = 0.0
 
 
 @dataclass
@@ -102,19 +83,11 @@ class WeightState(NamedTuple):
 
 
 @dataclass
-class Record:
-    """What one process has seen. It is saved twice a second, so that a process that hangs leaves one too."""
+class Record(Status):
+    """What one process has seen."""
 
-    top_level_index: int | None = None  # Its number among the processes that `check` started, as opposed to the script.
-    rank: int | None = None
-    group: str = ""  # The same for all ranks that have joined one another.
     own_gpu: int | None = None
-    ending: Ending | None = None
-    failure: Failure | None = None
     requires_torchrun: bool = False  # Whether the script cannot run at all without torchrun's variables.
-    location: SourceLocation | None = None  # The line that was running when the record was saved.
-    idle_seconds: float = 0.0  # How long ago torch last computed something.
-
     findings: list[Finding] = field(default_factory=list)
     tools: set[str] = field(default_factory=set)  # Such as "DataParallel" and "GradScaler".
     steps: int = 0
@@ -138,7 +111,3 @@ class Record:
     draws: dict[tuple[str, SourceLocation | None], Draw] = field(default_factory=dict)  # By generator and line.
     model_inputs: dict[int, tuple[int, SourceLocation | None]] = field(default_factory=dict)  # Checksums, by step.
     weights: dict[tuple[int, int], WeightState] = field(default_factory=dict)  # By weight, and its number of updates.
-
-    @property
-    def is_top_level(self) -> bool:
-        return self.top_level_index is not None

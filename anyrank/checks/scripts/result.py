@@ -8,12 +8,14 @@ from itertools import groupby
 from typing import NamedTuple
 
 from anyrank.checks.findings import Finding, in_order_of_lines
+from anyrank.scripts.sandbox.sandbox import REFUSED_WRITE
+from anyrank.scripts.source import CELL_SEPARATOR, does_something, read_cells
+from anyrank.scripts.status import Ending, Failure
 from anyrank.trainers.locations import SourceLocation
 
-from ..sandbox.sandbox import REFUSED_WRITE
-from .processes import Attempt
-from .records import GPU_COUNT, Ending, Failure, Launcher, Record
-from .source import CELL_SEPARATOR, does_something, read_cells
+from ..pretend.nvidia_smi import GPU_COUNT
+from .attempts import Attempt
+from .records import Launcher, Record
 
 SURPLUS_LINES = 3
 MOST_LISTED = 6

@@ -13,7 +13,7 @@ from toys import TOY, toy
 
 import anyrank
 from anyrank.arguments import parse_training
-from anyrank.checks.recipes import find_faults
+from anyrank.checks.recipes.checker import find_faults
 from anyrank.commands.compare import compare_runs
 from anyrank.launch.determinism import deterministic_algorithms
 

@@ -10,22 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import reduce_tensor
 
-from anyrank.checks.devices import Placement, parse_device, placement_of, real_devices, set_placement
-from anyrank.checks.patching import wrap
+from anyrank.checks.pretend.devices import Placement, placement_of, real_devices, set_placement
+from anyrank.scripts.patching import replace, wrap
 from anyrank.trainers.locations import user_location
 
 from .gpus import gpus
-from .memory import Allocation
 from .recorder import recorder
-
-_loaded_onto: list[int] = []  # The GPUs onto which the present call of torch.load has put something.
 
 
 def install() -> None:
     wrap(torch.serialization, "location_tag", _location_tag)
-    wrap(torch.serialization, "default_restore_location", _restore_location)
     wrap(torch, "load", _load)
-    torch.serialization.load = torch.load
+    replace(torch.serialization, load=torch.load)
     for tensor_class in (Tensor, nn.Parameter):
         ForkingPickler.register(tensor_class, _send_tensor)
 
@@ -47,25 +43,13 @@ def _location_tag(real: Any, storage: Any) -> str:
     return f"cuda:{placement.gpu}" if placement.on_gpu else real(storage)
 
 
-def _restore_location(real: Any, storage: Any, location: Any) -> Any:
-    placement = gpus.place(parse_device(location))
-    if placement.gpu is None:
-        storage = real(storage, location)
-    else:
-        gpus.use_cuda(placement)
-        storage.pretend_allocation = Allocation(gpus.machine_index(placement.gpu), storage.nbytes(), placement.origin)
-        _loaded_onto.append(placement.gpu)
-    storage.pretend_placement = placement
-    return storage
-
-
 def _load(real: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-    _loaded_onto.clear()
+    gpus.loaded_onto.clear()
     loaded = real(f, map_location, *args, **kwargs)
     if map_location is None:
         is_rank = recorder.record.rank is not None
         own_gpu = gpus.selected or recorder.record.rank
-        foreign_gpus = [gpu for gpu in _loaded_onto if not is_rank or gpu != own_gpu]
+        foreign_gpus = [gpu for gpu in gpus.loaded_onto if not is_rank or gpu != own_gpu]
         if foreign_gpus and len(gpus.visible) > 1:
             recorder.findings.report("no-map-location", user_location(), gpu=foreign_gpus[0])
     return loaded

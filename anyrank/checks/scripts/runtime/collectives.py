@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyrank.checks.devices import Placement, placement_of, real_devices, tensors_in
-from anyrank.checks.scripts.records import Ending, Unmatched
+from anyrank.checks.pretend.devices import Placement, placement_of, real_devices, tensors_in
+from anyrank.checks.scripts.records import Unmatched
+from anyrank.scripts.status import Ending
 from anyrank.trainers.locations import SourceLocation, user_location
 
 from .gpus import gpus

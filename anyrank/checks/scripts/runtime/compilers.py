@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyrank.checks.devices import asking_frame, placement_of, tensors_in
-from anyrank.checks.patching import replace, when_imported, wrap
+from anyrank.checks.pretend.devices import asking_frame, placement_of, tensors_in
+from anyrank.scripts.patching import replace, when_imported, wrap
 from anyrank.trainers.locations import is_user_frame
 
 from .gpus import gpus

@@ -10,15 +10,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import _functions
 
-from anyrank.checks.attributes import Attribute, plain_attributes, tensors_and_modules_in
-from anyrank.checks.devices import Placement, gpu_of, parse_device, placement_of, real_devices
-from anyrank.checks.patching import replace, wrap
+from anyrank.checks.pretend.attributes import Attribute, held_by, plain_attributes
+from anyrank.checks.pretend.devices import Placement, gpu_of, parse_device, placement_of, real_devices
+from anyrank.scripts.patching import replace, wrap
 from anyrank.trainers.locations import (
     LIBRARY_PATHS,
     SourceLocation,
@@ -128,7 +127,7 @@ def _run_replicas(replicas: Sequence[nn.Module], inputs: Any, kwargs_tup: Any = 
         args = inputs[index] if isinstance(inputs[index], list | tuple) else (inputs[index],)
         kwargs = kwargs_tup[index] if kwargs_tup else {}
         gpu = parse_device(devices[index]).index if devices else index
-        with gpus.selecting(gpu), patch.object(gpus, "report_in_replica", partial(_report_stray, original)):
+        with gpus.selecting(gpu), replace(gpus, report_in_replica=partial(_report_stray, original)):
             outputs.append(replica(*args, **kwargs))
     watch_lost_state(original, replicas[0])
     return outputs
@@ -172,7 +171,7 @@ def _modules_reached_by(value: Any) -> list[nn.Module]:
         value = value.__self__
     elif inspect.isfunction(value):
         value = inspect.getclosurevars(value).nonlocals
-    return [item for item in tensors_and_modules_in(value, depth=5) if isinstance(item, nn.Module)]
+    return list(held_by(value, nn.Module, depth=5))
 
 
 def _weights_of(module: nn.Module) -> list[Tensor]:

@@ -17,8 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
-from anyrank.checks.devices import gpu_of, parse_device, placement_of, real_devices
-from anyrank.checks.patching import replace, returning
+from anyrank.checks.pretend.devices import gpu_of, parse_device, placement_of, real_devices
+from anyrank.scripts.patching import replace, returning
 from anyrank.trainers.locations import SourceLocation, attribute_location, user_location
 
 from .collectives import JOIN, collectives

@@ -4,17 +4,15 @@ import multiprocessing.util
 import os
 import sys
 import threading
-import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
-from anyrank.checks.devices import asking_frame, module_of
-from anyrank.checks.patching import wrap
-from anyrank.checks.scripts.records import Ending, Failure
-from anyrank.trainers.locations import SourceLocation, error_location, is_user_frame
+from anyrank.checks.pretend.devices import asking_frame
+from anyrank.scripts.patching import wrap
+from anyrank.scripts.status import Ending, describe_failure
+from anyrank.trainers.locations import error_location, is_user_frame
 
 from .loaders import validation_scores
 from .recorder import recorder
@@ -64,7 +62,7 @@ def note_caught_exception(line: int) -> None:
 
 def _note_outlived(error: BaseException) -> None:
     """The script goes on, but the rest of its work has not been checked."""
-    recorder.record.failure = recorder.record.failure or _describe(error)
+    recorder.record.failure = recorder.record.failure or describe_failure(error)
 
 
 @contextmanager
@@ -76,10 +74,10 @@ def recording_the_end() -> Iterator[None]:
             _finish()
         else:
             # mp.spawn and Hydra catch the exception, and exit while they handle it.
-            recorder.end(Ending.FAILED, _describe(error.__context__ or error))
+            recorder.end(Ending.FAILED, describe_failure(error.__context__ or error))
         raise
     except BaseException as error:
-        recorder.end(Ending.FAILED, _describe(error))
+        recorder.end(Ending.FAILED, describe_failure(error))
         raise
     else:
         _finish()
@@ -88,18 +86,3 @@ def recording_the_end() -> Iterator[None]:
 def _finish() -> None:
     validation_scores.judge()
     recorder.end(Ending.FINISHED)
-
-
-def _is_plumbing(frame: FrameType) -> bool:
-    return module_of(frame).startswith(("anyrank.checks", "contextlib"))
-
-
-def _describe(error: BaseException) -> Failure:
-    # The user's frames tell the story, and the last frame tells where a library gave up.
-    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if not _is_plumbing(frame)]
-    shown = [entry for entry in frames if is_user_frame(entry[0]) or entry is frames[-1]]
-    details = [*traceback.StackSummary.extract(shown).format(), *traceback.format_exception_only(error)]
-    location = error_location(error)
-    if isinstance(error, SyntaxError) and error.filename:
-        location = SourceLocation(error.filename, error.lineno or 1)
-    return Failure(type(error).__name__, str(error), location, "".join(details), time.time())

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from anyrank.checks.patching import when_imported, wrap
-from anyrank.checks.sandbox.plan import Protection, cache_folders
+from anyrank.scripts.patching import caller_of_wrapped, when_imported, wrap
+from anyrank.scripts.sandbox.plan import Protection, cache_folders
 from anyrank.trainers.locations import user_location
 
 from .recorder import recorder
@@ -75,7 +75,7 @@ def _rename(real: Any, src: Any, dst: Any, **kwargs: Any) -> None:
     try:
         real(src, dst, **kwargs)
     except OSError as error:
-        if error.errno != errno.EXDEV or kwargs or sys._getframe(2).f_globals is vars(shutil):
+        if error.errno != errno.EXDEV or kwargs or caller_of_wrapped().f_globals is vars(shutil):
             raise
         if Path(dst).is_dir():
             Path(dst).rmdir()  # As in a real rename, only an empty folder may be replaced.

@@ -12,23 +12,28 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from anyrank.checks.devices import (
+from anyrank.checks.pretend.devices import (
     CPU,
     MOVES,
     OWN_GPU,
     Placement,
     PretendGPUs,
+    asking_frame,
     is_on_gpu,
+    module_of,
     parse_device,
     placement_of,
     tensors_in,
 )
-from anyrank.checks.scripts.records import GPU_COUNT
+from anyrank.checks.pretend.nvidia_smi import GPU_COUNT
 from anyrank.trainers.locations import SourceLocation, user_location
 
 from . import memory
 from .recorder import recorder
 from .second_gpu import second_gpu
+
+# The rest of torch is told that there is no GPU, since it would go on to call into CUDA.
+TORCH_MODULES_THAT_SEE_GPUS = ("torch.nn.parallel", "torch._utils", "torch.distributed.algorithms")
 
 
 @dataclass
@@ -41,16 +46,16 @@ class Worker:
 
 class ScriptGPUs(PretendGPUs):
     def __init__(self) -> None:
-        super().__init__()
-        self.findings = recorder.findings
+        super().__init__(recorder.findings)
+        self.bytes_held = memory.bytes_held
+        self.recent_peak = memory.recent_peak
         self.selected = 0  # What torch.cuda.set_device has chosen.
         self.default_device: torch.device | None = None  # A GPU, if the script has made one the default.
         self.default_location: SourceLocation | None = None
-        self.is_started = False
         self.started_at: SourceLocation | None = None
         self.is_forked_after_start = False
-        self.is_loading_data = False
         self.worker: Worker | None = None
+        self.loaded_onto: list[int] = []  # The GPUs onto which the latest call of torch.load has put something.
         self.report_in_replica: Callable[[Placement], None] | None = None  # DataParallel sets this during forward.
         self.mend_arguments: Callable[[str, Any, dict[str, Any]], Any] = lambda name, args, kwargs: args
         # The other parts of the check follow the script's work through these.
@@ -72,6 +77,12 @@ class ScriptGPUs(PretendGPUs):
             return list(range(GPU_COUNT))
         return [int(part) for part in text.split(",") if part.strip().isdecimal()]
 
+    def count(self) -> int:
+        asker = module_of(asking_frame())
+        if asker.partition(".")[0] == "torch" and not asker.startswith(TORCH_MODULES_THAT_SEE_GPUS):
+            return 0
+        return min(len(self.visible), GPU_COUNT)
+
     def machine_index(self, gpu: int) -> int:
         return self.visible[gpu] if gpu < len(self.visible) else gpu
 
@@ -80,6 +91,9 @@ class ScriptGPUs(PretendGPUs):
         """The GPU that a bare "cuda" stands for. In backward, that is the one on which the forward ran."""
         gpu = self.gradient_placement().gpu if self.in_backward else None
         return self.selected if gpu is None else gpu
+
+    def select(self, gpu: int) -> None:
+        self.selected = gpu
 
     @contextmanager
     def selecting(self, gpu: int) -> Iterator[None]:
@@ -128,6 +142,21 @@ class ScriptGPUs(PretendGPUs):
             recorder.record.gpu_requests.add((self.machine_index(gpu), location))
         is_hard_coded = device.index is not None and second_gpu.is_named_inside_model()
         return Placement(gpu, location, stays_behind=is_hard_coded)
+
+    def place_loaded(self, storage: Any, device: torch.device) -> Placement:
+        placement = self.place(device)
+        assert placement.gpu is not None
+        self.use_cuda(placement)
+        gpu = self.machine_index(placement.gpu)
+        storage.pretend_allocation = memory.Allocation(gpu, storage.nbytes(), placement.origin)
+        self.loaded_onto.append(placement.gpu)
+        return placement
+
+    def set_default(self, device: torch.device | None) -> None:
+        self.default_device = device
+        if device:
+            self.default_location = user_location()
+            self.findings.report("global-default", self.default_location, is_error=False)
 
     def default_placement(self) -> Placement:
         if self.default_device is None:

@@ -5,9 +5,11 @@ import os
 import sys
 from typing import Any
 
-from anyrank.checks.devices import module_of
-from anyrank.checks.patching import wrap
-from anyrank.checks.scripts.records import GPU_COUNT, Ending, Launcher
+from anyrank.checks.pretend.devices import module_of
+from anyrank.checks.pretend.nvidia_smi import GPU_COUNT
+from anyrank.checks.scripts.records import Launcher
+from anyrank.scripts.patching import wrap
+from anyrank.scripts.status import Ending
 from anyrank.trainers.locations import is_user_frame, recipe_frames
 
 from .recorder import recorder

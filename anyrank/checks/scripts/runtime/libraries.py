@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import torch.multiprocessing
 
-from anyrank.checks.patching import replace, returning, when_imported, wrap
-from anyrank.checks.scripts.records import GPU_COUNT
+from anyrank.checks.pretend.nvidia_smi import GPU_COUNT
+from anyrank.scripts.patching import replace, returning, when_imported, wrap
 
 from .launching import ask_for_torchrun, torchrun_variables
 from .recorder import recorder
@@ -21,7 +21,6 @@ def install() -> None:
         WANDB_ERROR_REPORTING="false",
         COMET_MODE="offline",
         NEPTUNE_MODE="offline",
-        USE_HUB_KERNELS="NO",  # transformers would look for CUDA kernels, which a pretend GPU cannot run.
     )
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_ARTIFACT_DIR"):
         os.environ[name] = str(recorder.plan.temporary_folder)

@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
@@ -22,9 +21,9 @@ from torch.utils.data._utils import collate as collate_module
 from torch.utils.data._utils import worker as worker_module
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
-from anyrank.checks.devices import Placement, asking_frame, module_of, placement_of, set_placement, tensors_in
-from anyrank.checks.patching import wrap
+from anyrank.checks.pretend.devices import Placement, asking_frame, module_of, placement_of, set_placement, tensors_in
 from anyrank.checks.scripts.records import Draw, Loop, Shorten
+from anyrank.scripts.patching import replace, wrap
 from anyrank.trainers.locations import is_user_frame, recipe_frames, user_location
 
 from . import loops, randomness
@@ -65,7 +64,7 @@ validation_scores = ValidationScores()
 
 def install() -> None:
     wrap(DataLoader, "__init__", _note_location)
-    DataLoader.__iter__ = _iterate  # type: ignore[method-assign]
+    replace(DataLoader, __iter__=_iterate)
     wrap(torch.utils.data, "get_worker_info", _get_worker_info)
     gpus.operation_hooks.append(validation_scores.before_operation)
 
@@ -109,8 +108,7 @@ class ShortIterator(_SingleProcessDataLoaderIter):
         if loader.num_workers > 0:
             self.worker = Worker(is_forked_after_cuda=_would_fork(loader) and gpus.is_started)
         self._check_default_device()
-        with patch.dict(vars(loader), num_workers=0, timeout=0, pin_memory=False), patch.object(gpus, "default_device"):
-            gpus.default_device = None
+        with replace(loader, num_workers=0, timeout=0, pin_memory=False), replace(gpus, default_device=None):
             super().__init__(loader)
         self.worker_seed = int(self._base_seed)
         if self.worker:
@@ -133,7 +131,7 @@ class ShortIterator(_SingleProcessDataLoaderIter):
             randomness.seed_all(self.worker_seed)
             self.worker_states = randomness.get_states()
         self.seed_locations = dict.fromkeys(self.worker_states, randomness.seed_locations.get("torch"))
-        with self._as_worker(), patch.object(randomness, "seed_locations", self.seed_locations):
+        with self._as_worker(), replace(randomness, seed_locations=self.seed_locations):
             if self.loader.worker_init_fn:
                 self.loader.worker_init_fn(0)
             if self.is_stream:
@@ -142,11 +140,11 @@ class ShortIterator(_SingleProcessDataLoaderIter):
     @contextmanager
     def _as_worker(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(patch.object(gpus, "is_loading_data", True))
+            stack.enter_context(replace(gpus, is_loading_data=True))
             if self.worker:
                 info = worker_module.WorkerInfo(id=0, num_workers=1, seed=self.worker_seed, dataset=self.loader.dataset)
-                stack.enter_context(patch.object(worker_module, "_worker_info", info))
-                stack.enter_context(patch.object(gpus, "worker", self.worker))
+                stack.enter_context(replace(worker_module, _worker_info=info))
+                stack.enter_context(replace(gpus, worker=self.worker))
                 stack.enter_context(gpus.selecting(0))
                 stack.enter_context(randomness.preserving_states())
                 randomness.set_states(self.worker_states)
@@ -178,7 +176,7 @@ class ShortIterator(_SingleProcessDataLoaderIter):
 
     def _choose_indices(self) -> Any:
         if not self._has_enough():
-            with patch.object(gpus, "is_loading_data", True):
+            with replace(gpus, is_loading_data=True):
                 return next(self._sampler_iter)
 
         if self.is_stream:

@@ -9,22 +9,22 @@ import threading
 import zlib
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch._dynamo  # It inspects torch while it loads, and must see the real one.
 
-from anyrank.checks.patching import replace, wrap
-from anyrank.checks.sandbox.plan import Plan
-from anyrank.checks.sandbox.routing import route_sockets
+from anyrank.checks.pretend.cuda import pretend_cuda
 from anyrank.checks.scripts.records import Launcher, Settings
+from anyrank.scripts.patching import replace, wrap
+from anyrank.scripts.running import run_script
+from anyrank.scripts.sandbox.plan import Plan
+from anyrank.scripts.sandbox.routing import route_sockets
 
 from . import (
     checkpoints,
     compilers,
-    cuda_api,
     data_parallel,
     ddp,
     endings,
@@ -41,28 +41,22 @@ from .files import file_watcher
 from .gpus import gpus
 from .process_group import process_group
 from .recorder import recorder
-from .script import run_script
 from .second_gpu import second_gpu
 from .training import training
 from .wrappers import bypasses
 
 
-def main(settings: Settings, rank: int, threads: int, plan: Plan) -> None:
+def main(settings: Settings, rank: int, plan: Plan) -> None:
     """Run the script in a process that `check` has started, and then wait to be killed."""
-    _send_output_to(plan.scratch / "records" / f"output-{rank}.txt")
-    os.environ["OMP_NUM_THREADS"] = str(threads)
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # The script has two GPUs, whatever this machine has.
     if settings.launcher is Launcher.TORCHRUN:
         os.environ.update(launching.torchrun_variables(rank))
-    torch.set_num_threads(threads)
-    multiprocessing.set_start_method(None, force=True)
-    multiprocessing.current_process().name = "MainProcess"
     sys.argv = [str(plan.inside(settings.script)), *map(plan.inside_argument, settings.args)]
     sys.path.insert(0, str(settings.script.parent))
 
     set_up(settings, plan, seed=rank, top_level_index=rank)
     with suppress(BaseException), endings.recording_the_end():
-        run_script("__main__")
+        _run_script("__main__")
         endings.wait_for_threads_and_children()
     recorder.stop()
 
@@ -74,7 +68,7 @@ def set_up(settings: Settings, plan: Plan, seed: int, top_level_index: int | Non
     randomness.seed_all(zlib.crc32(f"rank {seed}".encode()))  # Ranks that set no seed differ, and a check repeats.
 
     # The pretend GPUs.
-    cuda_api.install()
+    pretend_cuda(gpus)
     checkpoints.install()
     compilers.install()
     second_gpu.install()
@@ -101,6 +95,11 @@ def set_up(settings: Settings, plan: Plan, seed: int, top_level_index: int | Non
     gpus.__enter__()
 
 
+def _run_script(module_name: str) -> None:
+    script = recorder.settings.script
+    run_script(script, recorder.plan.inside(script), module_name, rewriting.compile_script, programs.skip_command)
+
+
 def _hide_real_gpus() -> None:
     """CUDA reads the variable only once. So after this, the script may set it without reaching a real GPU."""
     with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
@@ -113,7 +112,7 @@ def _follow_children() -> None:
     wrap(BaseProcess, "_bootstrap", _run_process)
     os.register_at_fork(after_in_child=_after_fork)
     wrap(multiprocessing.spawn, "get_preparation_data", _prepare_spawned_process)
-    replace(multiprocessing.spawn, _fixup_main_from_path=lambda path: run_script("__mp_main__"))
+    replace(multiprocessing.spawn, _fixup_main_from_path=lambda path: _run_script("__mp_main__"))
 
 
 def _run_thread(real: Any, thread: threading.Thread) -> None:
@@ -151,12 +150,3 @@ def _set_up_spawned_process(settings: Settings, plan: Plan, seed: int) -> None:
 
 
 _spawned_count = itertools.count(1)
-
-
-def _send_output_to(file: Path) -> None:
-    with file.open("w") as output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]

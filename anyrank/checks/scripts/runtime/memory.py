@@ -4,7 +4,7 @@ from collections import Counter
 
 from torch import Tensor
 
-from anyrank.checks.devices import storage_of
+from anyrank.checks.pretend.devices import storage_of
 from anyrank.trainers.locations import SourceLocation
 
 from .recorder import recorder

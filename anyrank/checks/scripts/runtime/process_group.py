@@ -10,9 +10,11 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from anyrank.checks.devices import asking_frame, module_of, real_devices
-from anyrank.checks.patching import replace, returning, wrap
-from anyrank.checks.scripts.records import GPU_COUNT, Ending, Launcher
+from anyrank.checks.pretend.devices import asking_frame, module_of, real_devices
+from anyrank.checks.pretend.nvidia_smi import GPU_COUNT
+from anyrank.checks.scripts.records import Launcher
+from anyrank.scripts.patching import replace, returning, wrap
+from anyrank.scripts.status import Ending
 from anyrank.trainers.locations import user_location
 
 from .launching import ask_for_torchrun
@@ -71,7 +73,7 @@ class ProcessGroup:
 
     def _open_store(self) -> dist.Store:
         """A script may join several groups in turn. Each gets its own part of the store."""
-        store = dist.FileStore(str(recorder.plan.scratch / "records" / "store"), -1)
+        store = dist.FileStore(str(recorder.plan.scratch / "store"), -1)
         group_number = (store.add(f"joined/{self.world_size}", 1) - 1) // self.world_size
         recorder.record.group = f"{self.world_size}/{group_number}"
         return dist.PrefixStore(recorder.record.group, store)

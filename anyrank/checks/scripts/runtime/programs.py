@@ -11,12 +11,12 @@ import subprocess
 import sys
 from typing import Any
 
-from anyrank.checks.devices import module_of
-from anyrank.checks.patching import wrap
-from anyrank.checks.sandbox.plan import Protection
+from anyrank.checks.pretend.devices import module_of
+from anyrank.scripts.patching import wrap
+from anyrank.scripts.sandbox.plan import Protection
 from anyrank.trainers.locations import is_user_frame, recipe_frames
 
-from . import nvidia_smi
+from ...pretend import nvidia_smi
 from .launching import ask_for_torchrun
 from .recorder import recorder
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyrank.checks.devices import asking_frame, real_devices
-from anyrank.checks.patching import wrap
+from anyrank.checks.pretend.devices import asking_frame, real_devices
 from anyrank.checks.scripts.records import Draw
+from anyrank.scripts.patching import replace, wrap
 from anyrank.trainers.locations import SourceLocation, is_user_frame, user_location
 
 from .gpus import gpus
@@ -33,8 +33,7 @@ def install() -> None:
         ("random", random, "seed"),
     ]:
         wrap(module, name, partial(_seed, generator))
-    for name in ("manual_seed", "manual_seed_all"):
-        setattr(torch.cuda, name, _cuda_seeds.append)
+    replace(torch.cuda, manual_seed=_cuda_seeds.append, manual_seed_all=_cuda_seeds.append)
     gpus.operation_hooks.append(_before_operation)
 
 

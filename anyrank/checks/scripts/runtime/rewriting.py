@@ -9,8 +9,8 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from anyrank.checks.patching import wrap
-from anyrank.checks.scripts.source import Cell, does_something
+from anyrank.scripts.patching import wrap
+from anyrank.scripts.source import Cell, does_something
 from anyrank.trainers.locations import LIBRARY_PATHS
 
 from .endings import note_caught_exception, note_try

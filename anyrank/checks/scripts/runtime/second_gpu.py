@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from anyrank.checks.attributes import plain_attributes, tensors_and_modules_in
-from anyrank.checks.devices import Placement, asking_frame, module_of, placement_of, set_placement, storage_of
-from anyrank.checks.patching import wrap
+from anyrank.checks.pretend.attributes import held_by, plain_attributes
+from anyrank.checks.pretend.devices import Placement, asking_frame, module_of, placement_of, set_placement, storage_of
+from anyrank.scripts.patching import wrap
 from anyrank.trainers.locations import LIBRARY_PATHS, SourceLocation, is_user_frame, recipe_frames, user_location
 
 from .memory import made_at
@@ -60,7 +60,7 @@ class SecondGPU:
         if self.outermost_module is not None:
             return real(module, *args, **kwargs)
 
-        for tensor in _tensors_of((args, kwargs)):  # The inputs would be moved to the model's GPU.
+        for tensor in held_by((args, kwargs), Tensor):  # The inputs would be moved to the model's GPU.
             placement = placement_of(tensor)
             if placement and placement.stays_behind and not placement.attribute:
                 set_placement(tensor, placement._replace(stays_behind=False))
@@ -86,7 +86,7 @@ def mark_unregistered_tensors(model: nn.Module, *, stays_behind: bool = False) -
     registered = {id(storage_of(tensor)) for tensor in [*model.parameters(), *model.buffers()]}
     values = {str(attribute): value for attribute, value in plain_attributes(model).items()}
     for name, value in (_globals_used_by(model) | values).items():
-        for tensor in _tensors_of(value):
+        for tensor in held_by(value, Tensor):
             placement = placement_of(tensor) or Placement()
             if id(storage_of(tensor)) not in registered and tensor.grad_fn is None:
                 origin = made_at(tensor) or placement.origin
@@ -101,10 +101,6 @@ def _globals_used_by(model: nn.Module) -> dict[str, Any]:
             for name, value in inspect.getclosurevars(forward).globals.items():
                 values[f"the global `{name}`"] = value
     return values
-
-
-def _tensors_of(value: Any) -> list[Tensor]:
-    return [item for item in tensors_and_modules_in(value, depth=6) if isinstance(item, Tensor)]
 
 
 def _modules_with_running_methods() -> Iterator[nn.Module]:

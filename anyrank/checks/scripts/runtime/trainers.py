@@ -9,8 +9,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from anyrank.checks.patching import when_imported, wrap
 from anyrank.checks.scripts.records import Shorten
+from anyrank.scripts.patching import when_imported, wrap
 
 from .loaders import STEPS_OF_AN_EPOCH
 from .process_group import process_group

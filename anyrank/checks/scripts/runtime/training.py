@@ -6,16 +6,18 @@ Most scripts take a step with an optimizer. A Hebbian rule changes its weights i
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from anyrank.checks.devices import asking_frame, is_on_gpu, storage_of
-from anyrank.checks.scripts.records import Ending, Shorten, WeightState
+from anyrank.checks.pretend.devices import asking_frame, is_on_gpu, storage_of
+from anyrank.checks.scripts.records import Shorten, WeightState
+from anyrank.scripts.patching import replace, wrap
+from anyrank.scripts.status import Ending
 from anyrank.trainers.locations import SourceLocation, is_user_frame, user_location
 
 from .gpus import gpus
@@ -70,6 +72,8 @@ class Training:
         gpus.backward_hooks.append(self._after_backward)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
+        wrap(torch.amp.autocast, "__enter__", partial(_note_tool, "autocast"))
+        wrap(torch.amp.GradScaler, "scale", partial(_note_tool, "GradScaler"))
 
     @property
     def steps(self) -> int:
@@ -83,7 +87,7 @@ class Training:
     @contextmanager
     def without_step_limit(self) -> Iterator[None]:
         """This is for a loop that is known to end soon by itself."""
-        with patch.object(self, "_is_limited", False):
+        with replace(self, _is_limited=False):
             yield
 
     def name_weights(self, model: nn.Module) -> None:
@@ -177,6 +181,12 @@ class Training:
             self._count_update(weight, tensor)
             if weight.updates > self.steps:
                 self._count_step()
+
+
+def _note_tool(name: str, real: Any, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if tool._enabled:
+        recorder.record.tools.add(name)
+    return real(tool, *args, **kwargs)
 
 
 def weight_of(tensor: Tensor) -> Weight:

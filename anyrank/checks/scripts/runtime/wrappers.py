@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from anyrank.checks.devices import asking_frame
+from anyrank.checks.pretend.devices import asking_frame
 from anyrank.trainers.locations import SourceLocation, is_user_frame, recipe_frames, user_location
 
 from .gpus import gpus

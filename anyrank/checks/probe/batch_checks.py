@@ -17,8 +17,8 @@ from anyrank.trainers.recipe import FINAL_LOSS, term_name
 from anyrank.trainers.state.fingerprint import fingerprint
 from anyrank.trainers.state.snapshot import Snapshot, Variable
 
+from ..findings import Finding
 from . import diagnose
-from .findings import Finding
 from .tracing import TensorTrace
 
 MAX_SEEDS_FOR_COLLATE = 48

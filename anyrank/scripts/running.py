@@ -5,36 +5,42 @@ import builtins
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
-from anyrank.checks.scripts.source import read_cells
-
-from .programs import skip_command
-from .recorder import recorder
-from .rewriting import compile_script
+from .source import Cell, read_cells
 
 
-def run_script(module_name: str) -> None:
-    """A process that the script spawns runs the script again, under the name `__mp_main__`."""
-    script = recorder.settings.script
+def run_script(
+    script: Path,
+    own_path: Path,
+    module_name: str,
+    compile_cell: Callable[[Cell], CodeType],
+    on_skipped: Callable[[str], None],
+) -> None:
+    """Run it as `__main__`, or as `__mp_main__` in a process that it has spawned.
+
+    `own_path` becomes its `__file__`. `on_skipped` is told of each magic that is not run.
+    """
     module = ModuleType(module_name)
-    vars(module).update(__file__=str(recorder.plan.inside(script)), __builtins__=builtins)
+    vars(module).update(__file__=str(own_path), __builtins__=builtins)
     if script.suffix == ".ipynb":
-        shell = NotebookShell(vars(module))
+        shell = NotebookShell(vars(module), on_skipped)
         vars(module).update(get_ipython=lambda: shell, display=print)
     sys.modules["__main__"] = sys.modules["__mp_main__"] = module
 
     for cell in read_cells(script):
-        exec(compile_script(cell), vars(module))
+        exec(compile_cell(cell), vars(module))
 
 
 class NotebookShell:
     """Runs what IPython makes of a notebook's magics and `!` lines. Most of them do not matter to training."""
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
+    def __init__(self, namespace: dict[str, Any], on_skipped: Callable[[str], None]) -> None:
         self.namespace = namespace
+        self.on_skipped = on_skipped
 
     def run_line_magic(self, name: str, line: str) -> Any:
         if name in ("time", "timeit") and not line.startswith("-"):
@@ -46,7 +52,7 @@ class NotebookShell:
         elif name == "cd":
             os.chdir(Path(line.strip("'\" ")).expanduser())
         elif name not in ("matplotlib", "load_ext", "reload_ext", "autoreload", "config"):
-            skip_command(f"%{name} {line}")
+            self.on_skipped(f"%{name} {line}")
         return None
 
     def run_cell_magic(self, name: str, line: str, cell: str) -> None:
@@ -57,7 +63,7 @@ class NotebookShell:
         elif name in ("bash", "sh"):
             subprocess.run([name, "-c", cell], check=True)
         else:
-            skip_command(f"%%{name} {line}".strip())
+            self.on_skipped(f"%%{name} {line}".strip())
 
     def system(self, command: str) -> None:
         os.system(self._expand(command))

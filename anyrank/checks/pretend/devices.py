@@ -4,11 +4,11 @@ The meta device and fake tensors would not do: they hold no values, and so fail 
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -16,10 +16,11 @@ from torch.autograd.graph import _engine_run_backward
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
+from anyrank.scripts.patching import replace
 from anyrank.trainers.locations import SourceLocation, recipe_frames, user_location
 
-from .findings import Findings
-from .rules import BUILD_AND_REGISTER
+from ..findings import Findings
+from ..rules import BUILD_AND_REGISTER
 
 OWN_GPU = torch.device("cuda", 63)  # Stands for whichever GPU holds the model. Nobody hard-codes this number.
 CPU = torch.device("cpu")
@@ -98,15 +99,44 @@ def tensors_in(value: Any) -> list[Tensor]:
 class PretendGPUs(TorchFunctionMode, ABC):
     """Runs each operation on the CPU, and works out where its results would be.
 
-    It notes each fault and carries on, so that one run finds them all. A subclass says which GPUs there are: one
-    serves recipes, and one serves scripts.
+    It notes each fault and carries on, so that one run finds them all. A subclass says which GPUs there are, and
+    what it means to ask for one: `RecipeGPU` serves recipes, and `ScriptGPUs` serves scripts.
     """
 
-    findings: Findings
-
-    def __init__(self) -> None:
+    def __init__(self, findings: Findings) -> None:
         super().__init__()
+        self.findings = findings
         self.in_backward = False
+        self.is_started = False  # Whether this process has used CUDA.
+        self.is_loading_data = False
+        # A subclass may count the bytes on each GPU here, by the machine's number for it.
+        self.bytes_held: Counter[int] = Counter()
+        self.recent_peak: Counter[int] = Counter()
+
+    @property
+    @abstractmethod
+    def current(self) -> int:
+        """The GPU that a bare "cuda" stands for."""
+
+    @abstractmethod
+    def count(self) -> int:
+        """Return the number of GPUs that the running line is told of."""
+
+    @abstractmethod
+    def select(self, gpu: int) -> None:
+        """This is `torch.cuda.set_device`."""
+
+    @abstractmethod
+    def selecting(self, gpu: int) -> AbstractContextManager[None]:
+        """This is `with torch.cuda.device(gpu)`."""
+
+    @abstractmethod
+    def set_default(self, device: torch.device | None) -> None:
+        """Make a GPU the default for new tensors. None stands for the CPU."""
+
+    @abstractmethod
+    def place_loaded(self, storage: Any, device: torch.device) -> Placement:
+        """Return the placement of a storage that `torch.load` puts on the GPU `device`."""
 
     @abstractmethod
     def place(self, device: Any) -> Placement:
@@ -119,6 +149,18 @@ class PretendGPUs(TorchFunctionMode, ABC):
     @abstractmethod
     def device_of(self, placement: Placement) -> torch.device:
         """Return the `device` that a tensor on a GPU reports."""
+
+    def pretends_to(self, caller: FrameType) -> bool:
+        """Whether this caller of `torch.cuda` gets the pretend answer, and not the real one."""
+        return True
+
+    def machine_index(self, gpu: int) -> int:
+        """Return the number that a GPU has without CUDA_VISIBLE_DEVICES."""
+        return gpu
+
+    def use_cuda(self, placement: Placement) -> None:
+        """Note that the running line needs CUDA."""
+        self.is_started = True
 
     def default_placement(self) -> Placement:
         """Return the placement of a new tensor for which no device is named."""
@@ -188,7 +230,7 @@ class PretendGPUs(TorchFunctionMode, ABC):
             with self:
                 return _engine_run_backward(*engine_args, **engine_kwargs)
 
-        with patch.object(self, "in_backward", True), patch("torch.autograd._engine_run_backward", run_engine):
+        with replace(self, in_backward=True), replace(torch.autograd, _engine_run_backward=run_engine):
             gradients = function(*args, **kwargs)
         if function is torch.autograd.grad:
             for gradient, tensor in zip(gradients, tensors_in(args[1]), strict=False):
@@ -344,7 +386,7 @@ def module_of(frame: FrameType) -> str:
 def _is_pretending(frame: FrameType) -> bool:
     if frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
         return True
-    return module_of(frame).startswith(f"{__package__}.")
+    return module_of(frame).startswith(("anyrank.checks.", "anyrank.scripts."))
 
 
 def _is_device(value: Any) -> bool:

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from anyrank.recipes import bad_input_as_usage_error
+from anyrank.scripts.sandbox.outputs import folders_at
+from anyrank.scripts.sandbox.plan import Permissions, Plan
+from anyrank.scripts.sandbox.sandbox import REFUSED_WRITE, is_refused_write, run_in_sandbox, scratch_folder
 from anyrank.trainers import Options, RunError, UsageError
 
-from .sandbox.outputs import folders_at
-from .sandbox.plan import Permissions, Plan
-from .sandbox.sandbox import REFUSED_WRITE, is_refused_write, run_in_sandbox, scratch_folder
-
 if TYPE_CHECKING:
-    from .findings import Finding
+    from ..findings import Finding
 
 ANSWER_FILE = "answer.pickle"
 
@@ -51,7 +50,7 @@ def find_faults_in_sandbox(
 
 
 def _find_faults(options: Options, import_paths: list[str], prints_to_stderr: bool, plan: Plan) -> None:
-    from .recipes import find_faults
+    from .checker import find_faults
 
     sys.path[:] = import_paths
     if prints_to_stderr:

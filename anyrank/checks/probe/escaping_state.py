@@ -21,9 +21,9 @@ from anyrank.trainers.state.scopes import GENERATORS
 from anyrank.trainers.state.snapshot import Variable
 from anyrank.trainers.steps.shards.buffers import ShardBuffers
 
+from ..findings import Finding
+from ..rules import USE_GLOBAL_GENERATORS
 from .batch_checks import check_loading
-from .findings import Finding
-from .rules import USE_GLOBAL_GENERATORS
 from .tracing import TensorTrace
 
 

@@ -6,13 +6,14 @@ It imports nothing of anyrank, so that it starts at once.
 import argparse
 
 GPU_NAME = "Pretend GPU"
-GPU_INDICES = ("0", "1")
+GPU_COUNT = 2
+GPU_INDICES = [str(index) for index in range(GPU_COUNT)]
 MEBIBYTES = 40 * 1024
 UNITS = {"memory": " MiB", "utilization": " %", "power": " W"}
 
 
 def describe(index: str) -> dict[str, object]:
-    values: dict[str, object] = {"index": index, "count": len(GPU_INDICES), "name": GPU_NAME, "uuid": f"GPU-{index}"}
+    values: dict[str, object] = {"index": index, "count": GPU_COUNT, "name": GPU_NAME, "uuid": f"GPU-{index}"}
     return values | {"memory.total": MEBIBYTES, "memory.free": MEBIBYTES, "compute_cap": "8.0"}
 
 

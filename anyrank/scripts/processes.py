@@ -1,49 +1,46 @@
 """Running a script once, in processes that are all gone afterwards."""
 
-import importlib
+import multiprocessing
 import os
-import pickle
 import signal
+import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Generic
 
-from ..sandbox.plan import Protection
-from ..sandbox.sandbox import Sandbox, is_refused_write, run_in_sandbox
-from . import RUNTIME
-from .records import GPU_COUNT, Ending, Failure, Launcher, Record, Settings
+import torch
+
+from .sandbox.plan import Permissions, Plan, Protection
+from .sandbox.sandbox import Sandbox, is_refused_write, run_in_sandbox
+from .status import RECORDS_FOLDER, Ending, Failure, RecordType, read_records
 
 SECONDS_FOR_OTHER_RANKS = 10  # After one rank has stopped or failed, the others get this long to do so too.
 
 
 @dataclass
-class Attempt:
+class Run(Generic[RecordType]):
     """One run of the script."""
 
-    settings: Settings
-    records: list[Record]
+    records: list[RecordType]
     output: str
     timed_out: bool
     protection: Protection
     held_back: list[str]  # The uploads.
 
     @property
-    def ranks(self) -> list[Record]:
+    def ranks(self) -> list[RecordType]:
         return sorted((record for record in self.records if record.rank is not None), key=lambda each: each.rank or 0)
 
-    def groups_of_ranks(self) -> list[list[Record]]:
+    def groups_of_ranks(self) -> list[list[RecordType]]:
         """A script may spawn its ranks several times. Return the records of each time."""
         groups = defaultdict(list)
         for record in self.ranks:
             groups[record.group].append(record)
         return list(groups.values())
-
-    @property
-    def steps(self) -> int:
-        return max((record.steps for record in self.records), default=0)
 
     @property
     def failure(self) -> Failure | None:
@@ -60,29 +57,52 @@ class Attempt:
         return any(record.ending is ending for record in self.records)
 
 
-def run_once(settings: Settings, scratch: Path, deadline: float) -> Attempt:
-    folder = scratch / "records"
+def run_processes(
+    main: Callable[[int, Plan], object],
+    count: int,
+    record_type: type[RecordType],
+    scratch: Path,
+    permissions: Permissions,
+    outputs: Set[Path],
+    deadline: float,
+) -> Run[RecordType]:
+    """Call `main` with its number in each of `count` processes, in a sandbox. Each reports a `record_type`."""
+    folder = scratch / RECORDS_FOLDER
     folder.mkdir(parents=True)
-    count = GPU_COUNT if settings.launcher is Launcher.TORCHRUN else 1
-    threads = max(1, (os.cpu_count() or 1) // count)
-
-    functions = [partial(_run_main, settings, index, threads) for index in range(count)]
-    with run_in_sandbox(functions, scratch, settings.permissions, settings.outputs) as sandbox:
+    functions = [partial(_start, main, index, count) for index in range(count)]
+    with run_in_sandbox(functions, scratch, permissions, outputs) as sandbox:
         is_over = _wait(sandbox, folder, deadline)
         exit_codes = sandbox.exit_codes()
 
-    records = _read_records(folder)
+    records = read_records(folder)
     for code in filter(None, exit_codes):
         reason = signal.Signals(-code).name if code < 0 else f"status {code}"
         location = records[0].location if records else None
-        records.append(Record(ending=Ending.FAILED, failure=Failure("an exit", reason, location, time=time.time())))
-    outputs = sorted(folder.glob("output-*.txt"))
-    output = outputs[0].read_text(errors="replace") if outputs else ""
-    return Attempt(settings, records, output, not is_over, sandbox.plan.protection, sandbox.held_back)
+        failure = Failure("an exit", reason, location, time=time.time())
+        records.append(record_type(ending=Ending.FAILED, failure=failure))
+    printed = sorted(folder.glob("output-*.txt"))
+    output = printed[0].read_text(errors="replace") if printed else ""
+    return Run(records, output, not is_over, sandbox.plan.protection, sandbox.held_back)
 
 
-def _run_main(*args: Any) -> None:
-    importlib.import_module(RUNTIME).main(*args)
+def _start(main: Callable[[int, Plan], object], index: int, count: int, plan: Plan) -> None:
+    """Make this process look like one that `python` has started, with its share of the cores."""
+    _send_output_to(plan.scratch / RECORDS_FOLDER / f"output-{index}.txt")
+    threads = max(1, (os.cpu_count() or 1) // count)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
+    multiprocessing.set_start_method(None, force=True)
+    multiprocessing.current_process().name = "MainProcess"
+    main(index, plan)
+
+
+def _send_output_to(file: Path) -> None:
+    with file.open("w") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
 
 
 def _wait(sandbox: Sandbox, folder: Path, deadline: float) -> bool:
@@ -90,7 +110,7 @@ def _wait(sandbox: Sandbox, folder: Path, deadline: float) -> bool:
     stopped_at = None
     while time.monotonic() < deadline:
         time.sleep(0.03)
-        records = _read_records(folder)
+        records = read_records(folder)
         exit_codes = sandbox.exit_codes()
         alive = {index for index, code in enumerate(exit_codes) if code is None}
         running = alive - {record.top_level_index for record in records if record.ending}
@@ -107,9 +127,3 @@ def _wait(sandbox: Sandbox, folder: Path, deadline: float) -> bool:
             if not are_ranks_running or time.monotonic() > stopped_at + SECONDS_FOR_OTHER_RANKS:
                 return True
     return False
-
-
-def _read_records(folder: Path) -> list[Record]:
-    """Return the latest record of each process, in the order of their ids."""
-    files = sorted(folder.glob("*.pickle"), key=lambda file: int(file.stem))
-    return [pickle.loads(file.read_bytes()) for file in files]

@@ -17,10 +17,10 @@ from anyrank.trainers.invariance.terms import Sums, add_to
 from anyrank.trainers.recipe import Counters
 from anyrank.trainers.steps.shards.buffers import ShardBuffers
 
+from ..findings import Finding
 from . import diagnose
 from .batch_checks import check_call, require_monitored_score
 from .escaping_state import find_escaping_state
-from .findings import Finding
 
 
 class SplitProbe:

@@ -4,20 +4,20 @@ Code often makes them only if there is a process group, so it is told that there
 collective then fails inside torch.distributed. The traceback of that failure leads to the user's line.
 """
 
-import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch.distributed as dist
 
+from anyrank.scripts.patching import caller_of_wrapped, wrap
 from anyrank.trainers.batching.stream import Stream
 from anyrank.trainers.batching.user_sampler import UserSampler
 from anyrank.trainers.locations import SourceLocation, is_user_frame, recipe_frames, user_location
 
-from .findings import Findings
+from ..findings import Findings
 
 ANSWERS = {"is_initialized": True, "get_world_size": 2, "get_rank": 0}
 READING_IN_ORDER = (Stream._seeded_samples.__code__, UserSampler._draw.__code__)
@@ -36,7 +36,7 @@ class PretendGroup:
         """Import the recipe's file inside this context, since it may import these functions by name."""
         with ExitStack() as stack:
             for name in ANSWERS:
-                stack.enter_context(patch.object(dist, name, self._replacement(name)))
+                stack.enter_context(wrap(dist, name, partial(self._answer, name)))
             yield
 
     @contextmanager
@@ -60,18 +60,13 @@ class PretendGroup:
         finally:
             self._is_watching = False
 
-    def _replacement(self, name: str) -> Callable[..., Any]:
-        real = getattr(dist, name)
-
-        def answer(*args: Any, **kwargs: Any) -> Any:
-            if not (self._is_watching and is_user_frame(sys._getframe(1))):
-                return real(*args, **kwargs)
-            self._questions.setdefault(name, user_location())
-            if name == "get_world_size" and any(frame.f_code in READING_IN_ORDER for frame in recipe_frames()):
-                self.findings.report("sharded-by-rank", user_location())
-            return ANSWERS[name]
-
-        return answer
+    def _answer(self, name: str, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._is_watching and is_user_frame(caller_of_wrapped())):
+            return real(*args, **kwargs)
+        self._questions.setdefault(name, user_location())
+        if name == "get_world_size" and any(frame.f_code in READING_IN_ORDER for frame in recipe_frames()):
+            self.findings.report("sharded-by-rank", user_location())
+        return ANSWERS[name]
 
 
 def _call_into_distributed(error: Exception) -> SourceLocation | None:

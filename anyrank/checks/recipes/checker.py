@@ -1,4 +1,4 @@
-"""`anyrank check` for a recipe, which is loaded and given a dry run on a pretend GPU."""
+"""Loading a recipe, and giving it a dry run on a pretend GPU."""
 
 import warnings
 from contextlib import suppress
@@ -7,6 +7,7 @@ import torch
 import torch._dynamo  # It inspects torch while it loads, and must see the real one.
 
 from anyrank.recipes import build_recipe
+from anyrank.scripts.patching import replace
 from anyrank.trainers import CoupledLoss, Options, Recipe, RecipeWarning, RunError
 from anyrank.trainers.batching.loaders import count_total_steps, options_as_used
 from anyrank.trainers.batching.rng import seeded_for_building
@@ -19,12 +20,11 @@ from anyrank.trainers.optim import make_optimizer
 from anyrank.trainers.recipe import RecipeFunction, all_phases, required_arguments, single_updates
 from anyrank.trainers.steps.shards.buffers import ShardBuffers
 
-from .attributes import inspect_attributes
+from ..findings import Finding, Findings, describe_error, in_order_of_lines
+from ..pretend.devices import CPU, OWN_GPU
+from ..probe.split_probe import SplitProbe
 from .collectives import PretendGroup
-from .devices import CPU, OWN_GPU
-from .findings import Finding, Findings, describe_error, in_order_of_lines
-from .probe import SplitProbe
-from .recipe_gpu import RecipeGPU, pretend_cuda
+from .gpu import RecipeGPU, inspect_attributes
 
 
 def find_faults(options: Options) -> list[Finding]:
@@ -34,7 +34,7 @@ def find_faults(options: Options) -> list[Finding]:
     group = PretendGroup(findings)
     with (
         warnings.catch_warnings(record=True) as caught,
-        pretend_cuda(gpu),
+        gpu.installed(),
         group.installed(),
         seeded_for_building(options.building_seed),
     ):
@@ -58,7 +58,7 @@ def find_faults(options: Options) -> list[Finding]:
 
 
 def _check_in_fp32(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
-    with gpu.loading_data():
+    with replace(gpu, is_loading_data=True):  # Datasets and collate functions must not touch a GPU at all.
         for call in recipe_calls(recipe):
             DryRunner(recipe, CPU, torch.float32).fetch(call, FIRST_HALF)
 

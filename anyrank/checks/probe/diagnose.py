@@ -21,8 +21,8 @@ from anyrank.trainers.recipe import all_phases, learning_functions
 from anyrank.trainers.state.scopes import ModuleScope, scopes_under
 from anyrank.trainers.state.snapshot import Variable
 
-from .findings import Finding, describe_error
-from .rules import MIX_IN_AUGMENT, USE_KEYS
+from ..findings import Finding, describe_error
+from ..rules import MIX_IN_AUGMENT, USE_KEYS
 from .tracing import TensorTrace
 
 PUT_INTO_MODEL = "Make it a part of the model, with requires_grad_(False) if it should not learn."

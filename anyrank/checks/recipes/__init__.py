@@ -1,0 +1,1 @@
+"""`anyrank check` for a recipe. `checker.py` is the way in."""
