@@ -1,6 +1,7 @@
 """Rules of the layout that import-linter cannot state."""
 
 import ast
+import importlib.util
 import sys
 
 import pytest
@@ -43,9 +44,6 @@ def test_the_zoo_trains_while_every_optional_feature_is_broken(tmp_path):
     program = (
         f"import sys; sys.modules.update(dict.fromkeys({LOADED_ON_DEMAND})); import anyrank.cli; anyrank.cli.main()"
     )
-    assert all(
-        (ROOT / name.removeprefix("anyrank.").replace(".", "/")).with_suffix(".py").exists()
-        for name in LOADED_ON_DEMAND
-    )
+    assert all(map(importlib.util.find_spec, LOADED_ON_DEMAND))
     flags = [*small("uvae"), "--epochs", 1, "--log-with", "none", "--out", tmp_path]
     assert "done     at step 3" in command(sys.executable, "-c", program, "train", *flags).wait().output

@@ -65,7 +65,5 @@ def test_a_report_shows_the_id_and_keeps_the_error_of_a_line():
 @pytest.mark.parametrize("name", [name for ids in migrations.IDS_OF_KINDS.values() for name in ids.values()])
 def test_a_finding_of_version_1_gets_its_id(name):
     finding = Finding.of(name, SourceLocation("net.py", 3), **dict.fromkeys(fields_of(RULES[name]), ""))
-    stored = {f"{finding.kind} at net.py:3": str(finding), "codes": "codes differs"}
-    progress = {"findings": stored, "phase_start": 0, "best_epoch": None}
-    migrations._fill_in_missing({"progress": progress}, steps_per_epoch=1)
-    assert progress["findings"] == {f"{name} at net.py:3": str(finding), "replicas at codes": "codes differs"}
+    assert migrations._key_with_id(f"{finding.kind} at net.py:3", str(finding)) == f"{name} at net.py:3"
+    assert migrations._key_with_id("codes", "codes differs") == "replicas at codes"
