@@ -26,7 +26,7 @@ ENVIRONMENT = CPU_ONLY | {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}  # `datasets` would 
 RESNET = "timm/resnet18.a1_in1k"
 GPT = "distilbert/distilgpt2"
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(DEADLINE + 300)]
+pytestmark = [pytest.mark.long, pytest.mark.timeout(DEADLINE + 300)]
 
 
 class Example(NamedTuple):

@@ -10,7 +10,7 @@ import pytest
 from jobs import ROOT, command, largest_gap, summary, train, weights
 from toys import SMALL_ZOO, small
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3000)]
+pytestmark = [pytest.mark.long, pytest.mark.timeout(3000)]
 
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 OLDEST = dict(dependency.split(">=") for dependency in DEPENDENCIES)

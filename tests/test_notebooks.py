@@ -134,7 +134,7 @@ notebook_launcher(work, num_processes=2, use_port="{free_port()}")
     assert summary(kernel.folder / "launched-again")["processes"] == 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "plots", "line"), [("zoo", 2, "resumed at step 20"), ("your_own_model", 1, "same")])
 def test_the_shipped_notebooks_run(name, plots, line, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

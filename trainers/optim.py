@@ -330,7 +330,7 @@ class PhaseSchedules:
         return {"plateau_scores": self._plateau_scores}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for scores in state.get("plateau_scores", []):
+        for scores in state["plateau_scores"]:
             self.count_validation(scores)
 
 

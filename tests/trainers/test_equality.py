@@ -89,7 +89,7 @@ def test_two_launchers_join_as_two_machines(model, alone, tmp_path):
     assert_same_run(tmp_path, alone(model))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("model", SMALL_ZOO)
 def test_demos_with_their_defaults_are_the_same_on_several_processes(model, seed, tmp_path):

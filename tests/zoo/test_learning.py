@@ -9,7 +9,7 @@ from jobs import ACCELERATE, command, start_training, summary
 from PIL import Image, ImageOps
 from same_bits import assert_same_bits
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 

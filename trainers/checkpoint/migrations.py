@@ -149,6 +149,11 @@ def _fill_in_missing(checkpoint: dict[str, Any], description: Mapping[str, Any],
     for name in ("loader", "datasets", "schedules", "python_state", "optimizer_settings", "later_optimizers", "frozen"):
         checkpoint.setdefault(name, {})
     checkpoint.setdefault("callbacks", [])
+    checkpoint["schedules"].setdefault("plateau_scores", [])
+    if "optimizer" in checkpoint:
+        checkpoint.setdefault("groups", [])
+        for name in ("optimizer_fields", "optimizer_attributes", "wrapped_optimizers"):
+            checkpoint.setdefault(name, {})
     checkpoint["run"].setdefault("phases", description["phases"])
     checkpoint["run"].setdefault("sampler", None)
     checkpoint["run"].setdefault("environment", {})

@@ -62,18 +62,18 @@ def load_optimizer_state(optimizer: Optimizer, stored: Mapping[str, Any]) -> Non
         value = tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
         return _replace(value, lambda item: parameters[item[1]] if _is_reference(item) else item)
 
-    for group, stored_group in zip(optimizer.param_groups, stored.get("groups", []), strict=False):
+    for group, stored_group in zip(optimizer.param_groups, stored["groups"], strict=False):
         group.update(stored_group)
-    state_dict = optimizer.state_dict() | with_parameters(stored.get("optimizer_fields", {}))
+    state_dict = optimizer.state_dict() | with_parameters(stored["optimizer_fields"])
     if "state" in state_dict:
         state_dict["state"] = stored["optimizer"]
     optimizer.load_state_dict(state_dict)
-    for name, value in with_parameters(stored.get("optimizer_attributes", {})).items():
+    for name, value in with_parameters(stored["optimizer_attributes"]).items():
         setattr(optimizer, name, restore_value(getattr(optimizer, name, None), value, device))
 
     # Loading gives an optimizer new `param_groups`. One that wraps another must go on sharing them, or a schedule
     # would no longer reach the inner one.
-    for name, inner_state in stored.get("wrapped_optimizers", {}).items():
+    for name, inner_state in stored["wrapped_optimizers"].items():
         inner = getattr(optimizer, name)
         load_optimizer_state(inner, inner_state)
         if list(map(id, _parameters(inner))) == list(map(id, parameters)):
@@ -83,7 +83,7 @@ def load_optimizer_state(optimizer: Optimizer, stored: Mapping[str, Any]) -> Non
 
 def _require_fitting(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
     """torch would fail with a traceback, or only in the next step."""
-    groups = stored.get("groups", optimizer.param_groups)
+    groups = stored["groups"] or optimizer.param_groups
     count = len(_parameters(optimizer))
     fits = len(groups) == len(optimizer.param_groups)
     fits &= all(index < count for index in stored["optimizer"] if isinstance(index, int))

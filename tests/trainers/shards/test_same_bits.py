@@ -142,7 +142,7 @@ def test_a_zoo_model_has_one_hash_when_killed_and_with_workers(tmp_path):
     assert_same_bits(tmp_path / "moved", tmp_path / "whole")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("model", [*SMALL_ZOO, "everything"])
 def test_200_steps_give_one_hash(model, precision, tmp_path):
