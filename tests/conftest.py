@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 import subprocess
 import tarfile
 from pathlib import Path
@@ -17,6 +18,10 @@ from jobs import ROOT, Job, train
 from toys import SMALL_DATA, small
 
 from anyrank.launch import spawn
+
+# Under nohup, or in the background of a script, these are ignored. The jobs that tests send them to would inherit that.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")

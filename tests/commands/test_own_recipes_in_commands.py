@@ -109,7 +109,7 @@ def test_output_into_a_pipe_that_has_closed_gives_no_traceback(tmp_path):
 def check_into_a_closed_pipe():
     reader, writer = os.pipe()
     os.close(reader)
-    os.dup2(writer, 1)
+    sys.stdout = os.fdopen(writer, "w")
     cli.main(["check", "--model", "tests/own_recipes.py:simple"])
 
 
