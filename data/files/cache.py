@@ -8,7 +8,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -156,6 +156,9 @@ def decode_readable(
             if any(path.stat().st_size == 0 for path in _paths(file)):
                 return "it is empty"
             with memory.decoding():
+                # In some versions of Python, two threads that parse NumPy's headers at once can make one fail.
+                with suppress(SystemError):
+                    return decode(file, **kwargs)
                 return decode(file, **kwargs)
         except Exception as error:  # Decoders raise all kinds of errors on a damaged file.
             return reason_for(error) or type(error).__name__

@@ -97,6 +97,7 @@ def test_a_collapsed_run_is_warned_of_once(tmp_path):
     for number in range(6):
         np.save(tmp_path / f"{number}.npy", np.arange(512.0).reshape(8, 8, 8))
     settings = {"size": 8, "width": 2, "projection": 4, "transforms": [], "epochs": 52, "wandb": "disabled"}
+    settings["val_fraction"] = 0  # The scans are copies of one another, so none could be held out.
     (warning,) = anyrank.train("barlow", data=tmp_path, out=tmp_path / "run", **settings).summary["warnings"]
     assert "collapsed" in warning
 

@@ -164,3 +164,15 @@ def test_all_threads_together_keep_to_the_budget(share, requests, most, cache, t
     (tmp_path / "file").write_text("x")
     assert len(decode_once([tmp_path / "file"] * 12, decode)) == 12
     assert max(counts) <= most
+
+
+def test_a_passing_error_of_the_interpreter_is_not_blamed_on_the_file(tmp_path):
+    errors = [SystemError("AST constructor recursion depth mismatch")]
+
+    def decode(file):
+        if errors:
+            raise errors.pop()
+        return np.load(file)
+
+    np.save(tmp_path / "good.npy", np.arange(3))
+    assert decode_once([tmp_path / "good.npy"], decode)[0].tolist() == [0, 1, 2]
