@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .checks.chance import ScoreChecks
-from .checks.guards import Guards
+from .checks.hooks.guards import Guards
+from .checks.hooks.scores import ScoreChecks
 from .checks.probe.shard_setup import remarks_on_shards
 from .launch.busy_cores import CoreSharing
 from .launch.failures import join_deadline
@@ -71,7 +71,10 @@ class Rank(NamedTuple):
 
 
 def make_hooks(prepared: PreparedRecipe, rank: Rank, checkpointer: Checkpointer, logger: MetricsLogger) -> list[Hook]:
-    """Return all that attaches to the loop. A hook that warns comes after the logger, which then records it in time."""
+    """Return all that attaches to the loop.
+
+    `on_end` goes backwards, so what a hook after the logger does there still reaches summary.json and the report.
+    """
     profilers = [StepProfiler(rank.distributed, logger)] if prepared.options.profile else []
     return [
         StopOnSignal(),

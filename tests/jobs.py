@@ -23,7 +23,7 @@ import torch
 from safetensors.torch import load_file
 
 from anyrank import cli
-from anyrank.checks import guards
+from anyrank.checks.hooks import guards
 from anyrank.checks.scripts import RUNTIME
 from anyrank.launch.launchers import is_alive
 from anyrank.scripts.sandbox.sandbox import PRELOADED_MODULES

@@ -74,7 +74,9 @@ def save_code_of(file_name, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file_name", ["losses.py", "gans.py", "loading.py", "hooks.py", "scoring.py", "porting.py"])
+@pytest.mark.parametrize(
+    "file_name", ["losses.py", "gans.py", "loading.py", "callbacks.py", "scoring.py", "porting.py"]
+)
 def test_the_commands_of_a_page_run_on_its_code_without_a_warning(file_name, tmp_path):
     _, commands = save_code_of(file_name, tmp_path)
     assert commands

@@ -1,8 +1,9 @@
 """How everything that is not training attaches to the loop: saving, logging, profiling, guards and signals.
 
 Subclass `Hook`, override the methods that you need, and add an instance to the list in `anyrank/job.py`. Every rank has
-its own hooks, and calls them at the same moments, so a hook may use collectives. A recipe's own hooks are its
-`callbacks`, which have a simpler and stable interface.
+its own hooks, and calls them at the same moments, so a hook may use collectives.
+
+Hooks are a part of anyrank, and serve every run. What serves one recipe belongs in its `callbacks` instead.
 """
 
 from collections.abc import Mapping
@@ -41,7 +42,7 @@ class Hook:
     """The hooks are called in the order of their list, except that `on_end` and `close` go backwards.
 
     `before_step` and `after_evaluation_batch` may raise `Pause`, if they do so on all ranks. The job then saves and
-    ends. To show a warning and keep it in summary.json, call `trainer.warn`.
+    ends. To warn, call `trainer.warn_once` or `trainer.warn`.
     """
 
     def on_start(self, trainer: "Trainer") -> None:
@@ -51,7 +52,7 @@ class Hook:
         """`batch` is this rank's share of the step `trainer.progress.step + 1`."""
 
     def after_step(self, trainer: "Trainer", totals: Scores, samples: int) -> None:
-        """`totals` has each term's sum over the `samples` of the global batch."""
+        """`totals` has each term's sum over the `samples` of the global batch. A GAN or a local rule has no "loss"."""
 
     def after_evaluation_batch(self, trainer: "Trainer") -> None:
         """Validation, a test or a probe has run one more batch."""
@@ -87,6 +88,13 @@ class Hook:
     def summary(self) -> dict[str, Any]:
         """Return entries for summary.json."""
         return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs, as numbers, text or tensors. The checkpoint keeps the main rank's."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """This comes before `on_start`, and only if the checkpoint has some state of this class of hook."""
 
     def on_end(self, trainer: "Trainer", outcome: Outcome) -> None:
         """The run is saved. Setting `outcome.error` makes the job fail."""

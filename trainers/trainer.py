@@ -216,9 +216,13 @@ class Trainer:
             hook.on_save(self, is_last=is_last)
 
     def warn(self, rule: str, text: str) -> None:
-        """`rule` is an id from `anyrank/checks/rules.py`."""
+        """Show each text once in this job, and list it in summary.json. `rule` is an id from `checks/rules.py`."""
         for hook in self.hooks:
             hook.on_warning(rule, text)
+
+    def warn_once(self, rule: str, text: str, place: object = "") -> None:
+        """Like `warn`, but only the first text for each rule and `place` counts, and a resumed run keeps it."""
+        self.warn(rule, self.progress.findings.setdefault(f"{rule} at {place}", text))
 
     def is_last_step(self) -> bool:
         """Whether the coming step is the last of this phase or of this job."""
@@ -232,6 +236,7 @@ class Trainer:
             "counters": dict(self.context.counters),
             "loader": self.train_loader.state_dict(self.progress.step),
             "python_state": self.python_state.state_dict(),
+            "hooks": {type(hook).__name__: hook.state_dict() for hook in self.hooks if hook.state_dict()},
             **self.weights.state_dict(),
             **self.callbacks.state_dict(),
             **self.phase.state_dict(),
@@ -245,6 +250,9 @@ class Trainer:
         self.callbacks.load_state_dict(state)
         self.phase.load_state_dict(state)
         self.python_state.load_state_dict(state["python_state"])
+        for hook in self.hooks:
+            if type(hook).__name__ in state["hooks"]:
+                hook.load_state_dict(state["hooks"][type(hook).__name__])
 
     def close(self) -> None:
         for hook in reversed(self.hooks):

@@ -1,7 +1,7 @@
 """Every finding that a run or `anyrank check` can give, by its id.
 
-To add one, add a row here, and report it with `findings.report(ID, location)` or `Finding.of(ID, location)`. Then
-describe it in docs/reference/findings.md. An id is public and is stored in checkpoints, so it never changes.
+docs/contributing/architecture.md shows how to add one. An id is public and is stored in checkpoints, so it never
+changes.
 """
 
 from typing import NamedTuple

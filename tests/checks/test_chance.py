@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from anyrank.checks.chance import MAX_LABELS_READ, chance_warning
+from anyrank.checks.hooks.scores import MAX_LABELS_READ, chance_warning
 from anyrank.trainers import Recipe
 
 

@@ -12,7 +12,7 @@ from jobs import largest_gap, spawn
 from torch import nn
 
 import anyrank
-from anyrank.checks import guards
+from anyrank.checks.hooks import guards
 
 SOUND_PIECES = ["batch norm", "dropout", "shared", "complex", "branch", "rare term", "double backward", "checkpoint"]
 FAULTY_PIECES = ["late codebook", "late coupling", "rare mask", "batch norm in a branch"]

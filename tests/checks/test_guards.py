@@ -12,7 +12,7 @@ from awkward_recipes import line_of
 from jobs import ANYRANK, command, largest_gap, spawn, start_training, summary
 
 import anyrank
-from anyrank.checks import guards
+from anyrank.checks.hooks import guards
 from anyrank.trainers.batching.rng import seeded_for_building
 from anyrank.trainers.batching.sampler import GlobalBatchSampler
 

@@ -149,6 +149,7 @@ def _fill_in_missing(checkpoint: dict[str, Any], description: Mapping[str, Any],
     for name in ("loader", "datasets", "schedules", "python_state", "optimizer_settings", "later_optimizers", "frozen"):
         checkpoint.setdefault(name, {})
     checkpoint.setdefault("callbacks", [])
+    checkpoint.setdefault("hooks", {})
     checkpoint["schedules"].setdefault("plateau_scores", [])
     if "optimizer" in checkpoint:
         checkpoint.setdefault("groups", [])

@@ -13,10 +13,10 @@ from anyrank.trainers.hooks import Hook, Outcome
 from anyrank.trainers.invariance.dry_run import RecipeCall, recipe_calls
 from anyrank.trainers.trainer import Trainer
 
-from .findings import Finding
-from .probe.diagnose import unknown_random_op
-from .probe.split_probe import SplitProbe
-from .replicas import differing_tensors, model_checksums, replicas_differ
+from ..findings import Finding
+from ..probe.diagnose import unknown_random_op
+from ..probe.split_probe import SplitProbe
+from ..replicas import differing_tensors, model_checksums, replicas_differ
 
 # The guards run whenever they have used less than their time budget. That grows by a share of the job's time, and by
 # a fixed amount whenever the number of steps doubles. So they run often at first, and then rarely.
@@ -127,11 +127,11 @@ class Guards(Hook):
             self._show(finding, finding.location, during_training=during_training)
 
     def _show(self, finding: Finding, place: object, *, during_training: bool) -> None:
-        text = str(finding)
-        if during_training:  # A resumed run may never meet it again, so the checkpoint keeps it.
-            text = self.progress.findings.setdefault(f"{finding.id} at {place}", text)
         self.has_findings = True
-        self.trainer.warn(finding.id, text)
+        if during_training:
+            self.trainer.warn_once(finding.id, str(finding), place)
+        else:  # Each job finds these again, for as long as the recipe has them.
+            self.trainer.warn(finding.id, str(finding))
 
     def _check_batch(self, batch: Batch) -> None:
         started = time.perf_counter()

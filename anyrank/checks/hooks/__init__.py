@@ -1,0 +1,1 @@
+"""The hooks that watch a run while it trains. A new one belongs here."""
