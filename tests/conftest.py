@@ -1,10 +1,8 @@
 import functools
 import os
 import signal
-import subprocess
 import tarfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +10,7 @@ os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # as the command sets it, before to
 
 import gpus  # This hides the GPUs from every test that does not ask for them.
 from files import small_sets
-from forked_ranks import ForkedPopen
+from forked_ranks import FORKING_SUBPROCESS
 from hypothesis import settings
 from jobs import ROOT, Job, train
 from toys import SMALL_DATA, small
@@ -62,7 +60,7 @@ def quick_launches(request):
     """A file that tests the launch itself sets FRESH_INTERPRETERS, and gets what users get."""
     with pytest.MonkeyPatch.context() as patch:
         if not getattr(request.module, "FRESH_INTERPRETERS", False) and not gpus.COUNT:
-            patch.setattr(spawn, "subprocess", SimpleNamespace(Popen=ForkedPopen, PIPE=subprocess.PIPE))
+            patch.setattr(spawn, "subprocess", FORKING_SUBPROCESS)
         yield
 
 

@@ -3,13 +3,18 @@
 They are still real processes under anyrank's own launcher. Only their start differs: torch is imported already.
 """
 
+import multiprocessing.forkserver
 import os
 import runpy
+import subprocess
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import SimpleNamespace
 
-from jobs import FORKSERVER
+from anyrank.launch import spawn
+
+FORKSERVER = multiprocessing.get_context("forkserver")  # jobs.py says what it has imported.
 
 
 class ForkedPopen:
@@ -33,6 +38,22 @@ class ForkedPopen:
     def send_signal(self, number):
         if self.poll() is None:
             os.kill(self.pid, number)
+
+
+FORKING_SUBPROCESS = SimpleNamespace(Popen=ForkedPopen, PIPE=subprocess.PIPE)
+
+
+def is_forking():
+    return spawn.subprocess is FORKING_SUBPROCESS
+
+
+def run_anyrank(words):
+    """`python -m anyrank WORDS`, in a process that the server has forked. Its ranks come from the same server."""
+    multiprocessing.forkserver._forkserver.ensure_running = lambda: None
+    spawn.subprocess = FORKING_SUBPROCESS
+    sys.path.insert(0, str(Path.cwd()))
+    sys.argv = ["anyrank", *words]
+    runpy.run_module("anyrank", run_name="__main__", alter_sys=True)
 
 
 def _connect(descriptor, *, is_piped):

@@ -1,7 +1,8 @@
 """Real processes for tests, each with a deadline.
 
 `spawn` forks its ranks from a server that has already imported torch, which makes a launch take a second
-instead of ten. `command` runs a launcher as a user would.
+instead of ten. `command` runs a launcher as a user would, and forks anyrank's own command unless a
+file of tests sets FRESH_INTERPRETERS.
 """
 
 import functools
@@ -20,6 +21,7 @@ from typing import ClassVar
 
 import psutil
 import torch
+from forked_ranks import FORKSERVER, is_forking, run_anyrank
 from safetensors.torch import load_file
 
 from anyrank import cli
@@ -44,7 +46,6 @@ PRELOADED_MODULES += [
     *("anyrank.job", "anyrank.data", "anyrank.models"),
     "datasets",  # If this is installed, Accelerate imports it on every rank, which takes a second.
 ]
-FORKSERVER = multiprocessing.get_context("forkserver")
 FORKSERVER.set_forkserver_preload(PRELOADED_MODULES)
 
 
@@ -150,6 +151,10 @@ def train(out, *flags, processes=1, **settings):
 
 
 def command(*words, env=CPU_ONLY, cwd=ROOT):
+    program = list(words[: len(ANYRANK)])
+    arguments = [str(word) for word in words[len(ANYRANK) :]]
+    if program == ANYRANK and is_forking() and arguments[:1] != ["check"]:  # `check` has a server of its own.
+        return spawn(run_anyrank, arguments, env=env, cwd=cwd)
     log = tempfile.NamedTemporaryFile()  # noqa: SIM115
     with Path(log.name).open("ab") as stream:
         process = subprocess.Popen(

@@ -12,6 +12,8 @@ from anyrank.configuration import options_from_keywords
 from anyrank.trainers import Options, UsageError
 from anyrank.zoo import ZOO
 
+FRESH_INTERPRETERS = True
+
 
 def parse(line, *more):
     return parse_training([*line.split(), *map(str, more)])

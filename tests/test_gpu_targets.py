@@ -18,6 +18,7 @@ def test_without_a_gpu_nothing_passes_for_a_gpus_result(program, tmp_path):
     assert not (tmp_path / "report").exists()
 
 
+@pytest.mark.long
 def test_the_gpu_tests_go_on_past_a_failure_and_leave_one_report(tmp_path):
     (tmp_path / "planted.py").write_text(
         "def pytest_runtest_call(item):\n    assert 'bf16' not in item.name, 'a planted failure'\n"

@@ -9,6 +9,8 @@ import zipfile
 import pytest
 from jobs import ROOT, command, summary
 
+FRESH_INTERPRETERS = True
+
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 
@@ -54,7 +56,7 @@ def test_the_wheel_holds_every_module_and_trains(source, tmp_path):
     install_and_train(wheel, tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_installs_from_a_git_url(source, tmp_path):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for words in (["init"], ["add", "."], ["commit", "-m", "Test"]):

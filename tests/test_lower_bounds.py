@@ -10,6 +10,8 @@ import pytest
 from jobs import ROOT, command, largest_gap, summary, train, weights
 from toys import SMALL_ZOO, small
 
+FRESH_INTERPRETERS = True
+
 pytestmark = [pytest.mark.long, pytest.mark.timeout(3000)]
 
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

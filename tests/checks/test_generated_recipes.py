@@ -91,7 +91,7 @@ def train_cases(root, cases):
 
 
 @pytest.mark.parametrize(
-    "seeds", [[0, 1, 2, 3, 29], *(pytest.param(range(n, n + 20), marks=pytest.mark.slow) for n in (4, 24, 44))]
+    "seeds", [[0, 1, 2, 3, 29], *(pytest.param(range(n, n + 20), marks=pytest.mark.long) for n in (4, 24, 44))]
 )
 def test_agrees_or_says_that_it_does_not(seeds, tmp_path):
     cases = [Case.draw(seed) for seed in seeds]

@@ -210,7 +210,7 @@ def train_vision_models(root, zoo):
             anyrank.train(model, out=root / f"{model}-{precision}", max_steps=20, **common)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_there_is_no_false_alarm_on_the_zoo_resnet_or_vit_in_fp32_or_bf16(tmp_path):
     spawn(train_vision_models, tmp_path, ["uvae", "snn", "hebbian", "barlow"], processes=2).wait(seconds=560)
     summaries = [summary(folder) for folder in tmp_path.iterdir()]

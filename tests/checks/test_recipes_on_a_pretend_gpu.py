@@ -382,7 +382,7 @@ def test_a_collective_on_monai_tensors_is_blamed_on_the_user_and_offered_a_coupl
     assert "anyrank.CoupledLoss" in findings[0].fix
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("model", ["resnet50", "vit_b_16"])
 def test_no_false_alarm_at_full_size(model, tmp_path):
     text = f"def recipe(): return make(torchvision.models.{model}(), shape=(3, 224, 224))"

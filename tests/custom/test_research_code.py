@@ -77,7 +77,7 @@ def test_is_the_same_when_moved_from_three_processes_to_one(recipe, root, whole)
     assert whole(recipe).summary["warnings"] == expected_warnings(recipe)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("first", "second", "accumulate"), [(2, 3, 1), (1, 2, 3)])
 def test_is_the_same_on_other_numbers_of_processes(first, second, accumulate, whole, tmp_path):
     launch((tmp_path, first, {"max_steps": 3, "accumulate": accumulate}))

@@ -9,6 +9,8 @@ from jobs import ANYRANK, CPU_ONLY, command, summary
 
 from anyrank.launch.busy_cores import Load, choose_threads
 
+FRESH_INTERPRETERS = True
+
 
 @pytest.mark.parametrize(
     ("free_cores", "is_held_up", "threads", "expected"),

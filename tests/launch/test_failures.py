@@ -19,6 +19,8 @@ from anyrank.launch.signals import StopRequest
 from anyrank.trainers.batching.sampler import GlobalBatchSampler
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
 
+FRESH_INTERPRETERS = True
+
 SAVING = [*TOY, "--epochs", 2, "--checkpoint-every", 2]
 ENDLESS = ["--epochs", 10**6]
 PROMPTLY = 25  # seconds: under the 30 that torchrun allows, and far under a collective's own timeout
@@ -36,7 +38,7 @@ def assert_resumes(out, step, hook=None):
         (signal.SIGINT, "fork", True),
         (signal.SIGUSR1, "fork", False),
         (signal.SIGHUP, "fork", True),
-        pytest.param(signal.SIGTERM, "spawn", True, marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, "spawn", True, marks=pytest.mark.long),
     ],
 )
 def test_a_signal_stops_all_ranks_at_one_step_with_workers_running(number, start_method, everyone, tmp_path):
@@ -386,7 +388,7 @@ def test_no_process_outlives_a_killed_launcher(launcher, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", [OWN, TORCHRUN], ids=["own", "multi_gpu"])
+@pytest.mark.parametrize("launcher", [OWN, pytest.param(TORCHRUN, marks=pytest.mark.long)], ids=["own", "multi_gpu"])
 @pytest.mark.parametrize(
     ("number", "message"), [(signal.SIGKILL, "Rank 1 died"), (signal.SIGSTOP, "1 does not answer")]
 )

@@ -14,6 +14,8 @@ from anyrank.launch.launchers import processes_to_start
 from anyrank.launch.process_state import threads_per_process
 from anyrank.trainers import UsageError
 
+FRESH_INTERPRETERS = True
+
 CONFIGS = ROOT / "accelerate_configs"
 BRIEF = ["--model", "hebbian", "--max-steps", 2, "--wandb", "disabled"]
 CORES = min(psutil.cpu_count(logical=False), len(os.sched_getaffinity(0)))

@@ -17,6 +17,8 @@ from toys import TOY, during_step, toy
 from anyrank.launch import watchdog
 from anyrank.launch.store import Store
 
+FRESH_INTERPRETERS = True
+
 ENDLESS = [*TOY, "--epochs", 10**6, "--checkpoint-every", 2]
 SOON = 15  # Seconds: the timeout of 5, and a few more.
 

@@ -11,6 +11,8 @@ from jobs import CPU_ONLY, ROOT, command, free_port, rows, summary
 from torch.distributed.launcher import LaunchConfig
 from toys import small
 
+FRESH_INTERPRETERS = True
+
 STAND_INS = {
     "srun": 'for node in 0 1; do SLURM_NODEID=$node "$@" & tasks="$tasks $!"; done; echo $tasks >tasks\n'
     "for task in $tasks; do wait $task; status=$?; done; exit $status",

@@ -69,7 +69,7 @@ def test_accumulation_with_padding_samples_and_forked_workers(model, alone, tmp_
     [
         pytest.param("hebbian", 1, ["--start-method", "spawn"], marks=SLOW),
         ("snn", 1, ["--start-method", "fork", "--no-persistent-workers"]),
-        *(pytest.param(model, 2, ["--start-method", "spawn"], marks=SLOW) for model in SMALL_ZOO),
+        *(pytest.param(model, 2, ["--start-method", "spawn"], marks=pytest.mark.long) for model in SMALL_ZOO),
     ],
 )
 def test_workers_change_nothing(model, processes, flags, alone, tmp_path):
@@ -78,7 +78,9 @@ def test_workers_change_nothing(model, processes, flags, alone, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", SMALL_ZOO)
+@pytest.mark.parametrize(
+    "model", ["uvae", *(pytest.param(name, marks=pytest.mark.long) for name in ("snn", "hebbian", "barlow"))]
+)
 def test_two_launchers_join_as_two_machines(model, alone, tmp_path):
     launch = [*ACCELERATE, "--config_file", ROOT / "accelerate_configs/multi_node.yaml"]
     launch += ["--main_process_port", free_port()]

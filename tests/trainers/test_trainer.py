@@ -138,7 +138,13 @@ def test_bf16_runs_in_lower_precision_but_keeps_fp32_weights(model, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "processes"), [("uvae", 1), ("snn", 1), ("hebbian", 1), ("hebbian", 2), ("barlow", 1)]
+    ("model", "processes"),
+    [
+        ("snn", 1),
+        ("hebbian", 1),
+        ("hebbian", 2),
+        *(pytest.param(model, 1, marks=pytest.mark.long) for model in ("uvae", "barlow")),
+    ],
 )
 def test_compiling_changes_nothing(model, processes, tmp_path):
     flags = [*small(model), "--precision", "fp64", "--max-steps", 11]

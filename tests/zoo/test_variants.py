@@ -57,7 +57,7 @@ def test_paused_on_three_processes_and_resumed_on_one_it_is_the_same_run(variant
         assert {name: row[name] for name in scores} == pytest.approx(scores, abs=1e-9, rel=0)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_it_has_no_fault_on_a_pretend_gpu(variant, flags_of):
     assert find_faults(parse_training([str(flag) for flag in flags_of(variant)])) == []

@@ -62,7 +62,7 @@ def train_both_ways(root, zoo):
 
 
 @pytest.mark.parametrize(
-    ("processes", "zoo"), [(2, []), *(pytest.param(count, SMALL_ZOO, marks=pytest.mark.slow) for count in (1, 2))]
+    ("processes", "zoo"), [(2, []), *(pytest.param(count, SMALL_ZOO, marks=pytest.mark.long) for count in (1, 2))]
 )
 def test_changes_no_weight_and_no_statistic(processes, zoo, tmp_path):
     spawn(train_both_ways, tmp_path, [parse_training(small(model)) for model in zoo], processes=processes).wait()

@@ -42,9 +42,9 @@ def test_the_backend_draws_the_masks_of_an_eager_run(tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "processes", "flags", "draws"),
     [
-        ("transformer", 1, [], 8),
-        ("transformer", 2, [], 8),
-        ("graph_breaks", 2, [], 7),
+        pytest.param("transformer", 1, [], 8, marks=pytest.mark.long),
+        pytest.param("transformer", 2, [], 8, marks=pytest.mark.long),
+        pytest.param("graph_breaks", 2, [], 7, marks=pytest.mark.long),
         ("functional_style", 2, [], 5),
         ("mlp", 1, ["--recompute"], 0),
     ],
@@ -61,7 +61,7 @@ def test_a_compiled_run_ends_where_an_eager_one_does(recipe, processes, flags, d
     assert largest_gap(weights(tmp_path / "eager"), weights(tmp_path / "compiled")) < 1e-9
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("recipe", "warning"), [("gradient_penalty", "--compile has no effect"), ("own_checkpoint", "cannot be keyed")]
 )
