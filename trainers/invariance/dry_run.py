@@ -173,6 +173,7 @@ class DryRunner:
         modules = set(self.model.modules())
         self.model_scopes = [scope for scope in self.snapshot.scopes if getattr(scope, "module", None) in modules]
         with ExitStack() as stack:
+            stack.callback(delattr, self, "snapshot")  # It is as large as the model.
             stack.callback(self.snapshot.restore)
             stack.enter_context(fork_global_rngs())
             for dataset in (self.recipe.train, self.recipe.val or self.recipe.test):

@@ -1,6 +1,8 @@
 """Calibration sets training up. Diagnosis only looks on, so a run is the same without it."""
 
+import gc
 import shutil
+from dataclasses import replace
 
 import awkward_recipes
 import pytest
@@ -12,6 +14,7 @@ from torch import nn
 
 import anyrank
 from anyrank.arguments import parse_training
+from anyrank.trainers.state.snapshot import Snapshot
 
 EXACT = {"precision": "fp64", "epochs": 1, "batch_size": 4, "wandb": "disabled"}
 
@@ -44,6 +47,16 @@ def test_it_is_calibration_that_makes_dropout_follow_the_samples(calibrate, is_s
     whole = anyrank.train(two_views_in_one_call, out=tmp_path / "whole", **options)
     split = anyrank.train(two_views_in_one_call, out=tmp_path / "split", accumulate=2, **options)
     assert (largest_gap(whole.weights, split.weights) < 1e-9) == is_same
+
+
+def test_training_keeps_no_snapshot_of_the_model(tmp_path):
+    class CountSnapshots:
+        def on_step_end(self, log):
+            gc.collect()
+            log("snapshots", sum(type(each) is Snapshot for each in gc.get_objects()))
+
+    recipe = replace(two_views_in_one_call(), callbacks=[CountSnapshots()])
+    assert anyrank.train(recipe, out=tmp_path, **EXACT).history[-1]["train/snapshots"] == 0
 
 
 @pytest.mark.parametrize("rehearsed", [True, False])
