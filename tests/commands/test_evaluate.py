@@ -21,7 +21,10 @@ def test_eval_repeats_the_runs_test_scores_on_any_number_of_processes(model, run
         assert scores == pytest.approx(summary(run(model))["test"], abs=1e-9)
         cases = table(tmp_path / "cases.csv")
         assert len({case["sample"] for case in cases}) == 5
-        assert np.mean([float(case["loss"]) for case in cases]) == pytest.approx(scores["loss"], rel=1e-6)
+        if model == "barlow":  # Its loss compares samples, so none has a loss of its own.
+            assert "loss" not in cases[0]
+        else:
+            assert np.mean([float(case["loss"]) for case in cases]) == pytest.approx(scores["loss"], rel=1e-6)
 
 
 def test_eval_keeps_the_runs_classes_and_size_on_other_data(run, tmp_path):

@@ -27,7 +27,7 @@ def test_threads_follow_the_free_cores(free_cores, is_held_up, threads, expected
     assert choose_threads(Load(free_cores, is_held_up), threads, most_threads=8) == expected
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs Linux's scheduler statistics")
 def test_on_busy_cores_only_the_default_is_lowered_and_the_run_says_so(tmp_path):
     for _ in range(2 * len(os.sched_getaffinity(0))):

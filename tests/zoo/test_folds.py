@@ -71,7 +71,8 @@ def test_a_fold_holds_through_a_resume_on_other_ranks_and_in_eval(tmp_path):
     assert largest_gap(weights(whole), weights(resumed)) < 1e-9
 
     def scored(*flags):
-        spawn(cli.main, ["eval", str(whole), "--part", "val", "--cases", str(tmp_path / "cases.csv"), *flags]).wait()
+        cases = ["--cases", str(tmp_path / "cases.csv"), "--overwrite"]
+        spawn(cli.main, ["eval", str(whole), "--part", "val", *cases, *flags]).wait()
         return [row["sample"] for row in csv.DictReader((tmp_path / "cases.csv").read_text().splitlines())]
 
     assert scored() == names(load("uvae", "--fold", "2/3").val)

@@ -72,8 +72,8 @@ def resume(out, model, processes, expected_step):
     [
         (1, signal.SIGKILL),
         (2, signal.SIGTERM),
-        pytest.param(1, signal.SIGTERM, marks=slow),
-        pytest.param(2, signal.SIGKILL, marks=slow),
+        pytest.param(1, signal.SIGTERM, marks=pytest.mark.long),
+        pytest.param(2, signal.SIGKILL, marks=pytest.mark.long),
         pytest.param(3, signal.SIGTERM, marks=slow),
     ],
 )
