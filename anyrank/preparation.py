@@ -31,7 +31,7 @@ from .trainers.invariance.dry_run import DryRunner, counters_to_try
 from .trainers.invariance.micro_batch import MicroBatchContext
 from .trainers.invariance.mixing import require_usable_mixing
 from .trainers.kept_weights import frozen_base_checksums
-from .trainers.patches import without_reentrant_checkpoints
+from .trainers.patches import without_reentrant_checkpoints, without_searches_for_lomo
 from .trainers.steps.choose import make_context
 from .trainers.steps.shards.context import ShardContext
 
@@ -138,6 +138,7 @@ def _find_faults(probe: SplitProbe, options: Options) -> list[Finding]:
 
 def _set_up_process(options: Options, distributed: DistributedContext, cleanup: ExitStack) -> None:
     """These settings must be in place before any of the user's code runs."""
+    cleanup.enter_context(without_searches_for_lomo())
     on_cpu = distributed.device.type == "cpu"
     if not on_cpu:
         cleanup.enter_context(torch.random.fork_rng(devices=[distributed.device]))

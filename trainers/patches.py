@@ -9,9 +9,11 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import accelerate.optimizer
+import accelerate.utils
 import numpy as np
 import torch
 from torch import Tensor
@@ -31,6 +33,14 @@ def replacing(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, original)
         else:
             delattr(owner, name)
+
+
+def without_searches_for_lomo() -> AbstractContextManager[None]:
+    """Accelerate searches the import path for an optional package twice in every optimizer step.
+
+    That takes about 0.15 ms, which is a seventh of a small MLP's step on a CPU. So the answer is remembered.
+    """
+    return replacing(accelerate.optimizer, "is_lomo_available", functools.cache(accelerate.utils.is_lomo_available))
 
 
 @contextmanager

@@ -119,5 +119,6 @@ def with_noisy_loss(recipe, keyed):
 @pytest.mark.parametrize("keyed", [True, False])
 def test_only_keyed_noise_is_independent_of_the_ranks(keyed, tmp_path):
     for processes in (1, 2):
-        train(tmp_path / str(processes), *TOY, *EXACT, processes=processes, hook=toy(with_noisy_loss, keyed=keyed))
+        flags = [*TOY, *EXACT, "--no-calibrate"]
+        train(tmp_path / str(processes), *flags, processes=processes, hook=toy(with_noisy_loss, keyed=keyed))
     assert (largest_gap(weights(tmp_path / "1"), weights(tmp_path / "2")) < 1e-9) == keyed
