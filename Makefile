@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed-base
 READY := .venv/.installed
 
-.PHONY: setup demo test test-slow test-long test-gpu rehearse-gpu bench bench-gpu lint
+.PHONY: setup demo test test-slow test-long test-gpu test-sim bench bench-gpu bench-sim lint
 
 setup: $(READY)
 
@@ -33,19 +33,23 @@ test-slow: $(READY)
 	$(BIN)/pytest -m 'slow and not long and not gpu' --numprocesses 2 --dist loadfile
 
 test-long: $(READY)
-	$(BIN)/pytest -m long
+	$(BIN)/pytest -m 'long and not gpu'
+	$(BIN)/python tests/gpu/run.py --simulated -m long
 
 test-gpu: .venv/.installed-test
 	$(BIN)/python tests/gpu/run.py
 
-rehearse-gpu: .venv/.installed-test
-	$(BIN)/python tests/gpu/run.py --rehearse
+test-sim: $(READY)
+	$(BIN)/python tests/gpu/run.py --simulated -m 'not long' $(FLAGS)
 
 bench: .venv/.installed-benchmarks
 	$(BIN)/python benchmarks/targets.py $(FLAGS)
 
 bench-gpu: .venv/.installed-benchmarks
 	$(BIN)/python benchmarks/gpu.py $(FLAGS)
+
+bench-sim: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m simulated_gpu $(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/waits.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

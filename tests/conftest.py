@@ -59,7 +59,7 @@ def no_job_left_running():
 def quick_launches(request):
     """A file that tests the launch itself sets FRESH_INTERPRETERS, and gets what users get."""
     with pytest.MonkeyPatch.context() as patch:
-        if not getattr(request.module, "FRESH_INTERPRETERS", False) and not gpus.COUNT:
+        if not getattr(request.module, "FRESH_INTERPRETERS", False) and (gpus.IS_SIMULATED or not gpus.COUNT):
             patch.setattr(spawn, "subprocess", FORKING_SUBPROCESS)
         yield
 

@@ -1,15 +1,15 @@
 """Giving a test's processes the machine's GPUs. The test process itself never sees one.
 
-In a rehearsal, the same tests run on the CPU. That shows that their own code works, and nothing about a GPU.
+Under `make test-sim`, these are the two simulated cards of tests/simulated_gpu.
 """
 
 import os
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
-
-IS_REHEARSAL = os.environ.get("ANYRANK_TEST_REHEARSAL") == "1"
+from simulated_gpu.environment import IS_ACTIVE as IS_SIMULATED
 
 # pytest's workers inherit this variable, since by then the GPUs are hidden. Counting them does not start CUDA.
 if "ANYRANK_TEST_GPUS" not in os.environ:
@@ -17,10 +17,13 @@ if "ANYRANK_TEST_GPUS" not in os.environ:
     os.environ["ANYRANK_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", all_gpus) if all_gpus else ""
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-VISIBLE = [] if IS_REHEARSAL else [gpu for gpu in os.environ["ANYRANK_TEST_GPUS"].split(",") if gpu]
-COUNT = 2 if IS_REHEARSAL else len(VISIBLE)
-DEVICE = "cpu" if IS_REHEARSAL else "cuda"
-FP16 = "bf16" if IS_REHEARSAL else "fp16"  # A CPU refuses fp16.
+VISIBLE = [gpu for gpu in os.environ["ANYRANK_TEST_GPUS"].split(",") if gpu]
+COUNT = len(VISIBLE)
+ONLY_SIMULATED = pytest.mark.skipif(not IS_SIMULATED, reason="only the simulated GPUs count waits and copies")
+
+
+def needs_real_card(reason):
+    return pytest.mark.skipif(IS_SIMULATED, reason=f"needs a real card, for {reason}")
 
 
 def on_gpus(count=1):
@@ -45,4 +48,5 @@ def _join_over_gloo(hook):
 
 
 def assert_ran_on_a_gpu(summary):
-    assert (summary["device"] == "cpu") == IS_REHEARSAL
+    assert summary["device"] != "cpu"
+    assert ("Simulated" in summary["device"]) == IS_SIMULATED

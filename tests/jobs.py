@@ -183,6 +183,11 @@ def rows(out):
     return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
 
 
+def wandb_rows(run, keys):
+    reader = Path(sys.executable).with_name("wandb")
+    return json.loads(command(reader, "leet", "history", run, "--keys", keys).wait().output)["rows"]
+
+
 def weights(out, name="model"):
     return load_file(out / f"{name}.safetensors")
 

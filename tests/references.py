@@ -14,7 +14,6 @@ from anyrank.models import SpikingCNN, neurons
 from anyrank.trainers import Options
 from anyrank.trainers.batching.rng import fold_in
 from anyrank.trainers.distributed.context import DistributedContext
-from anyrank.trainers.invariance import batchnorm
 from anyrank.trainers.invariance.batchnorm import CrossRankBatchNorm
 from anyrank.trainers.invariance.precision import without_tf32
 from anyrank.trainers.invariance.randomness.noise import fill_with_torch
@@ -138,11 +137,7 @@ def compare_with_plain_batch_norm():
             expected, actual = plain.train(training)(x.requires_grad_()), spanning.train(training)(mine)
             expected.backward(upstream)
             actual.backward(upstream[own] if own else torch.zeros_like(actual))
-            is_fixed = not training and plain.track_running_stats
-            if own or is_fixed or distributed.device.type not in batchnorm.SYNC_BATCH_NORM_DEVICES:
-                torch.testing.assert_close(actual, expected[own or slice(1)], atol=1e-11, rtol=0)
-            else:
-                assert actual.abs().max() < 20  # A padding sample is normalized by itself. It came in near 100.
+            torch.testing.assert_close(actual, expected[own or slice(1)], atol=1e-11, rtol=0)
             torch.testing.assert_close(mine.grad, x.grad[own] if own else 0 * mine, atol=1e-11, rtol=0)
 
         torch.testing.assert_close(spanning.state_dict(), plain.state_dict(), atol=1e-11, rtol=0)

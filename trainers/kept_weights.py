@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .callbacks.ema import ExponentialMovingAverage
 from .recipe import Recipe
+from .state.checksums import checksums
 from .state.state_dicts import copy_weights, frozen_checksum, savable_state_dict, weights_sha256
 
 
@@ -31,6 +32,7 @@ class KeptWeights:
         self.model = recipe.model
         self.ema = ExponentialMovingAverage(self.model, ema_decay, trained) if ema_decay else None
         self.frozen_base = recipe._frozen_base
+        self._seen_as_built: dict[str, int] = {}  # A checksum on the device, for each weight of the base that was so.
         self.warn = warn
         self.best: dict[str, Tensor] | None = None
 
@@ -80,7 +82,9 @@ class KeptWeights:
     def _model_state(self) -> dict[str, Any]:
         """Leave out the weights of the frozen base that are still as they were built."""
         state = savable_state_dict(self.model, self.warn)
-        for name, checksum in self.frozen_base.items():
-            if name in state and frozen_checksum(state[name]) == checksum:
+        base = {name: state[name] for name in self.frozen_base if name in state}
+        for name, current in checksums(base).items():
+            if self._seen_as_built.get(name) == current or frozen_checksum(base[name]) == self.frozen_base[name]:
+                self._seen_as_built[name] = current
                 del state[name]
         return state

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
-from anyrank.trainers.state.encoding import tensor_checksum
+from anyrank.trainers.state.checksums import checksums
 
 from .findings import Finding
 from .probe.diagnose import state_location
@@ -14,7 +14,7 @@ MAX_NAMED_TENSORS = 3
 
 def model_checksums(model: nn.Module) -> dict[str, int]:
     """Return a checksum of each parameter, and of each buffer that is saved with the model."""
-    return {name: tensor_checksum(value) for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    return checksums({name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)})
 
 
 def differing_tensors(checksums_by_rank: Sequence[Mapping[str, int]]) -> list[str]:

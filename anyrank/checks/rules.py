@@ -26,7 +26,6 @@ LEFT_BEHIND = "{attribute} is a plain attribute, so model.to() leaves its tensor
 ESCAPES = "Even with --shards, the run may then depend on the number of processes."
 WEIGHTS_DIFFER = "After this line, {name} differs between the ranks. Each trains a model of its own, in silence."
 SO_IT_CHANGES = "so the {name} changes with the number of processes."
-FUSED_DROPOUT = "A fused GPU kernel for attention or an RNN draws its own dropout here."
 NAME_NO_DEVICE = "Name no device: take it from a tensor at hand, as in device=x.device. The loop moves model and batch."
 FOLLOW_THE_INPUT = "Make it where the input is: device=x.device, x.new_zeros(...) or torch.zeros_like(x)."
 REGISTER = "Register it with self.register_buffer(name, tensor), or as nn.Parameter if it should learn."
@@ -143,7 +142,8 @@ RULES = {
     ),
     "data-on-gpu": Rule(
         "data on a GPU",
-        f"The dataset or its collate works on a GPU. Workers fail with {FORK_ERROR}, and pinning with {PIN_ERROR}.",
+        "The dataset or its collate works on a GPU, so by default it is loaded without workers. With --workers, they "
+        f"fail with {FORK_ERROR}.",
         "Return CPU tensors. Move work that needs a GPU to the recipe's `augment`, which gets the batch there.",
     ),
     "pinning-gpu-batch": Rule(
@@ -361,12 +361,6 @@ RULES = {
         "This draw is not keyed by sample. anyrank keys it for you; in any other loop it depends on the ranks.",
         "To make that explicit, take `keys` and use anyrank.rand or anyrank.randn.",
         is_error=False,
-    ),
-    "fused-dropout": Rule(
-        "randomness",
-        f"{FUSED_DROPOUT} Its masks do not follow the samples, so the run depends on the number of processes.",
-        "The slower kernels' masks do: run attention inside torch.nn.attention.sdpa_kernel(SDPBackend.MATH), and an "
-        "RNN inside torch.backends.cudnn.flags(enabled=False). Or set that dropout to 0.",
     ),
     "unrepeatable-data": Rule(
         "randomness",

@@ -43,7 +43,6 @@ def find_mismatch(options: Options, world_sizes: Sequence[int], source: RecipeSo
         raise UsageError(f"{max(world_sizes)} processes cannot share {options.shards} shard(s). Lower --processes.")
 
     options = options.model_copy(update=SHORT_RUN | RECORD_EVERY_STEP)
-    fused_mismatch = find_fused_dropout(options, source) if gpus and not options.shards else None
     if not options.shards:
         options = options.model_copy(update={"precision": "fp64"})
     if not options.threads:
@@ -56,19 +55,7 @@ def find_mismatch(options: Options, world_sizes: Sequence[int], source: RecipeSo
         options = options.model_copy(update={"steps_per_epoch": 3})
     environment = patch_environment(ACCELERATE_USE_CPU="1") if max(world_sizes) > gpus else nullcontext()
     with environment, tempfile.TemporaryDirectory(prefix="anyrank-verify-") as folder:
-        return _compare_runs(options, source, world_sizes, Path(folder)) or fused_mismatch
-
-
-def find_fused_dropout(options: Options, source: RecipeSource) -> str | None:
-    """A GPU's fused attention does not run in fp64, so its dropout shows only in the run's own precision."""
-    if not options.rehearse or options.precision == "fp64":
-        return None
-    with tempfile.TemporaryDirectory(prefix="anyrank-verify-") as folder:
-        findings = findings_of(train_briefly(options, source, None, Path(folder), world_size=1, max_steps=1))
-    for text, rule in findings.items():
-        if rule == "fused-dropout":
-            return f"In fp64 this does not show, but in the run's own precision it does: {text}"
-    return None
+        return _compare_runs(options, source, world_sizes, Path(folder))
 
 
 def _compare_runs(options: Options, source: RecipeSource, world_sizes: Sequence[int], folder: Path) -> str | None:

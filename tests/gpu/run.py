@@ -1,4 +1,7 @@
-"""`make test-gpu`: runs every test that needs a GPU, and writes one file to attach to a bug report."""
+"""`make test-gpu`: runs every test that needs a GPU, and writes one file to attach to a bug report.
+
+With --simulated, which is `make test-sim`, they run on the two simulated cards of tests/simulated_gpu.
+"""
 
 import argparse
 import os
@@ -12,7 +15,11 @@ from pathlib import Path
 import psutil
 import torch
 
-ROOT = Path(__file__).parent.parent.parent
+ROOT = Path(__file__).resolve().parent.parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
+
+from simulated_gpu.environment import simulator_variables, why_unavailable  # noqa: E402
+
 PACKAGES = {"accelerate", "numba", "numpy", "safetensors", "snntorch", "torch", "torchvision", "triton", "wandb"}
 MAX_WORKERS = 8  # Each runs up to three processes with a CUDA context of their own.
 GPU_BYTES_PER_WORKER = 2 * 2**30
@@ -22,7 +29,7 @@ START_SECONDS = 310
 TEST_SECONDS = 140
 
 # The likeliest to matter come first, in case the time runs out.
-FILES = ["test_kernels_on_a_gpu.py", "test_zoo_on_gpus.py", "test_recipes_on_gpus.py", "test_faults_on_gpus.py"]
+FILES = ["kernels", "zoo", "traps", "waits", "recipes", "faults"]
 
 
 def describe_machine():
@@ -49,22 +56,27 @@ def count_workers():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Any other arguments go to pytest.")
-    parser.add_argument("--rehearse", action="store_true", help="Run the same tests on the CPU, without a time limit.")
+    parser.add_argument("--simulated", action="store_true", help="Use two simulated cards, without a time limit.")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-report.txt"))
     options, for_pytest = parser.parse_known_args()
-    if not options.rehearse and not torch.cuda.is_available():
-        print(f"torch sees no GPU, so nothing was tested. {parser.prog} --rehearse tries the tests on the CPU.")
+    if options.simulated and (reason := why_unavailable()):
+        print(f"Skipped the tests on simulated GPUs: {reason}.")
+        return 0
+    if not options.simulated and not torch.cuda.is_available():
+        print(f"torch sees no GPU, so nothing was tested. {parser.prog} --simulated runs the tests on simulated ones.")
         return 2
 
-    words = [sys.executable, "-m", "pytest", *(f"tests/gpu/{file}" for file in FILES), "--verbose", "--tb=short"]
+    words = [sys.executable, "-m", "pytest", *(f"tests/gpu/test_{name}_on_gpus.py" for name in FILES), "--tb=short"]
     words += [f"--numprocesses={count_workers()}", "--maxschedchunk=1", "--durations=5", "-p", "no:cacheprovider"]
-    if options.rehearse:
-        title = "A rehearsal on the CPU. It says nothing about a GPU."
+    environment = dict(os.environ)
+    environment.pop("ANYRANK_TEST_GPUS", None)
+    if options.simulated:
+        title = "The GPU tests, on two simulated cards. This is no result from a GPU."
+        environment |= simulator_variables()
+        environment.pop("CUDA_VISIBLE_DEVICES", None)
     else:
         title = f"The GPU tests, on {torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-        words += [f"--timeout={TEST_SECONDS}", f"--session-timeout={START_SECONDS}"]
-    environment = os.environ | {"ANYRANK_TEST_REHEARSAL": str(int(options.rehearse))}
-    environment.pop("ANYRANK_TEST_GPUS", None)
+        words += ["--verbose", f"--timeout={TEST_SECONDS}", f"--session-timeout={START_SECONDS}"]
 
     started = time.monotonic()
     options.out.parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from gpus import DEVICE, IS_REHEARSAL, SHARING_ONE_GPU, on_gpus, over_gloo
+from gpus import SHARING_ONE_GPU, on_gpus, over_gloo
 from jobs import ROOT, command, free_port, largest_gap, spawn, start_training, summary, weights
 from scripts import marked
 
@@ -60,11 +60,9 @@ def cases(table):
 
 
 def assert_crashed(job, message):
-    """In a rehearsal there is no GPU to crash on, so the job only has to end."""
     job.until(lambda: None not in job.poll())
-    if not IS_REHEARSAL:
-        assert any(job.poll()), job.output
-        assert re.search(message, job.output), job.output
+    assert any(job.poll()), job.output
+    assert re.search(message, job.output), job.output
 
 
 @pytest.mark.parametrize(("name", "gpus", "flags", "message"), cases(CRASHING_RECIPES))
@@ -109,7 +107,7 @@ def test_a_squeeze_fails_on_the_rank_that_has_one_sample(tmp_path):
 def run_on_the_cpu_after_building_on_a_gpu(function):
     sys.path.insert(0, str(RECIPES))
     recipe = runpy.run_path(str(RECIPES / "prior_on_a_global_device.py"))[function]()
-    recipe.loss(recipe.model.to(DEVICE).cpu(), recipe.train[:2], torch.arange(2))
+    recipe.loss(recipe.model.cuda().cpu(), recipe.train[:2], torch.arange(2))
 
 
 def test_a_prior_stays_behind_when_its_model_moves():
@@ -126,8 +124,6 @@ def test_a_script_crashes_and_a_small_one_runs_when_mended(name, gpus, ranks, me
         torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", ranks, "--master_port", free_port()]
         return command(sys.executable, *(torchrun if ranks else []), script, *args, env=on_gpus(gpus), cwd=tmp_path)
 
-    if IS_REHEARSAL and name == "spiking_net":
-        pytest.skip("it would go on for a hundred epochs on a CPU")
     assert_crashed(start(), message)
-    if name.startswith("small/") and not IS_REHEARSAL:
+    if name.startswith("small/"):
         start("--mended").wait()

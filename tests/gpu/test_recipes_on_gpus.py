@@ -1,4 +1,4 @@
-"""Users' own recipes on real GPUs, and what only a GPU gets wrong."""
+"""Users' own recipes on GPUs, and what only a GPU gets wrong."""
 
 import math
 from dataclasses import replace
@@ -7,14 +7,12 @@ import compiled_recipes
 import own_recipes
 import pytest
 import torch
-from gpus import DEVICE, FP16, IS_REHEARSAL, SHARING_ONE_GPU, assert_ran_on_a_gpu, on_gpus, over_gloo
+from gpus import SHARING_ONE_GPU, assert_ran_on_a_gpu, needs_real_card, on_gpus, over_gloo
 from jobs import largest_gap, spawn, start_training, summary, train, weights
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from toys import TOY, toy, toy_loss
 
 import anyrank
-from anyrank.checks.rules import FUSED_DROPOUT
 
 pytestmark = pytest.mark.gpu(1)
 
@@ -54,25 +52,7 @@ def test_sound_recipes_agree_on_one_rank_and_on_two(group, ranks, tmp_path):
         assert largest_gap(weights(one), weights(two)) < 1e-9, recipe.__name__
 
 
-def transformer_with_unfused_attention():
-    recipe = compiled_recipes.transformer()
-
-    def loss(model, batch):
-        with sdpa_kernel(SDPBackend.MATH):
-            return recipe.loss(model, batch)
-
-    return replace(recipe, loss=loss)
-
-
-def test_dropout_inside_a_fused_kernel_is_named_and_the_fix_works(tmp_path):
-    fused = [compiled_recipes.transformer, own_recipes.recurrent_with_time_first]
-    spawn(train_each, [*fused, transformer_with_unfused_attention], tmp_path, {}, **ONE_RANK).wait()
-    for recipe in fused:
-        named = [FUSED_DROPOUT in warning for warning in summary(tmp_path / recipe.__name__)["warnings"]]
-        assert named == ([] if IS_REHEARSAL else [True]), summary(tmp_path / recipe.__name__)["warnings"]
-    assert summary(tmp_path / "transformer_with_unfused_attention")["warnings"] == []
-
-
+@needs_real_card("Inductor's kernels")
 def test_compiled_dropout_draws_the_same_masks_as_the_cpu(tmp_path):
     flags = ["--model", f"{compiled_recipes.__file__}:mlp", "--precision", "fp64", "--epochs", 1, "--batch-size", 11]
     train(tmp_path / "cpu", *flags)
@@ -91,7 +71,7 @@ def with_deep_batch_norm(recipe):
 
 
 def test_fp16_takes_padding_samples_batch_norm_without_statistics_and_an_overflow_in_sgds_first_step(tmp_path):
-    flags = [*TOY, "--precision", FP16, "--optimizer", "sgd", "--epochs", 8]
+    flags = [*TOY, "--precision", "fp16", "--optimizer", "sgd", "--epochs", 8]
     hook = over_gloo(toy(with_deep_batch_norm))
     train(tmp_path, *flags, processes=3, env=SHARING_ONE_GPU, hook=hook)  # An epoch's last batch has two samples.
     assert math.isfinite(summary(tmp_path)["val"]["loss"])
@@ -108,19 +88,19 @@ def loss_with_terms_on_the_cpu(model, batch):
 
 def train_twice_after_other_work(root):
     for name in ("first", "second"):
-        torch.randn(2**26, device=DEVICE)  # This takes 256 MiB for a moment, and moves the generator on.
+        torch.randn(2**26, device="cuda")  # This takes 256 MiB for a moment, and moves the generator on.
         anyrank.train(lazy, out=root / name, precision="fp64", **QUICK)
 
 
 def test_lazy_layers_follow_the_seed_and_the_peak_of_memory_is_the_jobs_own(tmp_path):
     spawn(train_twice_after_other_work, tmp_path, **ONE_RANK).wait()
     assert largest_gap(weights(tmp_path / "first"), weights(tmp_path / "second")) < 1e-12
-    assert IS_REHEARSAL or summary(tmp_path / "second")["peak_memory_mib"][0] < 256
+    assert summary(tmp_path / "second")["peak_memory_mib"][0] < 256
 
 
 def touching_gpu_0(recipe):
     def loss(model, batch):
-        torch.ones(1, device=f"{DEVICE}:0")
+        torch.ones(1, device="cuda:0")
         return toy_loss(model, batch)
 
     return replace(recipe, loss=loss)
@@ -129,7 +109,7 @@ def touching_gpu_0(recipe):
 @pytest.mark.gpu(2)
 def test_a_context_on_another_ranks_gpu_is_noticed(tmp_path):
     job = train(tmp_path, *TOY, processes=2, hook=toy(touching_gpu_0), env=on_gpus(2))
-    assert job.output.count("Rank 1 has started CUDA on GPU 0") == (0 if IS_REHEARSAL else 1)
+    assert job.output.count("Rank 1 has started CUDA on GPU 0") == 1
 
 
 def with_adaptive_pooling(recipe):
@@ -140,7 +120,8 @@ def with_adaptive_pooling(recipe):
     return replace(recipe, loss=loss)
 
 
+@needs_real_card("its kernels that are not deterministic")
 def test_shards_name_an_operation_that_is_not_deterministic(tmp_path):
     job = start_training(tmp_path, *TOY, "--shards", 2, hook=toy(with_adaptive_pooling), **ONE_RANK)
-    job.wait(0 if IS_REHEARSAL else 1)
-    assert IS_REHEARSAL or "adaptive_avg_pool2d_backward_cuda has no deterministic algorithm" in job.output
+    job.wait(1)
+    assert "adaptive_avg_pool2d_backward_cuda has no deterministic algorithm" in job.output

@@ -1,15 +1,15 @@
-"""The zoo on real GPUs: in every precision, beside the CPU, on two ranks, and through a stop."""
+"""The zoo on GPUs: in every precision, beside the CPU, on two ranks, and through a stop."""
 
 import math
 
 import pytest
-from gpus import FP16, IS_REHEARSAL, SHARING_ONE_GPU, assert_ran_on_a_gpu, on_gpus, over_gloo
-from jobs import ACCELERATE, command, largest_gap, rows, summary, train, weights
+from gpus import SHARING_ONE_GPU, assert_ran_on_a_gpu, on_gpus, over_gloo
+from jobs import ACCELERATE, command, free_port, largest_gap, rows, summary, train, wandb_rows, weights
 from toys import SMALL_ZOO, small
 
 pytestmark = pytest.mark.gpu(1)
 
-PRECISIONS = [pytest.param("fp32"), pytest.param("bf16"), pytest.param(FP16, id="fp16")]
+PRECISIONS = ["fp32", "bf16", "fp16"]
 ONE_RANK = {"env": on_gpus(1)}
 TWO_RANKS = [
     pytest.param({"processes": 2, "env": SHARING_ONE_GPU, "hook": over_gloo()}, id="gloo"),
@@ -22,8 +22,7 @@ def assert_memory_readings(out):
     last = rows(out)[-1]
     for rank in range(summary(out)["processes"]):
         assert 0 < last[f"memory/rank{rank}_mib"] <= last[f"memory/rank{rank}_peak_mib"]
-        if not IS_REHEARSAL:
-            assert last[f"memory/rank{rank}_mib"] <= last[f"memory/rank{rank}_reserved_mib"]
+        assert last[f"memory/rank{rank}_mib"] <= last[f"memory/rank{rank}_reserved_mib"]
 
 
 def test_the_readmes_launch_trains(tmp_path):
@@ -31,6 +30,22 @@ def test_the_readmes_launch_trains(tmp_path):
     job = command(*ACCELERATE, "train.py", *flags, **ONE_RANK).wait()
     assert_memory_readings(tmp_path)
     assert "0% waiting for other ranks" in job.output
+
+
+@pytest.mark.gpu(2)
+def test_a_launch_on_two_gpus_logs_each_ones_memory_and_their_balance_to_wandb(tmp_path):
+    launch = [*ACCELERATE, "--multi_gpu", "--num_processes", 2, "--main_process_port", free_port()]
+    flags = ["--model", "uvae", "--max-steps", 4, "--log-every", 2, "--out", tmp_path]
+    command(*launch, "train.py", *flags, env=on_gpus(2)).wait()
+    assert (summary(tmp_path)["processes"], summary(tmp_path)["warnings"]) == (2, [])
+    assert_memory_readings(tmp_path)
+    (run,) = tmp_path.glob("wandb/offline-run-*")
+    logged = wandb_rows(run, "memory/rank0_mib,memory/rank1_mib,memory/imbalance")
+    assert [row["_step"] for row in logged] == [2, 4]
+    for row in logged:
+        memory = [row["memory/rank0_mib"], row["memory/rank1_mib"]]
+        assert row["memory/imbalance"] == pytest.approx(max(memory) / min(memory))
+        assert row["memory/imbalance"] < 1.5
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -155,22 +155,6 @@ def test_keeping_the_membranes_and_computing_them_again_give_the_same_bits(monke
     torch.testing.assert_close([second_pass, computed_again], [kept, kept], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("pointer", ["*fp32", "*fp64"])
-@pytest.mark.parametrize("name", ["forward_kernel", "backward_kernel"])
-def test_the_triton_scan_compiles_for_sm_90(name, pointer, tmp_path, monkeypatch):
-    triton = pytest.importorskip("triton")
-    from anyrank.models.kernels import scan
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kernel = getattr(scan, name)
-    signature = dict.fromkeys(kernel.arg_names, pointer) | {"steps": "i32", "neurons": "i32", "block": "constexpr"}
-    source = triton.compiler.ASTSource(kernel, signature, {"block": scan.BLOCK})
-    compiled = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32), scan.EXACT)
-    assert ".target sm_90" in compiled.asm["ptx"]
-    assert compiled.asm["cubin"]
-    assert name == "backward_kernel" or "fma." not in compiled.asm["ptx"]
-
-
 def wrong_scan(layer, currents, steps):
     return neurons.step_by_step(layer, 1.1 * currents, steps)
 

@@ -20,9 +20,9 @@ from ..distributed.context import DistributedContext
 from ..errors import RunError
 from ..options import Options
 from ..recipe import Batching, Collate, sample_name
-from .dataset_state import reopen_inherited_files, seedable_transforms
-from .nested import map_tensors
-from .rng import RNGState, fork_global_rngs, make_key, seed_global_rngs
+from .dataset_state import preserve_own_generators, reopen_inherited_files, seedable_transforms
+from .nested import map_tensors, tensors_in
+from .rng import RNGState, fork_global_rngs, make_key, seed_all_rngs
 from .sampler import GlobalBatchSampler, MicroBatchSpec
 from .workers import block_stop_signals, exit_with_parent
 
@@ -94,6 +94,18 @@ class MicroBatchDataset(Dataset):
         """Load one micro-batch without a DataLoader."""
         return self.__getitems__(spec).to(device)
 
+    def uses_gpu(self) -> bool:
+        """Whether loading the first sample allocates memory on a GPU, or gives a tensor that lies there."""
+
+        def count_allocations() -> int:
+            return torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+
+        before = count_allocations()
+        tensors = []
+        with preserve_own_generators(self.dataset), suppress(Exception):  # Training meets any error again.
+            tensors = tensors_in(self._load(MicroBatchSpec.from_indices([0, 0])))
+        return count_allocations() > before or any(tensor.is_cuda for tensor in tensors)
+
     def __getitems__(self, spec: MicroBatchSpec) -> MicroBatch:
         data = self._load(spec)
         if self.dtype == torch.float64:
@@ -121,7 +133,7 @@ class MicroBatchDataset(Dataset):
         samples = []
         with fork_global_rngs():
             for index, key in zip(spec.indices, spec.keys, strict=True):
-                seed_global_rngs(key)
+                seed_all_rngs(key)
                 for number, transform in enumerate(self.seedable):
                     transform.set_random_state(seed=make_key(key, number) % 2**31)
                 try:
@@ -158,7 +170,11 @@ class Loader:
         self.dataset = dataset.dataset
         self.distributed = distributed
         self.user_sampler = batching.sampler if training else None
-        self.workers = count_workers(options, distributed)
+        on_gpu = distributed.device.type == "cuda"
+        # A forked worker cannot use CUDA, and a batch that is on the GPU already cannot be pinned.
+        feeds_gpu = on_gpu and not dataset.uses_gpu()
+        default_workers = min(4, distributed.cores - 1) if feeds_gpu else 0
+        self.workers = default_workers if options.workers is None else options.workers
         self._is_stale = False
         self.wait_seconds = 0.0  # How long the latest batch took to arrive.
         self.sampler = GlobalBatchSampler(
@@ -173,13 +189,12 @@ class Loader:
             shuffle=batching.shuffle,
             user_sampler=self.user_sampler,
         )
-        on_gpu = distributed.device.type == "cuda"
         loader = DataLoader(
             dataset,
             batch_sampler=self.sampler,  # type: ignore[arg-type]
             collate_fn=_already_collated,
             generator=torch.Generator(),  # Without it, each pass would draw from the global generator.
-            pin_memory=options.pin_memory and on_gpu,
+            pin_memory=options.pin_memory and feeds_gpu,
             **_worker_kwargs(self.workers, options, batching),
         )
 
@@ -253,12 +268,6 @@ class Loader:
         checksums = self.distributed.all_gather_object(self.user_sampler.order(epoch).checksum)
         if len(set(checksums)) > 1:
             raise RunError(f"The ranks' samplers differ in epoch {epoch + 1}. {SAME_ON_ALL_RANKS}")
-
-
-def count_workers(options: Options, distributed: DistributedContext) -> int:
-    if options.workers is None and distributed.device.type == "cuda":
-        return min(4, distributed.cores - 1)
-    return options.workers or 0
 
 
 def _worker_kwargs(workers: int, options: Options, batching: Batching) -> dict[str, Any]:

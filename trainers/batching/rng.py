@@ -150,21 +150,17 @@ class RNGState(NamedTuple):
 
 @contextmanager
 def fork_global_rngs() -> Iterator[None]:
-    """Like `torch.random.fork_rng` on the CPU, but also put NumPy's and Python's generators back afterwards."""
-    host_state = HostRNGState.capture()
+    """Like `torch.random.fork_rng`, but also put NumPy's and Python's generators back afterwards."""
+    state = RNGState.capture()
     try:
-        with torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
-        host_state.restore()
+        state.restore()
 
 
 @contextmanager
 def seeded_for_building(seed: int) -> Iterator[None]:
     """Build a recipe inside this context, so that its initial weights and its random data follow from the seed."""
-    state = RNGState.capture()
-    try:
+    with fork_global_rngs():
         seed_all_rngs(make_key(seed, "build"))  # A lazy layer makes its weights on the GPU.
         yield
-    finally:
-        state.restore()

@@ -6,6 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
 from ..batching.loader import Batch
 from ..errors import Pause, RunError
 from ..hooks import Hook
@@ -68,6 +71,8 @@ class Checkpointer(Hook):
                 )
 
     def _write(self, folder: RunFolder, state: Checkpoint, step: int) -> None:
+        # The weights go into up to three files, but leave the GPU only once.
+        state["model"] = tree_map_only(Tensor, Tensor.cpu, state["model"])
         save_checkpoint(folder, state | {"run": self.description}, step, self.options.keep_checkpoints)
         folder.write(LAST_WEIGHTS, self._weights_file(state, "model"))
         if "ema" in state:

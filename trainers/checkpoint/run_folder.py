@@ -4,11 +4,11 @@ import glob
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import yaml
 from filelock import FileLock, Timeout
@@ -31,7 +31,7 @@ RUN_FILES = (CONFIG, METRICS, SUMMARY, REPORT, LAST_WEIGHTS, BEST_WEIGHTS, EMA_W
 DEFAULT_PARENT = Path("runs")
 MIN_BACKGROUND_BYTES = 2**22  # A smaller file reaches the disk in a moment.
 
-Contents = bytes | str | Iterable[bytes | memoryview]
+Contents = bytes | str | Iterable[bytes | memoryview] | Callable[[BinaryIO], None]  # The last writes them itself.
 
 
 class RunFolder:
@@ -224,7 +224,11 @@ def _write_atomically(file: Path, contents: Contents, *, may_flush_later: bool =
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as stream:
-            size = sum(map(stream.write, [contents] if isinstance(contents, bytes) else contents))
+            if callable(contents):
+                contents(stream)
+            else:
+                stream.writelines([contents] if isinstance(contents, bytes) else contents)
+            size = stream.seek(0, os.SEEK_END)
             stream.flush()
             flushes_now = size < MIN_BACKGROUND_BYTES or not may_flush_later
             if flushes_now:

@@ -12,9 +12,9 @@ from it. Loading one runs no code.
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ from ..errors import RunError, UsageError
 from ..options import FORMAT_VERSION
 from ..state.encoding import decode, encode, tensor_bytes
 from .run_folder import CHECKPOINTS, RunFolder
-from .tensor_files import read_safetensors, safetensors_chunks
+from .tensor_files import read_safetensors, safetensors_layout
 
 Checkpoint = dict[str, Any]
 
@@ -31,9 +31,22 @@ def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, step: int, keep: 
     """Write a checkpoint. Once it is on the disk, all but the newest `keep` are removed."""
     tensors: dict[str, Tensor] = {}
     state = json.dumps(encode(checkpoint, "", tensors))
-    header = {"format_version": str(FORMAT_VERSION), "state": state, "checksum": _checksum(state, tensors)}
+
+    def write(stream: BinaryIO) -> None:
+        """Each tensor leaves the GPU once, for both the checksum and the file. So the header is written last."""
+        metadata = {"format_version": str(FORMAT_VERSION), "state": state, "checksum": _checksum("", {})}
+        _, positions = safetensors_layout(tensors, metadata)  # Every checksum has the same length.
+
+        def write_tensor(name: str, contents: bytes | memoryview) -> None:
+            stream.seek(positions[name])
+            stream.write(contents)
+
+        header, _ = safetensors_layout(tensors, metadata | {"checksum": _checksum(state, tensors, write_tensor)})
+        stream.seek(0)
+        stream.write(header)
+
     folder.sync_metrics()  # The checkpoint counts the rows of metrics.jsonl, so they must reach the disk first.
-    folder.write(f"{CHECKPOINTS}/step-{step:09d}.safetensors", safetensors_chunks(tensors, header))
+    folder.write(f"{CHECKPOINTS}/step-{step:09d}.safetensors", write)
     folder.remove_after_writes(_newest_first(folder)[keep:])
 
 
@@ -64,9 +77,14 @@ def _newest_first(folder: RunFolder) -> list[Path]:
     return sorted((folder.path / CHECKPOINTS).glob("step-*.safetensors"), reverse=True)
 
 
-def _checksum(state: str, tensors: Mapping[str, Tensor]) -> str:
+def _checksum(
+    state: str, tensors: Mapping[str, Tensor], on_tensor: Callable[[str, bytes | memoryview], None] | None = None
+) -> str:
     digest = hashlib.sha256(state.encode())
     for name, tensor in sorted(tensors.items()):
+        contents = tensor_bytes(tensor)
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor_bytes(tensor))
+        digest.update(contents)
+        if on_tensor:
+            on_tensor(name, contents)
     return digest.hexdigest()

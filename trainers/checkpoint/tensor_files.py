@@ -24,20 +24,31 @@ def safetensors_chunks(tensors: Mapping[str, Tensor], metadata: Mapping[str, str
 
     safetensors' own writer first gathers all tensors on the CPU, and refuses tied weights and channels_last.
     """
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # This keeps every tensor aligned.
+    header, positions = safetensors_layout(tensors, metadata)
+    yield header
+    for name in positions:
+        yield tensor_bytes(tensors[name])
+
+
+def safetensors_layout(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+    """Return the start of a file, and the position in it of each tensor."""
     header: dict[str, object] = {"__metadata__": dict(metadata)}
-    offset = 0
-    for name in names:
+    offsets = {}
+    end = 0
+    for name in sorted(tensors, key=lambda name: -tensors[name].element_size()):  # This keeps every tensor aligned.
         tensor = tensors[name]
-        end = offset + tensor.numel() * tensor.element_size()
-        header[name] = {"dtype": _name_of(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [offset, end]}
-        offset = end
+        offsets[name] = end
+        end += tensor.numel() * tensor.element_size()
+        header[name] = {
+            "dtype": _name_of(tensor.dtype),
+            "shape": list(tensor.shape),
+            "data_offsets": [offsets[name], end],
+        }
 
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(LENGTH_BYTES, "little") + text
-    for name in names:
-        yield tensor_bytes(tensors[name])
+    start = len(text).to_bytes(LENGTH_BYTES, "little") + text
+    return start, {name: len(start) + offset for name, offset in offsets.items()}
 
 
 @cache

@@ -39,12 +39,14 @@ class CollectiveLog:
         # The two are replaced together, because the watchdog's thread reads them.
         self.current: tuple[int, list[Entry]] = (0, [])
         self.rank_asked_at: SourceLocation | None = None  # The latest line of the user's code that asked for its rank.
+        self.count_in_backward = 0  # Of the collectives since the latest backward pass began.
         self._in_recipe = False
         self._is_forbidden = False
 
     def record(self, description: str, location: SourceLocation | None = None) -> None:
         _, entries = self.current
         entries.append(Entry(description, location))
+        self.count_in_backward += 1
 
     def checksum(self) -> int:
         """Return a hash of the log, small enough for float64 to hold the sum of its squares over the ranks."""
@@ -69,12 +71,21 @@ class CollectiveLog:
         """Record the end of the backward pass from `loss`, before DDP begins to wait for the other ranks."""
 
         def on_backward(_grad: Tensor) -> None:
-            torch.autograd.Variable._execution_engine.queue_callback(
-                lambda: self.record("the end of the backward pass")
-            )
+            self.count_in_backward = 0
+            self._in_recipe = True  # An autograd function of the recipe's may call a collective too.
+            self.after_backward(end_backward)
+
+        def end_backward() -> None:
+            self._in_recipe = False
+            self.record("the end of the backward pass")
 
         if loss.requires_grad:
             loss.register_hook(on_backward)
+
+    @staticmethod
+    def after_backward(callback: Callable[[], None]) -> None:
+        """Call this during a backward pass. The callbacks run in the order in which they were given."""
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
 
     @contextmanager
     def forbidden(self) -> Iterator[None]:

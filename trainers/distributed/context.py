@@ -26,6 +26,7 @@ from ..errors import RunError, UsageError
 from ..options import Options
 from . import broadcast
 from .collective_log import CollectiveLog, describe_mismatch
+from .gradient_sum import GradientSum
 from .named_tensors import Layout, specs_of
 from .ranks import launched_world_size, local_world_size
 
@@ -56,7 +57,7 @@ class DistributedContext:
         self.threads = threads
 
         # The watchdog explains a stall more clearly than the process group does, so it gets the shorter timeout.
-        timeout = timedelta(seconds=options.timeout + 1800)
+        self._timeout = timedelta(seconds=options.timeout + 1800)
         uses_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.accelerator = Accelerator(
             cpu=on_cpu,  # Without this, several CPU processes would each think that they were alone.
@@ -66,7 +67,7 @@ class DistributedContext:
             gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
             # `even_batches` would repeat samples to fill the last batch.
             dataloader_config=DataLoaderConfiguration(even_batches=False, non_blocking=not on_cpu),
-            kwargs_handlers=[InitProcessGroupKwargs(backend=_backend(on_cpu), timeout=timeout)],
+            kwargs_handlers=[InitProcessGroupKwargs(backend=_backend(on_cpu), timeout=self._timeout)],
         )
         if not uses_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
             torch.backends.cuda.matmul.allow_tf32 = False  # Accelerate has turned it on for --compile.
@@ -88,6 +89,7 @@ class DistributedContext:
             torch.cuda.reset_peak_memory_stats(self.device)  # A notebook's earlier work is not this job's.
 
         self.collectives = CollectiveLog()
+        self._gradient_groups: dict[str | None, Any] = {}  # By their backend. `GradientSum` says what they are for.
         self._layouts: defaultdict[str, Layout] = defaultdict(Layout)
         self._scalar_layout = Layout(dict.fromkeys(("loss", GRADIENT), (torch.Size(), torch.float64)))
 
@@ -102,9 +104,12 @@ class DistributedContext:
             # The gradients then lie in DDP's own buffers, which saves a copy of them in time and in memory.
             "gradient_as_bucket_view": may_reuse_gradients,
         }
-        if self.world_size > 1 and has_sparse_gradients(model) and dist.get_backend() == "nccl":
-            kwargs["process_group"] = dist.new_group(backend="gloo")  # NCCL refuses sparse tensors.
-        self.accelerator.ddp_handler = _DDPKwargs(kwargs)
+        if self.world_size > 1:
+            backend = "gloo" if has_sparse_gradients(model) else None  # NCCL refuses sparse tensors.
+            if backend not in self._gradient_groups:
+                self._gradient_groups[backend] = dist.new_group(backend=backend, timeout=self._timeout)
+            kwargs["process_group"] = self._gradient_groups[backend]
+        self.accelerator.ddp_handler = _DDPKwargs(kwargs, self.collectives)
 
     def all_reduce_sum(self, tensors: Mapping[str, Tensor], purpose: str) -> dict[str, Tensor]:
         """Return each tensor's sum over the ranks. A name that a rank lacks counts as zero there.
@@ -175,12 +180,17 @@ class DistributedContext:
 class _DDPKwargs(DistributedDataParallelKwargs):
     """Accelerate's own class passes on only the arguments that it knows, and only if they differ from its defaults."""
 
-    def __init__(self, kwargs: dict[str, Any]) -> None:
+    def __init__(self, kwargs: dict[str, Any], collectives: CollectiveLog) -> None:
         super().__init__()
         self.kwargs = kwargs
+        self.collectives = collectives
 
     def to_kwargs(self) -> dict[str, Any]:
         return self.kwargs
+
+    def register_comm_hook(self, model: DistributedDataParallel) -> None:
+        """Accelerate calls this on each DDP wrapper that it makes."""
+        model.register_comm_hook(None, GradientSum(model.process_group, self.collectives).on_bucket)
 
 
 def uses_gpu() -> bool:

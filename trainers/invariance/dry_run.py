@@ -49,6 +49,7 @@ FIRST_HALF = (0, 1)
 SECOND_HALF = (2, 3, 4)
 
 GRADIENT_PREFIX = "gradient of "
+MAX_COMPARED_VALUES = 2**16
 FIRST_STEP: Counters = {"step": 0, "epoch": 0, "total_steps": 1}
 
 
@@ -169,10 +170,10 @@ class DryRunner:
     @contextmanager
     def isolated(self, *, keeps_batch_norm: bool = False) -> Iterator[None]:
         """Run the recipe inside this context. Afterwards, it and all random generators are as they were."""
-        self.snapshot = Snapshot(recipe_scopes(self.recipe))
-        modules = set(self.model.modules())
-        self.model_scopes = [scope for scope in self.snapshot.scopes if getattr(scope, "module", None) in modules]
         with ExitStack() as stack:
+            self.snapshot = Snapshot(recipe_scopes(self.recipe), during=stack)
+            modules = set(self.model.modules())
+            self.model_scopes = [scope for scope in self.snapshot.scopes if getattr(scope, "module", None) in modules]
             stack.callback(delattr, self, "snapshot")  # It is as large as the model.
             stack.callback(self.snapshot.restore)
             stack.enter_context(fork_global_rngs())
@@ -217,7 +218,7 @@ class DryRunner:
     def inputs(self, call: RecipeCall, samples: Sequence[int]) -> Sums:
         """Return the tensors of those samples' batch, by their position in it."""
         tensors = tensors_in(self.fetch(call, samples).data)
-        return {str(number): _as_real(tensor).cpu().double() for number, tensor in enumerate(tensors)}
+        return {str(number): _as_real(tensor).double() for number, tensor in enumerate(tensors)}
 
     def augment(self, micro_batch: MicroBatch, seed: int) -> list[Column]:
         """Return the tensors that `augment` makes of a copy of the samples."""
@@ -269,7 +270,7 @@ class DryRunner:
             sums = self._sum_result(
                 call, result, micro_batch, backward=backward and call.has_gradient and self._may_backward
             )
-        return {name: _as_real(value.detach().cpu().to_dense()).to(self.dtype) for name, value in sums.items()}
+        return {name: _as_real(value.detach().to_dense()).to(self.device, self.dtype) for name, value in sums.items()}
 
     def changed_by_splitting(self, call: RecipeCall, whole: Sums) -> list[str]:
         """Run the two halves, and return the names of the sums that do not add up to those of the `whole`."""
@@ -323,16 +324,23 @@ class DryRunner:
         if not trainable:
             return {}
         if losses.requires_grad:
-            losses.sum().backward()
+            with self.rng_mode.during_dry_backward():
+                losses.sum().backward()
         elif len(losses) == len(WHOLE) and losses.any():
             raise UsageError(NO_GRADIENT)  # A loss of 0 may only mean that none of these samples count.
 
         gradients = {}
         for name, parameter in trainable.items():
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            gradients[GRADIENT_PREFIX + name] = gradient.to_dense()
+            gradients[GRADIENT_PREFIX + name] = _evenly_spaced_values(gradient.to_dense())
         self.model.zero_grad()
         return gradients
+
+
+def _evenly_spaced_values(gradient: Tensor) -> Tensor:
+    """A part of a large gradient shows as much as the whole, and three copies of the whole may not fit on a GPU."""
+    stride = gradient.numel() // MAX_COMPARED_VALUES | 1  # An odd stride visits all columns of the usual shapes.
+    return gradient if stride == 1 else gradient.flatten()[::stride].clone()
 
 
 def _as_real(tensor: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..batching.loader import MicroBatch
@@ -40,6 +41,7 @@ class MicroBatchContext:
         # With one seed, all ranks agree on what they draw once for a whole batch. But if a per-sample draw could
         # not be taken from the keys, one seed would repeat the same noise on every rank.
         self.seed_offset = distributed.rank if distributed and rng_mode.unkeyed_ops else 0
+        self.rank = distributed.rank if distributed else 0
         self.collectives = distributed.collectives if distributed else CollectiveLog()
 
     @contextmanager
@@ -54,6 +56,8 @@ class MicroBatchContext:
             micro_batch.rng_state.restore()
         else:
             seed_all_rngs(micro_batch.seed + self.seed_offset)
+        if self.rank and self.rng_mode.has_fused_dropout and torch.cuda.is_initialized():
+            torch.cuda.manual_seed((micro_batch.seed + self.rank) % 2**63)  # Or all ranks would draw the same masks.
 
         with self.collectives.forward_pass(), self.rng_mode.using_keys(micro_batch.keys):
             if self.model.training and not micro_batch.is_augmented:

@@ -1,8 +1,9 @@
 """The dtypes of a model's tensors, and evaluation in mixed precision."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,29 +48,40 @@ def holds_half_weights(state_dict: Mapping[str, Any]) -> bool:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Compute float32 on a GPU with all its bits.
+    """Compute float32 with all its bits, also after `torch.set_float32_matmul_precision("medium")`.
 
-    torch has an old switch for this and new ones, and raises if a program mixes them. So this uses the old switch
+    torch has old switches for this and new ones, and raises if a program mixes them. So this uses the old switches
     unless the user has already set a new one.
     """
     cudnn: Any = torch.backends.cudnn
-    matmul = torch.backends.cuda.matmul
+    mkldnn: Any = torch.backends.mkldnn
     with ExitStack() as undo:
-        with warnings.catch_warnings(action="ignore"):  # torch 2.9 advises against the old switch.
-            _turn_tf32_off(cudnn, [cudnn.conv, cudnn.rnn], undo)
-            _turn_tf32_off(matmul, [matmul], undo)
+        with warnings.catch_warnings(action="ignore"):  # torch 2.9 advises against the old switches.
+            _use_all_bits(
+                [cudnn.conv, cudnn.rnn], lambda: cudnn.allow_tf32, partial(setattr, cudnn, "allow_tf32"), False, undo
+            )
+            _use_all_bits(
+                [torch.backends.cuda.matmul, mkldnn.matmul],
+                torch.get_float32_matmul_precision,
+                torch.set_float32_matmul_precision,
+                "highest",
+                undo,
+            )
         yield
 
 
-def _turn_tf32_off(old_switch: Any, new_switches: list[Any], undo: ExitStack) -> None:
-    if all(switch.fp32_precision != "tf32" for switch in new_switches):
+def _use_all_bits(
+    new_switches: list[Any], get_old: Callable[[], Any], set_old: Callable[[Any], None], exact: Any, undo: ExitStack
+) -> None:
+    if all(switch.fp32_precision in ("ieee", "none") for switch in new_switches):
         return
+    for switch in new_switches:  # An old switch sets these too, so they are put back last.
+        undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
     try:
-        undo.callback(setattr, old_switch, "allow_tf32", old_switch.allow_tf32)
-        old_switch.allow_tf32 = False
+        undo.callback(set_old, get_old())
+        set_old(exact)
     except RuntimeError:
         for switch in new_switches:
-            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
             switch.fp32_precision = "ieee"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from .encoding import tensor_checksum
+from .checksums import checksum
 from .scopes import COLLECTIONS, GENERATORS, get_generator_state
 
 MAX_HASHED_BYTES = 2**26  # A larger tensor or array is judged by its identity and its count of in-place changes.
@@ -23,12 +23,12 @@ def fingerprint(value: Any, depth: int = 6) -> Any:
         return id(value)
     if isinstance(value, Tensor):
         is_large = value.numel() * value.element_size() > MAX_HASHED_BYTES
-        return (id(value), value._version) if is_large or value.is_meta else tensor_checksum(value)
+        return (id(value), value._version) if is_large or value.is_meta else checksum(value)
     if isinstance(value, np.ndarray):
         return id(value) if value.nbytes > MAX_HASHED_BYTES else zlib.crc32(value.tobytes())
     if isinstance(value, GENERATORS):
         state = get_generator_state(value)
-        return tensor_checksum(state) if isinstance(state, Tensor) else zlib.crc32(pickle.dumps(state))
+        return checksum(state) if isinstance(state, Tensor) else zlib.crc32(pickle.dumps(state))
     if isinstance(value, dict):
         return fingerprint(list(value.items()), depth)
     if isinstance(value, COLLECTIONS):

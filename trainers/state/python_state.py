@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..locations import is_user_class
-from .encoding import can_encode, tensor_checksum
+from .checksums import checksum
+from .encoding import can_encode
 from .fingerprint import fingerprint, is_iterator
 from .scopes import GENERATORS, ModuleScope, Scope, get_generator_state, set_generator_state
 
@@ -75,7 +76,7 @@ class PythonState:
                     continue
                 if isinstance(scope, ModuleScope) and isinstance(value, nn.Parameter):
                     # This module lies outside the model, like a teacher that a callback updates.
-                    yield (scope.path, name), value, tensor_checksum(value)
+                    yield (scope.path, name), value, checksum(value)
                 else:
                     yield (scope.path, name), value, fingerprint(value)
 

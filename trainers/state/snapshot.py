@@ -1,6 +1,7 @@
 """A copy of a recipe's state at one moment. It tells what extra forward passes have changed, and undoes that."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .encoding import tensor_checksum
+from .checksums import checksum
 from .fingerprint import fingerprint, is_iterator
 from .scopes import (
     COLLECTIONS,
@@ -55,10 +56,15 @@ class Variable(NamedTuple):
 
 
 class Snapshot:
-    """Tensors are copied to the CPU, so that no GPU memory is needed."""
+    """Tensors are copied and compared on their own device."""
 
-    def __init__(self, scopes: Sequence[Scope], *, without: Iterable[nn.Module | Tensor] = ()) -> None:
-        """The attributes of the modules in `without` are left out, and so are the values of the tensors in it."""
+    def __init__(
+        self, scopes: Sequence[Scope], *, without: Iterable[nn.Module | Tensor] = (), during: ExitStack | None = None
+    ) -> None:
+        """The attributes of the modules in `without` are left out, and so are the values of the tensors in it.
+
+        A snapshot that is needed only `during` some context copies a GPU's weights only if they are written to.
+        """
         left_out = set(map(id, without))
         self.scopes = [scope for scope in scopes if id(getattr(scope, "module", None)) not in left_out]
         self.is_complete = True  # An iterator's position cannot be put back.
@@ -69,6 +75,7 @@ class Snapshot:
         # A variable may keep its object while that changes in place. So each such object is copied, once.
         self._mutables: dict[Variable, list[Any]] = {variable: [] for variable in self._values}
         self._copies: dict[int, Any] = {}
+        aliases: list[Tensor] = []
         for variable, value in self._values.items():
             for item in _nested(value):
                 self.is_complete &= not is_iterator(item)
@@ -76,8 +83,18 @@ class Snapshot:
                     self.generators.add(variable)
                 if id(item) not in left_out and _needs_copy(item, in_module=variable.module is not None):
                     self._mutables[variable].append(item)
-                    if id(item) not in self._copies:
+                    if id(item) in self._copies:
+                        continue
+                    if during and isinstance(item, nn.Parameter) and item.is_cuda:
+                        aliases.append(item.detach())
+                        self._copies[id(item)] = aliases[-1]
+                    else:
                         self._copies[id(item)] = _copy_contents(item)
+        if during and aliases:
+            from .copy_on_write import CopyOnWrite  # It uses private parts of torch.
+
+            during.enter_context(torch.compiler.set_stance("force_eager"))  # A compiled graph would hide its writes.
+            during.enter_context(CopyOnWrite(aliases))
 
     def changed(self) -> dict[Variable, Any]:
         """Return each variable whose value has changed, with a fingerprint of the new one."""
@@ -86,7 +103,7 @@ class Snapshot:
         for variable in self._values | current:
             value = current.get(variable, MISSING)
             if self._changed_in_place(variable) or not _is_equal(value, self._values.get(variable, MISSING)):
-                changed[variable] = tensor_checksum(value) if isinstance(value, nn.Parameter) else fingerprint(value)
+                changed[variable] = checksum(value) if isinstance(value, nn.Parameter) else fingerprint(value)
         return changed
 
     def restore(self, only: Collection[Scope] | None = None, *, keep: Collection[Variable] = ()) -> None:
@@ -122,8 +139,10 @@ def _is_equal(value: Any, other: Any) -> bool:
 def _has_same_values(tensor: Tensor, other: Tensor) -> bool:
     if tensor.layout != torch.strided or other.layout != torch.strided or tensor.shape != other.shape:
         return False
-    tensor = tensor.detach().cpu()
-    other = other.detach().cpu()
+    if tensor.device != other.device:
+        return False
+    if tensor.dtype == other.dtype and tensor.is_set_to(other):
+        return True
     return torch.equal(tensor, other) or bool(((tensor == other) | (tensor.isnan() & other.isnan())).all())
 
 
@@ -144,7 +163,7 @@ def _needs_copy(item: Any, *, in_module: bool) -> bool:
 
 def _copy_contents(item: Any) -> Any:
     if isinstance(item, Tensor):
-        return item.detach().to("cpu", copy=True)
+        return item.detach().clone()
     return get_generator_state(item) if isinstance(item, GENERATORS) else copy(item)
 
 
@@ -166,7 +185,7 @@ def _put_contents(item: Any, saved: Any) -> None:
     if isinstance(item, Tensor) and item.shape == saved.shape and item.is_contiguous():
         item.data.copy_(saved)
     elif isinstance(item, Tensor):
-        item.data = saved.to(item.device, copy=True)
+        item.data = saved.clone()
     elif isinstance(item, np.ndarray):
         item[...] = saved
     elif isinstance(item, GENERATORS):

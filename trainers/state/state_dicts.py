@@ -29,7 +29,7 @@ def copy_weights(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 
 def frozen_checksum(weight: Tensor) -> int:
     """This is the same in every precision that a run may cast the weight to."""
-    return tensor_checksum(weight.float())
+    return tensor_checksum(weight.detach().cpu().float())
 
 
 def weights_sha256(state_dict: Mapping[str, Any]) -> str:

@@ -52,6 +52,7 @@ class BackpropStep(TrainStep):
         # The DataLoader goes through `prepare` too, in batching/loader.py.
         self.prepared_model, self.optimizer = self.accelerator.prepare(self.model_with_loss, optimizer)
         if self.distributed.world_size > 1:
+            self.prepared_model.register_forward_pre_hook(lambda *_: self.model_with_loss.mark_zero_as_used())
             self.prepared_model.register_forward_hook(
                 lambda _model, _inputs, terms: self.distributed.collectives.watch_backward(terms["loss"])
             )
@@ -85,19 +86,17 @@ class BackpropStep(TrainStep):
                 accelerator.backward(loss)
             outputs.add(terms, micro_batch)
 
-        # DDP has averaged the gradients over the ranks, but the loss above needs their sum.
+        # DDP has summed the gradients over the ranks. Clipping comes after that, so that it sees the whole batch's.
         gradients = gradients_of(self.parameters)
-        scale_gradients(gradients, accelerator.num_processes)
-
-        # Gradient clipping comes after the all-reduce, so that it sees the gradient of the whole batch.
-        if self.max_grad_norm:
+        if self.max_grad_norm and gradients:
             accelerator.clip_grad_norm_(self.parameters, self.max_grad_norm)
 
         # Sum the logged terms over the ranks. If any rank has met a NaN, all stop before it reaches the weights.
         totals = reduce_and_check(outputs, gradients)
 
         # Every rank has the same gradient, so the same update keeps their weights equal.
-        self.optimizer.step()
+        if self.can_step(gradients):
+            self.optimizer.step()
         model.zero_grad()
         return totals
 
@@ -110,6 +109,10 @@ class BackpropStep(TrainStep):
             on_terms(micro_batch, terms)
             outputs.add(terms, micro_batch)
         return outputs.sums
+
+    def can_step(self, gradients: list[Tensor]) -> bool:
+        """There is no gradient if no sample of the batch has counted, and fp16's scaler refuses such a step."""
+        return bool(gradients) or self.accelerator.scaler is None
 
     def skips_overflow(self) -> bool:
         scaler = self.accelerator.scaler
@@ -154,16 +157,10 @@ class ModelWithLoss(nn.Module):
             terms["loss"] = terms["loss"] + self.zero.real
         return terms
 
+    def mark_zero_as_used(self) -> None:
+        """DDP waits for the GPU at the end of any step in which some parameter has got no gradient."""
+        self.zero.backward(self.zero.detach())
+
 
 def gradients_of(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
-
-
-def scale_gradients(gradients: list[Tensor], factor: int) -> None:
-    """Multiply the gradients in place.
-
-    Multiplying the loss would be the same in exact arithmetic. But layers that compute in a lower precision than
-    their weights would then round differently on each number of processes.
-    """
-    if gradients and factor != 1:
-        torch._foreach_mul_(gradients, factor)

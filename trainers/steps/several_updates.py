@@ -119,7 +119,8 @@ class SeveralUpdatesStep(TrainStep):
         own = []
         for micro_batch in batch:
             # One seed would repeat in every micro-batch whatever noise cannot be drawn from the keys.
-            needs_own_seed = micro_batch.shard is not None or self.context.rng_mode.unkeyed_ops
+            rng_mode = self.context.rng_mode
+            needs_own_seed = micro_batch.shard is not None or rng_mode.unkeyed_ops or rng_mode.has_fused_dropout
             seed = micro_batch.seed if needs_own_seed else batch[0].seed
             keys = fold_in(micro_batch.keys, make_key("update", number)) if number else micro_batch.keys
             own.append(micro_batch._replace(keys=keys, seed=make_key(seed, "update", number), rng_state=None))

@@ -28,10 +28,7 @@ MAX_BATCHES_FOR_PADDING = 6
 def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[str] | None = None) -> Iterator[Finding]:
     """With `confirmed_sums`, a difference in any other sum is taken for rounding."""
     for op in runner.rng_mode.unkeyed_ops:
-        if op.is_fused_dropout:
-            yield Finding.of("fused-dropout", op.location).offering_shards()
-        else:
-            yield diagnose.unkeyed_randomness(op.location, has_own_generator=op.has_own_generator)
+        yield diagnose.unkeyed_randomness(op.location, has_own_generator=op.has_own_generator)
 
     loading_fault = check_loading(runner, call)
     if loading_fault:
@@ -45,8 +42,10 @@ def check_call(runner: DryRunner, call: RecipeCall, confirmed_sums: Collection[s
 
     # Does the same batch give the same result twice?
     whole = runner.run(call, runner.whole, backward=True)
-    state_after_whole = Snapshot(runner.model_scopes)
     changed_by_forward = runner.changed_in_model()
+    changed_ids = {id(variable.value) for variable in changed_by_forward}
+    unchanged_weights = [parameter for parameter in runner.model.parameters() if id(parameter) not in changed_ids]
+    state_after_whole = Snapshot(runner.model_scopes, without=unchanged_weights)
     trace = TensorTrace(runner.dtype)
     if runner.differences(whole, runner.run(call, runner.whole, tracer=trace)):
         yield diagnose.unrepeatable_result(runner, call, trace)

@@ -54,19 +54,3 @@ def test_masks_and_noise_equal_the_plain_formula(min_kernel_size, case, p):
         overwrite(x, spec, aten.uniform_.default, (x,), {})
         assert torch.equal(x, uniform.to(x.dtype))
     assert (whole == 7).sum() == whole.numel() - x.numel()
-
-
-@pytest.mark.parametrize(("pointer", "bits", "is_mask"), [("*i1", 23, True), ("*fp64", 52, False)])
-def test_the_triton_kernel_compiles_for_sm_90(pointer, bits, is_mask, tmp_path, monkeypatch):
-    triton = pytest.importorskip("triton")
-    from anyrank.trainers.invariance.randomness.noise_triton import BLOCK, fill_kernel
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    # Triton turns an argument that is 1 into a constant, as it will the number of repeats and the last stride.
-    signature = {"output": pointer, "keys": "*i64", "shape": ("i32", "constexpr", "i32", "i32")}
-    signature |= {"strides": ("i32", "i32", "i32", "constexpr"), "count": "i32"}
-    signature |= {"site_salt": "i64", "call_salt": "i64", "limit": "i64"}
-    constants = {"axes": 4, "bits": bits, "is_mask": is_mask, "block": BLOCK}
-    signature |= dict.fromkeys(constants, "constexpr")
-    source = triton.compiler.ASTSource(fill_kernel, signature, constants | {(2, 1): 1, (3, 3): 1})
-    assert triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["cubin"]

@@ -1,9 +1,7 @@
 """The progress bar, wandb, and the warnings about memory and data."""
 
-import json
 import os
 import pty
-import sys
 import termios
 import threading
 import time
@@ -11,7 +9,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -19,18 +16,13 @@ import psutil
 import pytest
 import torch
 import wandb
-from jobs import CPU_ONLY, command, rows, summary, train
+from jobs import CPU_ONLY, rows, summary, train, wandb_rows
 from toys import TOY, Noisy, during_step, rank, small, toy
 
 from anyrank.trainers import Options
 from anyrank.trainers.metrics import memory
 from anyrank.trainers.metrics.memory import RankStats, ResourceWarnings, read_rank_stats, stats_columns
 from anyrank.trainers.metrics.wandb_logger import WandbLogger, _has_login
-
-
-def wandb_rows(run, keys):
-    reader = Path(sys.executable).with_name("wandb")
-    return json.loads(command(reader, "leet", "history", run, "--keys", keys).wait().output)["rows"]
 
 
 def with_ballast_and_slow_data(recipe):

@@ -1,6 +1,7 @@
 """The values that a random operator gets in place of its own. They follow from the samples' keys."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ FROM_UNIFORM: dict[str, Callable[[Tensor, Mapping[str, Any]], Tensor]] = {
     "randint": lambda u, args: (args.get("low", 0) + u * (args["high"] - args.get("low", 0))).floor(),
 }
 
+FUSED_KERNELS = re.compile("attention|_rnn")
 MIN_KERNEL_SIZE = 4096  # For fewer values, a kernel is not worth the moment that it takes to load.
 
 
@@ -58,7 +60,7 @@ def draw_dropout_mask(spec: NoiseSpec, operator: Any, args: Any) -> Any:
     x, p, *_ = args
     if operator is aten.native_dropout.default:
         mask = _fill(torch.empty_like(x, dtype=torch.bool), spec, _noise_dtype(x), below=1 - p)
-        return (x * mask).div_(1 - p), mask
+        return aten.native_dropout_backward(x, mask, 1 / (1 - p)), mask  # This is x * mask * scale, in one kernel.
     mask = x if operator is aten.bernoulli_.float else torch.empty_like(x)
     return _fill(mask, spec, _noise_dtype(x), below=p)
 
@@ -154,3 +156,15 @@ def args_by_name(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> dict[st
 @cache
 def is_random(operator: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
+@cache
+def is_fused_kernel(operator: Any) -> bool:
+    """Whether this is a GPU's attention or RNN kernel, or its backward pass. Those draw their dropout masks inside."""
+    return hasattr(operator, "overloadpacket") and bool(FUSED_KERNELS.search(distribution_of(operator)))
+
+
+def without_dropout(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    names = [argument.name for argument in operator._schema.arguments]
+    args = [0.0 if name in ("dropout", "dropout_p") else value for name, value in zip(names, args, strict=False)]
+    return operator(*args, **kwargs)

@@ -27,8 +27,10 @@ from .noise import (
     distribution_of,
     draw_dropout_mask,
     is_dropout_mask,
+    is_fused_kernel,
     is_random,
     overwrite,
+    without_dropout,
 )
 from .plain import DROPOUT_FUNCTIONS, PlainRandomness, RandomOp, SitePlan, Tape
 
@@ -58,6 +60,7 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
         other = PerSampleRNGMode()
         other.plans = {site: replace(plan) for site, plan in self.plans.items()}
         other.unkeyed_ops = list(self.unkeyed_ops)
+        other.has_fused_dropout = self.has_fused_dropout
         return other
 
     def begin_training(self, *, compiles: bool) -> None:
@@ -108,6 +111,15 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
     def is_recording(self) -> bool:
         return self._recorded_ops is not None
 
+    @contextmanager
+    def during_dry_backward(self) -> Iterator[None]:
+        """A fused kernel whose dropout the dry run has turned off needs the same in its backward pass."""
+        if not self.has_fused_dropout:
+            yield
+            return
+        with self, self._temporarily("keys", None):
+            yield
+
     def on_whole_batch(self) -> AbstractContextManager[None]:
         """The ops inside this context run on the whole global batch, on every rank."""
         return self._temporarily("_sees_whole_batch", True)
@@ -121,7 +133,9 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
             axis = _common_batch_axis(shapes_of_two, shapes_of_three)
             if axis == IRREGULAR or (axis is not None and not op.can_be_keyed):
                 axis = None
-                if not op.sees_whole_batch:
+                if is_fused_kernel(site[0]):
+                    self.has_fused_dropout = True
+                elif not op.sees_whole_batch:
                     self.unkeyed_ops.append(op)
             self.plans.setdefault(site, SitePlan(op, len(self.plans), axis))
 
@@ -156,6 +170,8 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.has_seen_backward |= self.is_recording and torch._C._current_graph_task_id() >= 0
+        if not self._is_training_run and not self.is_recording and is_fused_kernel(operator):
+            return without_dropout(operator, args, kwargs or {})  # Its masks would hide what else differs.
         if not is_random(operator):
             return operator(*args, **(kwargs or {}))
         return self.draw(operator, args, kwargs or {})
@@ -207,7 +223,9 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
             op = _describe(site[0], output, has_generator=False)
             plan = SitePlan(op, len(self.plans), batch_axis=None)
             self.plans[site] = plan
-            if self.on_unknown_op and not self._sees_whole_batch:
+            if is_fused_kernel(site[0]):
+                self.has_fused_dropout = True
+            elif self.on_unknown_op and not self._sees_whole_batch:
                 self.on_unknown_op(op)
 
         if plan.batch_axis is None or output.shape[plan.batch_axis] % (len(keys) * plan.repeats):

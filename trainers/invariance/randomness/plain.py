@@ -15,10 +15,9 @@ from torch import Tensor
 
 from ...locations import SourceLocation
 from .call_sites import CallSite
-from .noise import NoiseSpec, distribution_of
+from .noise import NoiseSpec
 
 DROPOUT_FUNCTIONS = re.compile("drop|stochastic_depth|attention_forward")
-FUSED_KERNELS = re.compile("attention|_rnn")
 Tape = list[NoiseSpec | None]
 
 
@@ -32,11 +31,6 @@ class RandomOp(NamedTuple):
     is_dropout: bool
     has_own_generator: bool
     sees_whole_batch: bool = False  # Then every rank draws all of it alike, and it needs no keys.
-
-    @property
-    def is_fused_dropout(self) -> bool:
-        """Whether this is a GPU's attention or RNN kernel, which draws its mask inside."""
-        return bool(FUSED_KERNELS.search(distribution_of(self.site[0])))
 
 
 @dataclass
@@ -56,6 +50,7 @@ class PlainRandomness:
         super().__init__()
         self.plans: dict[CallSite, SitePlan] = {}
         self.unkeyed_ops: list[RandomOp] = []  # They depend on the batch size, but cannot be drawn from the keys.
+        self.has_fused_dropout = False  # Whether a GPU's attention or RNN kernel draws a mask of its own.
         self.on_unknown_op: Callable[[RandomOp], None] | None = None  # For an op that calibration has not met.
         self.keys: Tensor | None = None
         self.has_seen_backward = False  # Whether the recipe itself takes gradients, as a gradient penalty does.
@@ -72,6 +67,9 @@ class PlainRandomness:
         pass
 
     def using_keys(self, keys: Tensor) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def during_dry_backward(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def on_whole_batch(self) -> AbstractContextManager[None]:

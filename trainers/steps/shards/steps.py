@@ -65,10 +65,12 @@ class ShardedStep(BackpropStep):
         set_gradients(self.parameters, sums)
 
         # From here on, this is the usual step.
-        if self.max_grad_norm:
+        gradients = gradients_of(self.parameters)
+        if self.max_grad_norm and gradients:
             accelerator.clip_grad_norm_(self.parameters, self.max_grad_norm)
-        totals = reduce_and_check(outputs, gradients_of(self.parameters))
-        self.optimizer.step()
+        totals = reduce_and_check(outputs, gradients)
+        if self.can_step(gradients):
+            self.optimizer.step()
         model.zero_grad()
         return totals
 
