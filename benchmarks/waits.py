@@ -25,7 +25,7 @@ from anyrank.trainers.recipe import RecipeFunction
 from anyrank.trainers.trainer import Trainer
 
 STEADY_STEP = 12  # DDP times its first ten steps, and then every hundredth. That takes eight more waits.
-OPTIONS = {"batch_size": 2, "max_steps": STEADY_STEP + 1, "log_every": 1000, "workers": 0, "log_with": ["none"]}
+OPTIONS = {"batch_size": 2, "max_steps": STEADY_STEP + 2, "log_every": 1000, "workers": 0, "log_with": ["none"]}
 
 
 def transformer() -> anyrank.Recipe:
@@ -47,10 +47,11 @@ WORK: dict[str, tuple[Any, dict[str, Any]]] = {
 
 
 class Counting(Hook):
-    """Counts one step from the end of the one before it, so that loading is included. Then a guard and two saves."""
+    """Counts one step from the end of the one before it, so that loading is included. Then a guard and a save."""
 
     def __init__(self) -> None:
         self.results: dict[str, Counter[str]] = {}
+        self._totals: Counter[str] = Counter()
 
     def on_start(self, trainer: Trainer) -> None:
         self.guards = next(hook for hook in trainer.hooks if isinstance(hook, Guards))
@@ -63,10 +64,10 @@ class Counting(Hook):
         self.batch = batch
 
     def after_step(self, trainer: Trainer, totals: Scores, samples: int) -> None:
-        if trainer.progress.step == STEADY_STEP - 1:
-            self._before = counts.totals()
-        elif trainer.progress.step == STEADY_STEP:
-            self.results["step"] = counts.totals() - self._before
+        before, self._totals = self._totals, counts.totals()
+        is_steady = trainer.progress.step >= STEADY_STEP and trainer.progress.batch > 1  # No validation came before.
+        if is_steady and "step" not in self.results:
+            self.results["step"] = self._totals - before
             self.guards.count_votes({DUE_VOTE: 1})
             with counts.counting() as self.results["guard"]:
                 self.guards.before_step(trainer, self.batch)

@@ -165,7 +165,8 @@ def augmented():
     def augment(batch, keys):
         images = flip(batch[0]) + 0.1 * anyrank.randn(keys, batch[0].shape[1:])
         if random.random() < 0.5:
-            images = images * (torch.rand(len(images), 1, 1, 1) + torch.randint(2, images.shape))
+            factors = torch.rand(len(images), 1, 1, 1) + torch.randint(2, images.shape)
+            images = images * factors.to(images.device)
         return images.float(), batch[1]
 
     return simple(nn.Sequential(nn.Flatten(), *mlp()), (1, 2, 2), augment=augment)

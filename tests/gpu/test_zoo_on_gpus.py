@@ -40,8 +40,8 @@ def test_a_launch_on_two_gpus_logs_each_ones_memory_and_their_balance_to_wandb(t
     assert (summary(tmp_path)["processes"], summary(tmp_path)["warnings"]) == (2, [])
     assert_memory_readings(tmp_path)
     (run,) = tmp_path.glob("wandb/offline-run-*")
-    logged = wandb_rows(run, "memory/rank0_mib,memory/rank1_mib,memory/imbalance")
-    assert [row["_step"] for row in logged] == [2, 4]
+    logged = wandb_rows(run, "step,memory/*")
+    assert [row["step"] for row in logged] == [2, 4]
     for row in logged:
         memory = [row["memory/rank0_mib"], row["memory/rank1_mib"]]
         assert row["memory/imbalance"] == pytest.approx(max(memory) / min(memory))

@@ -31,12 +31,13 @@ class GradientSum:
         self._waiting.append(bucket.buffer())
         made = self.collectives.count_in_backward
         are_others_over = self._other_collectives is not None and made >= self._other_collectives
+        if bucket.is_last():
+            self._other_collectives = max(made, self._other_collectives or 0)
+            self.collectives.record("the last all-reduce of the gradients")
+            self.collectives.after_backward(self._finish)  # This runs before DDP looks at any bucket's result.
         if are_others_over or bucket.is_last():
             self._sending += [dist.all_reduce(each, group=self.group, async_op=True) for each in self._waiting]
             self._waiting = []
-        if bucket.is_last():
-            self._other_collectives = max(made, self._other_collectives or 0)
-            self.collectives.after_backward(self._finish)  # This runs before DDP looks at any bucket's result.
 
         result: torch.futures.Future[Tensor] = torch.futures.Future()
         result.set_result(bucket.buffer())
