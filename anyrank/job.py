@@ -39,6 +39,8 @@ from .trainers.checkpoint.weights import Weights, load_weights, read_weights
 from .trainers.distributed.context import DistributedContext, uses_gpu
 from .trainers.evaluation import Evaluator
 from .trainers.hooks import Hook
+from .trainers.invariance.calibration import Trial, all_trials
+from .trainers.invariance.dry_run import evaluation_calls
 from .trainers.invariance.precision import cast_model, holds_half_weights
 from .trainers.metrics.logger import MetricsLogger
 from .trainers.metrics.profiling import StepProfiler
@@ -144,7 +146,8 @@ def evaluation_job(
     distributed, watchdog, _ = _join(options, print_failure, in_process=in_process)
     with ExitStack() as cleanup, watchdog:
         prepared = prepare_recipe(build, options, distributed, cleanup, weights)
-        recipe, options, data, context, _, remarks, findings = prepared
+        recipe, options, data, splitter, _, remarks, findings = prepared
+        context = splitter.context
         require_same_run(describe_run(recipe, options, data, {}), recipe, options, distributed)
         folder = run_folder_of(Path(options.init)) if options.init else None
         if folder:
@@ -152,6 +155,8 @@ def evaluation_job(
             remarks += filter(None, [remark_on_edits(folder, read_source(folder), recipe._source, is_named=is_named)])
         weights.load_into(recipe.model, options.init)
         context.counters = weights.counters or context.counters
+        if splitter.planner:
+            splitter.planner.examine_trials(Trial(call, context.counters) for call in evaluation_calls(recipe))
         changes = held_out_changes(weights.data, data) if same_data else []
         if changes:
             remarks.append(f"Since the run, {' and '.join(changes)}, so it may have trained on what is scored.")
@@ -161,9 +166,10 @@ def evaluation_job(
 
         loaders = Loaders(recipe, options, distributed)
         cleanup.callback(loaders.close)
-        step = make_train_step(recipe, all_phases(recipe)[-1], options, distributed, context)
+        loaders.sends_samples = splitter.needs_global_batches()
+        step = make_train_step(recipe, all_phases(recipe)[-1], options, splitter)
         watchdog.expect_batches(options, is_training=False)
-        yield Evaluator(recipe, context, loaders, distributed, after_batch=watchdog.heartbeat), step
+        yield Evaluator(recipe, splitter, loaders, after_batch=watchdog.heartbeat), step
     if not in_process:
         distributed.destroy_process_group()
 
@@ -185,7 +191,7 @@ def _make_trainer(build: BuildRecipe, options: Options, rank: Rank, cleanup: Exi
     distributed = rank.distributed
     require_trackers(options.log_with)
     prepared = prepare_recipe(build, options, distributed, cleanup)
-    recipe, options, data, context, _, remarks, _ = prepared
+    recipe, options, data, splitter, probe, remarks, _ = prepared
     environment = describe_environment(distributed.device) if options.shards else {}
     description = describe_run(recipe, options, data, environment)
     require_same_run(description, recipe, options, distributed)
@@ -211,9 +217,12 @@ def _make_trainer(build: BuildRecipe, options: Options, rank: Rank, cleanup: Exi
         if _may_validate_on_trained_samples(weights.data, data):
             remarks.append(TRAINED_ON_VALIDATION)
 
+    if splitter.planner:  # This comes after the weights, since some couplings show only with trained ones.
+        splitter.planner.examine_trials(all_trials(probe.calibration))
+
     logger = MetricsLogger(options, distributed, folder, progress, environment)
     hooks = make_hooks(prepared, rank, Checkpointer(options, folder, description), logger)
-    trainer = Trainer(recipe, options, distributed, context, progress, hooks)
+    trainer = Trainer(recipe, options, splitter, progress, hooks)
     cleanup.callback(trainer.close)
     if resumed:
         _resume(trainer, resumed)

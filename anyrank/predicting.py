@@ -24,7 +24,7 @@ from .trainers.batching.stream import indexable
 from .trainers.checkpoint.resume import require_same_samples
 from .trainers.checkpoint.weights import Weights
 from .trainers.evaluation import Evaluator
-from .trainers.invariance.calibration import calibrate_one_call
+from .trainers.invariance.calibration import Trial, calibrate_one_call
 from .trainers.invariance.dry_run import DryRunner, RecipeCall
 from .trainers.recipe import RecipeFunction
 from .trainers.state.state_dicts import copy_weights
@@ -42,13 +42,12 @@ def require_predict(recipe: Recipe) -> RecipeFunction:
 @torch.no_grad()
 def gather_predictions(evaluator: Evaluator, dataset: Any) -> Any:
     """Return the predictions for all samples, on the CPU of every rank. All ranks must call this together."""
-    predict = require_predict(evaluator.recipe)
-    _learn_random_ops(evaluator, dataset)
+    predict = require_predict(evaluator.recipe).function
+    _calibrate(evaluator, dataset)
     evaluator.model.eval()
     local_chunks = []
     for batch in evaluator.loaders.get(dataset).batches():
-        for micro_batch in batch:
-            result = evaluator.run(predict, micro_batch)
+        for micro_batch, result in evaluator.run(predict, batch):
             if not micro_batch.is_padding:
                 local_chunks.append((int(micro_batch.indices[0]), checked_rows(result, len(micro_batch.indices))))
         evaluator.after_batch()
@@ -60,7 +59,7 @@ def gather_predictions(evaluator: Evaluator, dataset: Any) -> Any:
     return concatenate([chunks[index] for index in sorted(chunks)])
 
 
-def _learn_random_ops(evaluator: Evaluator, dataset: Any) -> None:
+def _calibrate(evaluator: Evaluator, dataset: Any) -> None:
     recipe = evaluator.recipe
     assert recipe.predict
     distributed = evaluator.distributed
@@ -68,7 +67,12 @@ def _learn_random_ops(evaluator: Evaluator, dataset: Any) -> None:
         recipe, distributed.device, distributed.dtype, evaluator.context.rng_mode, distributed.autocast_dtype
     )
     call = RecipeCall("predict", recipe.predict, indexable(dataset), training=False)
-    calibrate_one_call(runner, call)
+    with distributed.alone():
+        calibrate_one_call(runner, call)
+    planner = evaluator.splitter.planner
+    if planner:
+        planner.runner = planner.runner.renewed(recipe=recipe)  # It may have another collate function by now.
+        planner.examine_trials([Trial(call, evaluator.context.counters)])
 
 
 def dataset_to_predict(evaluator: Evaluator, data: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,11 +28,11 @@ from .trainers.invariance.calibration import (
     uncalibrated,
 )
 from .trainers.invariance.dry_run import DryRunner, counters_to_try
-from .trainers.invariance.micro_batch import MicroBatchContext
 from .trainers.invariance.mixing import require_usable_mixing
+from .trainers.invariance.splitting.splitter import Splitter
 from .trainers.kept_weights import frozen_base_checksums
 from .trainers.patches import without_reentrant_checkpoints, without_searches_for_lomo
-from .trainers.steps.choose import make_context
+from .trainers.steps.choose import make_splitter
 from .trainers.steps.shards.context import ShardContext
 
 BuildRecipe = Callable[[Any], Recipe]  # Takes the options.
@@ -48,7 +48,7 @@ class PreparedRecipe(NamedTuple):
     recipe: Recipe
     options: Options  # As they really apply to the recipe.
     data: DataDescription
-    context: MicroBatchContext
+    splitter: Splitter
     probe: SplitProbe
     remarks: list[str]  # Warnings for the main rank to show.
     findings: list[Finding]
@@ -64,7 +64,8 @@ def prepare_recipe(
     """`cleanup` undoes what is done to the model's layers and to the process. A job that only scores has `trained`."""
     _set_up_process(options, distributed, cleanup)
     with seeded_for_building(options.building_seed), _collect_recipe_warnings() as remarks:
-        recipe = build(options)
+        with distributed.alone():
+            recipe = build(options)
         if options.shards:  # The recipe may have changed these settings, as `cudnn.benchmark = True` does.
             cleanup.enter_context(deterministic_kernels(distributed.device))
         cleanup.enter_context(without_torchs_sync_batch_norm(recipe.model))
@@ -72,11 +73,13 @@ def prepare_recipe(
         is_compared = not trained or bool(trained.data) or distributed.world_size > 1
         data = describe_data(recipe) if is_compared else {"data": {}}
 
-        calibration = _calibrate(recipe, options, distributed, trained)
-        context = make_context(calibration.runner, options, distributed, cleanup)
+        with distributed.alone():
+            calibration = _calibrate(recipe, options, distributed, trained)
+        splitter = make_splitter(calibration.runner, options, distributed, cleanup)
+        context = splitter.context
         shard_buffers = context.buffers if isinstance(context, ShardContext) else None
         probe = SplitProbe(calibration, shard_buffers, options.micro_batch_size)
-        with distributed.collectives.forbidden() if shard_buffers else nullcontext():
+        with distributed.alone():
             findings = _find_faults(probe, options)
 
     recipe = calibration.runner.recipe
@@ -97,7 +100,7 @@ def prepare_recipe(
     if recipe.skipped:
         file, cause = next(iter(recipe.skipped.items()))
         remarks.append(f"Skipped {len(recipe.skipped)} file(s), such as {file}: {cause}.")
-    return PreparedRecipe(recipe, options, data, context, probe, remarks, findings)
+    return PreparedRecipe(recipe, options, data, splitter, probe, remarks, findings)
 
 
 def _calibrate(
@@ -122,7 +125,7 @@ def _calibrate(
 
 
 def _find_faults(probe: SplitProbe, options: Options) -> list[Finding]:
-    """A crash is a finding even with --no-rehearse, if it has cut the calibration short."""
+    """A crash may be a finding even with --no-rehearse, if it has cut the calibration short."""
     findings = Findings()
     error = probe.calibration.error
     try:
@@ -132,8 +135,8 @@ def _find_faults(probe: SplitProbe, options: Options) -> list[Finding]:
         raise
     except Exception as own_error:  # Training will either fail in the same way and say more, or be fine.
         error = own_error
-    crashes = [diagnose.crash(probe.calibration.runner, error)] if error else []
-    return [*findings, *crashes]
+    crash = diagnose.crash(probe.calibration.runner, error, has_shards=bool(options.shards)) if error else None
+    return [*findings, *filter(None, [crash])]
 
 
 def _set_up_process(options: Options, distributed: DistributedContext, cleanup: ExitStack) -> None:
@@ -143,7 +146,7 @@ def _set_up_process(options: Options, distributed: DistributedContext, cleanup: 
     if not on_cpu:
         cleanup.enter_context(torch.random.fork_rng(devices=[distributed.device]))
     if distributed.world_size > 1:
-        cleanup.enter_context(distributed.collectives.watching_torch_distributed(on_cpu=on_cpu))
+        cleanup.enter_context(distributed.collectives.noting_questions_for_the_rank())
     if options.shards:
         cleanup.enter_context(deterministic_kernels(distributed.device))
     elif distributed.world_size > 1:

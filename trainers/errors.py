@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TextIO
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -63,3 +63,20 @@ def write_line(text: str, stream: TextIO) -> None:
         # The disk behind the output may be full, or Ctrl-C may have ended a `tee`. The run must still go on and save.
         with suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+UNREPEATABLE = "The same samples give another result here each time, so several processes cannot agree on it."
+DRAW_REPEATABLY = (
+    "Draw from the global generators of torch, NumPy or `random`, or from one that is made with the model."
+)
+
+
+class UnrepeatableResult(UsageError):
+    """A loss takes its noise from the clock or the system. No way to split its work gives one result."""
+
+    def __init__(self, location: Any) -> None:
+        super().__init__(f"{location}: {UNREPEATABLE} {DRAW_REPEATABLY}")
+        self.location = location
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.location,)

@@ -20,8 +20,8 @@ from .batching.stream import Stream, indexable
 from .distributed.context import DistributedContext
 from .errors import UsageError
 from .invariance.metric_objects import MetricAccumulator, split_off_metric_calls
-from .invariance.micro_batch import MicroBatchContext
 from .invariance.precision import evaluation_autocast
+from .invariance.splitting.splitter import Splitter
 from .invariance.terms import MEAN_PART, StepOutputs, Sums, add_to, add_up_shards, divide_means, per_sample_terms
 from .options import Options
 from .progress import Scores
@@ -50,19 +50,13 @@ def _ignore_terms(_micro_batch: MicroBatch, _terms: Sums) -> None:
 class Evaluator:
     """All ranks must call each method together. `after_batch` may raise, on all ranks at once, to cut one short."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        context: MicroBatchContext,
-        loaders: Loaders,
-        distributed: DistributedContext,
-        after_batch: Callable[[], None],
-    ) -> None:
+    def __init__(self, recipe: Recipe, splitter: Splitter, loaders: Loaders, after_batch: Callable[[], None]) -> None:
         self.recipe = recipe
         self.model = recipe.model
-        self.context = context
+        self.splitter = splitter
+        self.context = splitter.context
         self.loaders = loaders
-        self.distributed = distributed
+        self.distributed = splitter.distributed
         self.after_batch = after_batch
 
         self.sample_count = 0  # Of the split that was scored last.
@@ -124,7 +118,7 @@ class Evaluator:
             isinstance(each.loss, CoupledLoss) for each in single_updates(all_phases(self.recipe)[-1])
         )
         alone = _Cases()
-        with closing(loaders):
+        with closing(loaders), self.splitter.turned_off():
             for batch in loaders.get(dataset).batches():
                 if not compares_samples:  # Otherwise a sample has no loss of its own.
                     step.eval_step(batch, alone.add)
@@ -165,11 +159,22 @@ class Evaluator:
         with self._autocast():
             return draw(self.model.eval(), micro_batch.data, **kwargs)
 
-    def run(self, function: RecipeFunction, micro_batch: MicroBatch) -> Any:
-        """Run a function as the prepared model runs the loss: under autocast, with its results in float32."""
-        with self.context.running(micro_batch) as data, self._autocast():
-            result = function(self.model, data, keys=micro_batch.keys, **self.context.counters)
-        return convert_to_fp32(result) if self.distributed.autocast_dtype else result
+    def run(
+        self, function: Callable[..., Any], batch: Batch, finish: Callable[[Any, MicroBatch], Any] | None = None
+    ) -> list[tuple[MicroBatch, Any]]:
+        """Return each micro-batch with its result. That may be a single one, which holds the whole global batch.
+
+        The function runs as the prepared model runs the loss: under autocast, with its results in float32.
+        """
+        recipe_function = RecipeFunction(function)
+
+        def run_one(micro_batch: MicroBatch) -> Any:
+            with self.context.running(micro_batch) as data, self._autocast():
+                result = recipe_function(self.model, data, keys=micro_batch.keys, **self.context.counters)
+            result = convert_to_fp32(result) if self.distributed.autocast_dtype else result
+            return finish(result, micro_batch) if finish else result
+
+        return self.splitter.evaluate(function, batch, lambda pieces: [(each, run_one(each)) for each in pieces])
 
     def _autocast(self) -> AbstractContextManager[None]:
         return evaluation_autocast(self.distributed.device, self.distributed.autocast_dtype)
@@ -177,14 +182,17 @@ class Evaluator:
     def _sum_metrics(self, batch: Batch, metric_objects: MetricAccumulator | None, on_terms: TermsHook) -> Sums:
         if not self.recipe.metrics:
             return {}
-        metrics = RecipeFunction(self.recipe.metrics)
         keep_shapes = self.recipe.summarize is not None
+
+        def as_terms(result: Any, micro_batch: MicroBatch) -> tuple[Sums, Any]:
+            result, calls = split_off_metric_calls(result)
+            terms = per_sample_terms(result, micro_batch.keys, default_name="metric", keep_shapes=keep_shapes)
+            return self.splitter.sums_as_means(terms, micro_batch), calls
+
         outputs = StepOutputs(batch)
-        for micro_batch in batch:
-            result, calls = split_off_metric_calls(self.run(metrics, micro_batch))
+        for micro_batch, (terms, calls) in self.run(self.recipe.metrics, batch, as_terms):
             if metric_objects:
                 metric_objects.add(calls, micro_batch)
-            terms = per_sample_terms(result, micro_batch.keys, default_name="metric", keep_shapes=keep_shapes)
             on_terms(micro_batch, terms)
             outputs.add(terms, micro_batch)
         if metric_objects:
@@ -193,11 +201,9 @@ class Evaluator:
 
     def _embed(self, probe: Probe, dataset: SizedDataset) -> Any:
         """Return every sample's embedding, in the dataset's order, on the CPU of every rank."""
-        embed = RecipeFunction(probe.embed)
         local_embeddings = []
         for batch in self.loaders.get(dataset).batches():
-            for micro_batch in batch:
-                embeddings = self.run(embed, micro_batch)
+            for micro_batch, embeddings in self.run(probe.embed, batch):
                 if not micro_batch.is_padding:
                     local_embeddings.append((micro_batch.indices, tree_map(Tensor.cpu, embeddings)))
             self.after_batch()

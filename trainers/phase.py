@@ -8,9 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .batching.loaders import count_steps_per_epoch, count_total_steps
-from .distributed.context import DistributedContext
 from .errors import UsageError, another_run
-from .invariance.micro_batch import MicroBatchContext
+from .invariance.splitting.splitter import Splitter
 from .optim import PhaseLength, PhaseSchedules, preserve_learning_rates
 from .options import Options
 from .progress import Progress
@@ -29,16 +28,16 @@ class CurrentPhase:
         self,
         recipe: Recipe,
         options: Options,
-        distributed: DistributedContext,
-        context: MicroBatchContext,
+        splitter: Splitter,
         progress: Progress,
         warn: Callable[[str], None],
     ) -> None:
         self.recipe = recipe
         self.model = recipe.model
         self.options = options
-        self.distributed = distributed
-        self.context = context
+        self.splitter = splitter
+        self.distributed = splitter.distributed
+        self.context = splitter.context
         self.progress = progress
         self.warn = warn
 
@@ -124,7 +123,7 @@ class CurrentPhase:
         self._cleanup.close()
         for update in single_updates(self.spec):
             self._cleanup.enter_context(preserve_learning_rates(update.optimizer))
-        self.step = make_train_step(self.recipe, self.spec, self.options, self.distributed, self.context)
+        self.step = make_train_step(self.recipe, self.spec, self.options, self.splitter)
         length = PhaseLength(self.epochs, self.steps_per_epoch)
         self.schedules = PhaseSchedules(self.recipe, self.spec, self.step.optimizers, length, self.options)
         self.update_counters()

@@ -15,12 +15,11 @@ from torch import Tensor
 from .batching.loader import Batch
 from .batching.loaders import Loaders
 from .callbacks.calling import Callbacks
-from .distributed.context import GRADIENT, DistributedContext
+from .distributed.context import GRADIENT
 from .errors import Pause, StopForSignal, StopWithError, UsageError
 from .evaluation import Evaluator
 from .hooks import Hook, Outcome
-from .invariance.global_augment import augment_global_batch
-from .invariance.micro_batch import MicroBatchContext
+from .invariance.splitting.splitter import Splitter
 from .invariance.terms import StepOutputs, Sums, add_up_shards, divide_means
 from .kept_weights import KeptWeights
 from .options import Options
@@ -37,24 +36,25 @@ class Trainer:
         self,
         recipe: Recipe,
         options: Options,
-        distributed: DistributedContext,
-        context: MicroBatchContext,
+        splitter: Splitter,
         progress: Progress,
         hooks: Sequence[Hook],
     ) -> None:
         self.recipe = recipe
         self.model = recipe.model
         self.options = options
-        self.distributed = distributed
-        self.context = context
+        self.splitter = splitter
+        self.distributed = distributed = splitter.distributed
+        self.context = context = splitter.context
         self.progress = progress
         self.hooks = hooks
 
         warn = partial(self.warn, "unsaved-state")
         self.loaders = Loaders(recipe, options, distributed)
+        self.loaders.sends_samples = splitter.needs_global_batches()
         self.train_loader = self.loaders.get(recipe.train, training=True)
-        self.phase = CurrentPhase(recipe, options, distributed, context, progress, warn)
-        self.evaluator = Evaluator(recipe, context, self.loaders, distributed, self._after_evaluation_batch)
+        self.phase = CurrentPhase(recipe, options, splitter, progress, warn)
+        self.evaluator = Evaluator(recipe, splitter, self.loaders, self._after_evaluation_batch)
         self.weights = KeptWeights(recipe, options.ema, self.phase.ever_trained(), warn)
         self.callbacks = Callbacks(recipe, self.weights.ema, self.loaders, context, progress, warn)
         scopes = partial(recipe_scopes, recipe)
@@ -121,11 +121,8 @@ class Trainer:
 
     def _train_batch(self, batch: Batch) -> None:
         progress = self.progress
-        if self.recipe._batching.augment_mixes_samples:
-            batch = augment_global_batch(batch, self.context, self.distributed)
-
         self.phase.schedules.set_step(progress.phase_step, progress.phase_epoch)
-        totals = self.phase.step.train_step(batch, self._reduce_and_check)
+        totals = self.phase.step.learn_from(batch, self._reduce_and_check)
 
         samples = batch[0].global_batch_size
         progress.count_step(totals, samples, has_all_terms=not self.phase.spec.updates)
@@ -141,8 +138,9 @@ class Trainer:
         This is the only place where the loop waits for the device.
         """
         scalars = {name: value for name, value in outputs.sums.items() if value.dim() == 0}
-        totals = self._all_reduce_with_votes(scalars | {GRADIENT: reduce_to_scalar(gradients)})
+        totals = self._all_reduce_with_votes(scalars | {GRADIENT: reduce_to_scalar(gradients)} | self.splitter.cues())
         gradient = totals.pop(GRADIENT)
+        self.splitter.follow_cues(totals)
         totals = divide_means(add_up_shards(totals), outputs.batch[0].global_batch_size)
         require_sound_step(totals, gradient, self.progress.step + 1, self.phase.step, outputs, self.recipe.train)
         return totals

@@ -7,8 +7,6 @@ from anyrank.trainers.locations import SourceLocation
 
 from .rules import RULES
 
-OFFER_SHARDS = "To keep the code as it is, train with --shards K, which runs the same K shards on any number of ranks."
-
 
 class Finding(NamedTuple):
     id: str  # A key of `RULES`.
@@ -42,10 +40,6 @@ class Finding(NamedTuple):
     @property
     def kind(self) -> str:
         return RULES[self.id].kind
-
-    def offering_shards(self) -> "Finding":
-        """For a fault that --shards does away with."""
-        return self._replace(fix=f"{self.fix} {OFFER_SHARDS}")
 
     def __str__(self) -> str:
         text = f"{self.problem} {self.fix}"

@@ -22,9 +22,7 @@ def differing_tensors(checksums_by_rank: Sequence[Mapping[str, int]]) -> list[st
     return [name for name, checksum in main.items() if any(other.get(name) != checksum for other in others)]
 
 
-def replicas_differ(
-    model: nn.Module, names: Sequence[str], step: int, agreed_step: int, *, is_sharded: bool
-) -> Finding:
+def replicas_differ(model: nn.Module, names: Sequence[str], step: int, agreed_step: int) -> Finding:
     """Explain why the tensors called `names` differ after `step`, when they were still equal after `agreed_step`."""
     name, *others = names
     also = ""
@@ -35,20 +33,9 @@ def replicas_differ(
     path = name.split(".")
     modules = dict(model.named_modules(remove_duplicate=False))
     owner = modules.get(".".join(path[:-1]))
-    if getattr(owner, "max_norm", None) is not None:
-        cause = "With max_norm, the forward pass rescales the rows that each rank looks up."
-        fix = "Leave max_norm out, and limit the norm of the embedding's output instead."
-    elif isinstance(getattr(owner, path[-1], None), nn.Parameter):
-        cause = (
-            "Most likely the forward pass changes it through .data, or the optimizer does not act alike on all ranks."
-        )
-        fix = "Let only the optimizer change a parameter, or learn it with an anyrank.LocalRule."
+    if isinstance(getattr(owner, path[-1], None), nn.Parameter):
+        cause = "Most likely the forward pass changes it through .data, or a callback or the optimizer differs by rank."
     else:
         cause = "Most likely the forward pass updates this buffer from each rank's own samples."
-        fix = None
     location = state_location(model, path) if owner is not None else None
-    finding = Finding.of(
-        "replicas", location, name=name, step=step, agreed_step=agreed_step, also=also, cause=cause, fix=fix
-    )
-    is_reset_by_shards = not isinstance(getattr(owner, path[-1], None), nn.Parameter)
-    return finding.offering_shards() if is_reset_by_shards and not is_sharded else finding
+    return Finding.of("replicas", location, name=name, step=step, agreed_step=agreed_step, also=also, cause=cause)

@@ -6,6 +6,8 @@ changes.
 
 from typing import NamedTuple
 
+from anyrank.trainers.errors import DRAW_REPEATABLY, UNREPEATABLE
+
 
 class Rule(NamedTuple):
     """`problem` and `fix` are format strings, which `Finding.of` fills in."""
@@ -25,7 +27,6 @@ PIN_ERROR = "\"cannot pin 'torch.cuda.FloatTensor' only dense CPU tensors can be
 LEFT_BEHIND = "{attribute} is a plain attribute, so model.to() leaves its tensor on the CPU."
 ESCAPES = "Even with --shards, the run may then depend on the number of processes."
 WEIGHTS_DIFFER = "After this line, {name} differs between the ranks. Each trains a model of its own, in silence."
-SO_IT_CHANGES = "so the {name} changes with the number of processes."
 NAME_NO_DEVICE = "Name no device: take it from a tensor at hand, as in device=x.device. The loop moves model and batch."
 FOLLOW_THE_INPUT = "Make it where the input is: device=x.device, x.new_zeros(...) or torch.zeros_like(x)."
 REGISTER = "Register it with self.register_buffer(name, tensor), or as nn.Parameter if it should learn."
@@ -38,9 +39,10 @@ USE_A_SAMPLER = (
     "Give the DataLoader sampler=DistributedSampler(dataset) in place of shuffle=True. With Accelerate, pass it "
     "through accelerator.prepare."
 )
-USE_KEYS = "Take a parameter `keys`, and draw with anyrank.rand(keys, shape) or anyrank.randn(keys, shape)."
-USE_MEAN = "To divide by a count, such as that of tokens or of masked pixels, return anyrank.Mean(total, count)."
-MIX_IN_AUGMENT = "Mixup and CutMix get the global batch in `augment`, as in augment=lambda batch: mixup(*batch)."
+NOW_GLOBAL = (
+    "Steps {first} to {last} may have been affected. All ranks now have rank 0's values, and from here on the loss "
+    "runs on the global batch."
+)
 USE_A_BUFFER = "Keep it in the model with register_buffer, or take the parameter `step` in place of a counter."
 USE_GLOBAL_GENERATORS = "Draw from the global generators of torch, NumPy or `random`, which are seeded for each shard."
 
@@ -320,41 +322,12 @@ RULES = {
         is_error=False,
     ),
     # A recipe whose result depends on the number of processes.
-    "coupling": Rule(
+    "late-coupling": Rule(
         "coupling",
-        f"A sample's result depends on the rest of its batch here, {SO_IT_CHANGES}",
-        f"Return one value for each sample, as reduction='none' does. {USE_MEAN} Compare samples only in the "
-        f"`combine` of an anyrank.CoupledLoss. {MIX_IN_AUGMENT}",
-    ),
-    "unmasked-padding": Rule(
-        "coupling",
-        f"Padding, or another sample, reaches a sample's result here, {SO_IT_CHANGES}",
-        f"Mask the padding out, or pad every batch to one fixed length. {USE_MEAN}",
-    ),
-    "coupled-statistics": Rule(
-        "coupling",
-        f"The statistics are not plain sums over the samples, {SO_IT_CHANGES}",
-        "Return sums, and divide or normalize them in the rule's `change`.",
-    ),
-    "weighted-mean": Rule(
-        "coupling",
-        "With class weights or ignored labels, this mean divides by a total over the process's own samples, so it "
-        "changes with the number of processes.",
-        "Compute the losses with reduction='none', and return anyrank.Mean(losses.sum(), count). The count is "
-        "(labels != ignore_index).sum(), or weight[labels].sum() with class weights.",
-    ),
-    "coupled-collate": Rule(
-        "coupling",
-        "The collate draws random numbers or mixes samples, so batches change with the number of processes.{also}",
-        f"Do that in the dataset or `augment`. {MIX_IN_AUGMENT}",
-    ),
-    "unkeyed-draw": Rule(
-        "randomness",
-        "This random draw cannot be keyed by sample, so the run depends on the number of processes.",
-        USE_KEYS,
-    ),
-    "late-draw": Rule(
-        "randomness", "This random draw did not come up in the dry run, so the run may depend on the ranks.", USE_KEYS
+        "A guard has found at step {step} that this function's samples depend on each other, and nothing had shown "
+        "that before. {affected} may have been affected by the number of processes.",
+        "From here on it runs on the global batch, and is exact. To have those too, train again with --shards K, or on "
+        "one process without --accumulate.",
     ),
     "implicit-key": Rule(
         "randomness",
@@ -368,40 +341,12 @@ RULES = {
         "Draw from the global generators of torch, NumPy or `random`, which are seeded for each sample. Or seed your "
         "own in `__getitem__`, with random.getrandbits(32).",
     ),
-    "unrepeatable-result": Rule(
-        "randomness or state",
-        "The same batch gives another result here each time, through a generator of its own or a global that "
-        "changes. Each process has its own.",
-        f"Keep a counter in the model, with register_buffer. For noise: {USE_KEYS}",
-    ),
-    "changed-by-forward": Rule(
-        "state",
-        "The forward pass changes {name} by each process's own samples, so the processes' models drift apart.",
-        "Learn it with an anyrank.LocalRule. For running statistics use BatchNorm, and turn off a layer's own.",
-    ),
-    "carried-state": Rule(
-        "state",
-        "{name} carries state from one batch into the next. Each process has its own, so the run may depend on the "
-        "number of processes.",
-        "Start it afresh inside `forward`, time loop included. A counter belongs in register_buffer.",
-    ),
+    "unrepeatable-result": Rule("randomness or state", UNREPEATABLE, DRAW_REPEATABLY),
     "replicas": Rule(
         "replicas",
         "{name} differs between the ranks after step {step}, and was still the same after step {agreed_step}.{also} "
         "{cause} Checkpoints hold rank 0's values.",
-        "Learn it with an anyrank.LocalRule, or use BatchNorm for running statistics.",
-    ),
-    "single-sample": Rule(
-        "batch size",
-        "A process that gets a single sample fails here with {error}.",
-        "Give squeeze() its axis, and assume nothing about the size of a batch.",
-    ),
-    "own-collective": Rule(
-        "collective",
-        "This calls torch.distributed itself. One process has no process group. On several, a collective sees only "
-        "one micro-batch of each rank, counts padding samples, and may carry no gradient.",
-        "Remove it: the loop already sums losses, metrics and gradients over the ranks. For a loss that needs the "
-        "whole batch, use anyrank.CoupledLoss, whose `combine` gets the rows of all ranks.",
+        "Change the model in the same way on every rank, and never only under `if is_main`.",
     ),
     "needs-process-group": Rule(
         "process group",
@@ -429,11 +374,6 @@ RULES = {
         "randomness or state",
         f"A shard's result depends on what its process has run before{{through}}. {ESCAPES}",
         f"Start such state afresh in each call. {USE_A_BUFFER} {USE_GLOBAL_GENERATORS}",
-    ),
-    "shard-collective": Rule(
-        "collective",
-        f"This collective joins whichever shards the ranks happen to run at the same time. {ESCAPES}",
-        "Remove it. For a loss that needs the whole batch, use anyrank.CoupledLoss.",
     ),
     # Warnings about a run. Whoever calls `trainer.warn(ID, message)` words them.
     "nan-score": Rule("score", is_error=False),

@@ -20,7 +20,7 @@ from . import counts
 LIBRARY = torch.library.Library("c10d", "IMPL")
 COLLECTIVES = (
     *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "allgather_", "_allgather_base_"),
-    *("_reduce_scatter_base_", "barrier"),
+    *("_reduce_scatter_base_", "alltoall_base_", "barrier"),
 )
 
 
@@ -45,9 +45,13 @@ def _run_collective(name, keys, *args, **kwargs):
         return real(*args, **kwargs)
     if dist.get_backend(group) == "nccl":
         _require_dense(tensors[-1])
-        _meet(group, f"{name} {tensors[-1].numel()} {tensors[-1].dtype}", tensors[-1].device)
+        size = "any" if name == "alltoall_base_" else tensors[-1].numel()
+        _meet(group, f"{name} {size} {tensors[-1].dtype}", tensors[-1].device)
 
-    if name.endswith("_base_"):  # NCCL takes these two buffers in any shape, and gloo only flat.
+    if name in (
+        "_allgather_base_",
+        "_reduce_scatter_base_",
+    ):  # gloo takes these buffers only if they are flat.
         args = (args[0].view(-1), args[1].view(-1), *args[2:])
     counts.add(collectives=1)
     with counts.not_counted():  # gloo takes CUDA tensors through the host.

@@ -1,6 +1,7 @@
 """From a dataset to this rank's share of each global batch, on its device."""
 
 import io
+import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from .dataset_state import preserve_own_generators, reopen_inherited_files, seed
 from .nested import map_tensors, tensors_in
 from .rng import RNGState, fork_global_rngs, make_key, seed_all_rngs
 from .sampler import GlobalBatchSampler, MicroBatchSpec
+from .stream import copy_of_sample
 from .workers import block_stop_signals, exit_with_parent
 
 # Without workers, small batches are loaded several at a time, while the code for that is in the CPU's cache.
@@ -47,13 +49,21 @@ class MicroBatch(NamedTuple):
     offset: int
     seed: int
     shard: int | None = None
+    whole: tuple[np.ndarray, np.ndarray] | None = None
+    source: "MicroBatchDataset | None" = None  # It can load this micro-batch again, or the whole global batch.
+    samples: bytes | None = None  # As they were before collating, if the other ranks need them.
+    copies: int = 1  # The number of ranks that run these very samples.
     is_augmented: bool = False
     rng_state: RNGState | None = None  # Where `augment` has left the global generators, if it has already run.
 
     @property
     def weight(self) -> int:
-        """How much each of these samples counts in the loss."""
-        return 0 if self.is_padding else 1
+        """How much each of these samples counts in the loss. Every copy of a global batch backpropagates."""
+        return 0 if self.is_padding and self.copies == 1 else 1
+
+    def with_copied_data(self) -> "MicroBatch":
+        """For an extra pass, since a loss may change its batch, as `batch.pop("labels")` does."""
+        return self._replace(data=map_tensors(Tensor.clone, self.data))
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "MicroBatch":
         """Accelerate calls this to move a batch. By itself, it would not look into a dataclass."""
@@ -83,16 +93,18 @@ class MicroBatchDataset(Dataset):
         self.dtype = dtype
         self.collate = collate
         self.seedable = seedable_transforms(dataset)
+        self.sends_samples = False  # Whether each rank will collate the global batch from all ranks' samples.
+        self.remembered: dict[tuple[int, int], Any] | None = None  # With this, each sample is loaded only once.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle with cloudpickle, so that a spawned worker can get lambdas and a notebook's classes."""
         buffer = io.BytesIO()
         pickling.save((self.dataset, self.dtype, self.collate, self.split), buffer)
-        return _unpickle_dataset, (buffer.getvalue(),)
+        return _unpickle_dataset, (buffer.getvalue(),), {"sends_samples": self.sends_samples}
 
-    def fetch(self, spec: MicroBatchSpec, device: torch.device) -> MicroBatch:
-        """Load one micro-batch without a DataLoader."""
-        return self.__getitems__(spec).to(device)
+    def fetch(self, spec: MicroBatchSpec, device: torch.device, known: Mapping[int, Any] | None = None) -> MicroBatch:
+        """Load one micro-batch without a DataLoader. `known` has samples that are loaded already, by their position."""
+        return self.__getitems__(spec, known).to(device)._replace(source=self)
 
     def uses_gpu(self) -> bool:
         """Whether loading the first sample allocates memory on a GPU, or gives a tensor that lies there."""
@@ -103,11 +115,11 @@ class MicroBatchDataset(Dataset):
         before = count_allocations()
         tensors = []
         with preserve_own_generators(self.dataset), suppress(Exception):  # Training meets any error again.
-            tensors = tensors_in(self._load(MicroBatchSpec.from_indices([0, 0])))
+            tensors = tensors_in(self.__getitems__(MicroBatchSpec.from_indices([0, 0])).data)
         return count_allocations() > before or any(tensor.is_cuda for tensor in tensors)
 
-    def __getitems__(self, spec: MicroBatchSpec) -> MicroBatch:
-        data = self._load(spec)
+    def __getitems__(self, spec: MicroBatchSpec, known: Mapping[int, Any] | None = None) -> MicroBatch:
+        data, samples = self._load(spec, known)
         if self.dtype == torch.float64:
             data = map_tensors(_to_double, data)
         return MicroBatch(
@@ -120,32 +132,50 @@ class MicroBatchDataset(Dataset):
             offset=spec.offset,
             seed=spec.seed,
             shard=spec.shard,
+            whole=spec.whole,
+            samples=samples,
         )
 
-    def _load(self, spec: MicroBatchSpec) -> Any:
+    def _load(self, spec: MicroBatchSpec, known: Mapping[int, Any] | None) -> tuple[Any, bytes | None]:
+        """Return the collated data, and perhaps the pickled samples."""
         if type(self.dataset) is TensorDataset and not self.collate:
             indices = np.array(spec.indices)
-            return tuple(_take_rows(tensor, indices) for tensor in self.dataset.tensors)
+            return tuple(_take_rows(tensor, indices) for tensor in self.dataset.tensors), None
         if hasattr(self.dataset, "unseeded_batch") and not self.collate:
-            return self.dataset.unseeded_batch(spec.indices)
+            return self.dataset.unseeded_batch(spec.indices), None
 
         collate = self.collate or default_collate
         samples = []
+        pickled = None
         with fork_global_rngs():
-            for index, key in zip(spec.indices, spec.keys, strict=True):
-                seed_all_rngs(key)
-                for number, transform in enumerate(self.seedable):
-                    transform.set_random_state(seed=make_key(key, number) % 2**31)
-                try:
-                    samples.append(self.dataset[index])
-                except Exception as error:
-                    error.add_note(f"This happened while loading {self._describe([index])}.")
-                    raise
+            for position, (index, key) in enumerate(zip(spec.indices, spec.keys, strict=True)):
+                samples.append(known[position] if known and position in known else self._sample(index, key))
+            if self.sends_samples and self.collate and known is None:
+                with suppress(Exception):  # Then each rank loads all samples by itself.
+                    pickled = pickle.dumps(copy_of_sample(samples))
             try:
-                return collate(samples)
+                return collate(samples), pickled
             except Exception as error:
                 error.add_note(f"This happened while collating {self._describe(spec.indices)}.")
                 raise
+
+    def _sample(self, index: int, key: int) -> Any:
+        if self.remembered is None:
+            return self._read(index, key)
+        if (index, key) not in self.remembered:
+            self.remembered[index, key] = self._read(index, key)
+        seed_all_rngs(key)
+        return copy_of_sample(self.remembered[index, key])
+
+    def _read(self, index: int, key: int) -> Any:
+        seed_all_rngs(key)
+        for number, transform in enumerate(self.seedable):
+            transform.set_random_state(seed=make_key(key, number) % 2**31)
+        try:
+            return self.dataset[index]
+        except Exception as error:
+            error.add_note(f"This happened while loading {self._describe([index])}.")
+            raise
 
     def _describe(self, indices: Sequence[int]) -> str:
         names = list(map(str, indices))
@@ -167,6 +197,7 @@ class Loader:
         training: bool,
         batching: Batching,
     ) -> None:
+        self.source = dataset
         self.dataset = dataset.dataset
         self.distributed = distributed
         self.user_sampler = batching.sampler if training else None
@@ -230,10 +261,10 @@ class Loader:
             started = time.perf_counter()
             starts_workers = self.workers and position == start
             with block_stop_signals() if starts_workers else nullcontext():
-                ready = [_next_batch(micro_batches)]
+                ready = [_next_batch(micro_batches, self.source)]
             prefetch_until = started if self.workers else started + PREFETCH_SECONDS
             while position + len(ready) < self.epoch_length and time.perf_counter() < prefetch_until:
-                ready.append(_next_batch(micro_batches))
+                ready.append(_next_batch(micro_batches, self.source))
 
             position += len(ready)
             self.wait_seconds = (time.perf_counter() - started) / len(ready)
@@ -295,11 +326,11 @@ def _init_worker(users_function: Callable[[int], None] | None, worker_id: int) -
         users_function(worker_id)
 
 
-def _next_batch(micro_batches: Iterator[MicroBatch]) -> Batch:
+def _next_batch(micro_batches: Iterator[MicroBatch], source: MicroBatchDataset) -> Batch:
     batch = [next(micro_batches)]
     while not batch[-1].sync_gradients:
         batch.append(next(micro_batches))
-    return batch
+    return [micro_batch._replace(source=source) for micro_batch in batch]
 
 
 def _take_rows(tensor: Tensor, indices: np.ndarray) -> Tensor:

@@ -23,6 +23,7 @@ class Loaders:
         self.recipe = recipe
         self.options = options
         self.distributed = distributed
+        self.sends_samples = False  # See `MicroBatchDataset`.
         self._loaders: dict[tuple[int, bool], Loader | StreamLoader] = {}
 
     def get(self, dataset: Any, *, training: bool = False) -> Loader | StreamLoader:
@@ -45,6 +46,7 @@ class Loaders:
         if isinstance(dataset, Stream):
             return StreamLoader(dataset, collate, split, self.options, self.distributed, training=training)
         micro_batches = MicroBatchDataset(dataset, self.distributed.dtype, collate, split)
+        micro_batches.sends_samples = self.sends_samples
         return Loader(micro_batches, self.options, self.distributed, training=training, batching=self.recipe._batching)
 
 

@@ -10,6 +10,7 @@ A resumed run must see the same numbers, so these hashes are part of the stored 
 import hashlib
 import math
 import random
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -112,6 +113,18 @@ def seed_all_rngs(key: int) -> None:
     seed_global_rngs(key)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(key % 2**63)
+
+
+def gpu_generator() -> torch.Generator | None:
+    """Return the global generator of this process's GPU, if it uses one."""
+    return torch.cuda.default_generators[torch.cuda.current_device()] if torch.cuda.is_initialized() else None
+
+
+def generator_checksums() -> tuple[int, ...]:
+    """Return a number for the state of each global generator on the host: torch's, NumPy's and Python's."""
+    _, words, position, *_ = np.random.get_state()
+    numpy_checksum = zlib.crc32(np.asarray(words).data, int(position))
+    return zlib.crc32(torch.get_rng_state().numpy().data), numpy_checksum, hash(random.getstate()[1])
 
 
 class HostRNGState(NamedTuple):

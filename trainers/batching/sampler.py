@@ -32,6 +32,7 @@ class MicroBatchSpec(NamedTuple):
     offset: int  # The position of the first sample in the global batch.
     seed: int  # For random numbers that are drawn once for the whole accumulation step.
     shard: int | None = None  # With --shards, the number of the shard that this is.
+    whole: tuple[np.ndarray, np.ndarray] | None = None  # The indices and the keys of the global batch.
 
     @classmethod
     def from_indices(cls, indices: Sequence[int], seed: int = 0) -> "MicroBatchSpec":
@@ -147,8 +148,8 @@ class BatchSplitter(NamedTuple):
     def split(self, indices: np.ndarray, keys: np.ndarray) -> Iterator[MicroBatchSpec]:
         """Yield the micro-batches of all ranks, in the order of the ranks."""
         size = len(indices)
-        for step_rows in _split_evenly(range(size), self.accumulation_steps_for(size)):
-            for rank_rows in _split_evenly(step_rows, self.world_size):
+        for step_rows in split_evenly(range(size), self.accumulation_steps_for(size)):
+            for rank_rows in split_evenly(step_rows, self.world_size):
                 rows = rank_rows or step_rows[:1]  # The padding sample is a copy of the step's first.
                 yield MicroBatchSpec(
                     indices=indices[rows.start : rows.stop].tolist(),
@@ -158,6 +159,7 @@ class BatchSplitter(NamedTuple):
                     sync_gradients=step_rows.stop == size,
                     offset=rows.start,
                     seed=make_key("part", int(keys[step_rows.start])),
+                    whole=(indices, keys),
                 )
 
     def accumulation_steps_for(self, batch_size: int) -> int:
@@ -203,7 +205,7 @@ class ShardSplitter(NamedTuple):
 
     def rows_of_shards(self, batch_size: int) -> list[range]:
         """A short batch fills only the first shards."""
-        return _split_evenly(range(batch_size), _number_of_parts(batch_size, self.usual_batch_size, self.num_shards))
+        return split_evenly(range(batch_size), _number_of_parts(batch_size, self.usual_batch_size, self.num_shards))
 
     def accumulation_steps_for(self, batch_size: int) -> int:
         return max(map(len, self._filled_shards_of_ranks(batch_size)))
@@ -214,7 +216,7 @@ class ShardSplitter(NamedTuple):
 
 
 def shards_of_ranks(num_shards: int, world_size: int) -> list[range]:
-    return _split_evenly(range(num_shards), world_size)
+    return split_evenly(range(num_shards), world_size)
 
 
 def make_splitter(
@@ -242,7 +244,7 @@ def evenly_spaced(num_samples: int, count: int) -> list[int]:
     return sorted({number * num_samples // count for number in range(count)})
 
 
-def _split_evenly(rows: range, count: int) -> list[range]:
+def split_evenly(rows: range, count: int) -> list[range]:
     """Split `rows` into `count` consecutive ranges, whose lengths differ by at most one."""
     bounds = [len(rows) * number // count for number in range(count + 1)]
     return [rows[start:stop] for start, stop in pairwise(bounds)]

@@ -27,7 +27,7 @@ from ..recipe import Collate
 from .loader import SAME_ON_ALL_RANKS, Batch, MicroBatchDataset
 from .rng import make_key
 from .sampler import make_splitter, sample_keys
-from .stream import Stream
+from .stream import Stream, copy_of_sample
 
 
 class StreamBatch(NamedTuple):
@@ -38,6 +38,13 @@ class StreamBatch(NamedTuple):
     def describe(self) -> str:
         """Return a few words that are the same wherever the same batch was read."""
         return f"{len(self.samples)} {self.ends_pass} {rough_checksum(self.samples[-1])}"
+
+
+class _Copies(dict[int, Any]):
+    """A sample may be collated a second time, with the global batch, and a collate function may change it."""
+
+    def __getitem__(self, position: int) -> Any:
+        return copy_of_sample(super().__getitem__(position))
 
 
 class StreamLoader:
@@ -63,7 +70,8 @@ class StreamLoader:
         self.wait_seconds = 0.0
         self.workers = 0
 
-        self._samples_by_position: dict[int, Any] = {}
+        is_split = distributed.world_size > 1 or options.accumulate > 1
+        self._samples_by_position: dict[int, Any] = _Copies() if collate and is_split else {}
         self._dataset = MicroBatchDataset(self._samples_by_position, distributed.dtype, collate, split)
         self._latest: StreamBatch | None = None
         self._steps_read = 0  # Batches that have been read, over all passes.

@@ -3,7 +3,8 @@
 import inspect
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,13 +17,13 @@ from accelerate.utils import (
     DynamoBackend,
     GradientAccumulationPlugin,
     InitProcessGroupKwargs,
-    gather_object,
     parse_flag_from_env,
 )
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import RunError, UsageError
+from ..locations import SourceLocation
 from ..options import Options
 from . import broadcast
 from .collective_log import CollectiveLog, describe_mismatch
@@ -34,6 +35,16 @@ T = TypeVar("T")
 
 GRADIENT = "/gradient"  # The slash keeps it apart from the names of a recipe's terms.
 
+SUMMED_DTYPES = (
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+    torch.int32,
+    torch.int64,
+    torch.complex64,
+    torch.complex128,
+)
 UNSUPPORTED = {
     "ACCELERATE_USE_FSDP": "FSDP",
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
@@ -88,10 +99,36 @@ class DistributedContext:
         if not on_cpu:
             torch.cuda.reset_peak_memory_stats(self.device)  # A notebook's earlier work is not this job's.
 
+        self.group: Any = dist.group.WORLD  # anyrank's collectives name it, since `alone` changes the default.
+        self._own_group: Any = None
+        self._host_group: Any = None
+        if self.world_size > 1:
+            self._own_group = dist.new_group([self.rank], backend="gloo", use_local_synchronization=True)
+            # Between machines, gloo may not find the network that NCCL uses.
+            if not on_cpu and self.is_single_machine:
+                self._host_group = dist.new_group(backend="gloo", timeout=self._timeout)
+
         self.collectives = CollectiveLog()
         self._gradient_groups: dict[str | None, Any] = {}  # By their backend. `GradientSum` says what they are for.
         self._layouts: defaultdict[str, Layout] = defaultdict(Layout)
         self._scalar_layout = Layout(dict.fromkeys(("loss", GRADIENT), (torch.Size(), torch.float64)))
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Run a recipe's code inside this context. It was written for one GPU, so torch.distributed shows it one rank.
+
+        Code that would sum a codebook's statistics or gather negatives over the ranks then gives what it does on one
+        GPU, and is made exact like any other.
+        """
+        if self.world_size == 1:
+            yield
+            return
+        previous = dist.group.WORLD
+        dist.group.WORLD = self._own_group
+        try:
+            yield
+        finally:
+            dist.group.WORLD = previous
 
     def configure_ddp(self, model: nn.Module, *, may_reuse_gradients: bool) -> None:
         """Call this before `accelerator.prepare`. `may_reuse_gradients` says that nobody keeps a `.grad` for later."""
@@ -111,6 +148,40 @@ class DistributedContext:
             kwargs["process_group"] = self._gradient_groups[backend]
         self.accelerator.ddp_handler = _DDPKwargs(kwargs, self.collectives)
 
+    def sum_over_ranks(self, description: str, location: SourceLocation | None, tensor: Tensor) -> Tensor:
+        """Return the sum of a tensor that has one shape on all ranks. This does not wait for the device."""
+        if self.world_size == 1:
+            return tensor
+        self.collectives.record(f"the all-reduce of {description}", location)
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        # Not every backend sums every dtype. These others are only ever summed with zeros, which works byte by byte.
+        dist.all_reduce(total if total.dtype in SUMMED_DTYPES else total.view(-1).view(torch.uint8), group=self.group)
+        return total
+
+    def all_agree(self, checksum: int | None) -> bool:
+        """Whether every rank gives the same checksum of 32 bits. None agrees with nothing."""
+        if self.world_size == 1:
+            return checksum is not None
+        parts = divmod(checksum or 0, 2**16)  # float64 holds the sums of their squares exactly.
+        doubts, *sums = self._sum_on_host([checksum is None, *parts, *(part**2 for part in parts)])
+        return not doubts and all(sums[number] ** 2 == self.world_size * sums[number + 2] for number in range(2))
+
+    def _sum_on_host(self, numbers: Sequence[float]) -> list[float]:
+        """On a single machine, this does not wait for the GPU."""
+        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu" if self._host_group else self.device)
+        dist.all_reduce(tensor, group=self._host_group or self.group)
+        return tensor.tolist()
+
+    def broadcast_tensors(self, tensors: Sequence[Tensor]) -> None:
+        """Give the tensors the main rank's values."""
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if self.world_size > 1 else ():
+            chosen = [tensor.detach() for tensor in tensors if tensor.dtype == dtype and 0 not in tensor.stride()]
+            if chosen:
+                flat = torch.cat([tensor.flatten().to(self.device) for tensor in chosen])
+                dist.broadcast(flat.view(torch.uint8), group=self.group, group_src=0)
+                for tensor, values in zip(chosen, flat.split([each.numel() for each in chosen]), strict=True):
+                    tensor.copy_(values.view_as(tensor))
+
     def all_reduce_sum(self, tensors: Mapping[str, Tensor], purpose: str) -> dict[str, Tensor]:
         """Return each tensor's sum over the ranks. A name that a rank lacks counts as zero there.
 
@@ -122,8 +193,8 @@ class DistributedContext:
         layout = self._layouts[purpose]
         while True:
             buffer = layout.pack(tensors, self.device)
-            dist.all_reduce(buffer)
-            sums = layout.unpack(buffer)
+            dist.all_reduce(buffer, group=self.group)
+            sums = layout.unpack(buffer, self._sum_on_host(layout.flags(tensors)) if self._host_group else None)
             if sums is not None:
                 return sums
             layout.extend(self.all_gather_object(specs_of(tensors)))
@@ -142,7 +213,7 @@ class DistributedContext:
         checksum = self.collectives.checksum()
         while True:
             buffer = self._scalar_layout.pack(tensors, self.device, [checksum, checksum**2, *numbers.values()])
-            dist.all_reduce(buffer)
+            dist.all_reduce(buffer, group=self.group)
             checksums, squared_checksums, *values = buffer.tolist()
             if checksums**2 != self.world_size * squared_checksums:  # The variance is 0 only if all are equal.
                 raise RunError(self._describe_different_collectives())
@@ -160,7 +231,10 @@ class DistributedContext:
 
     def all_gather_object(self, value: T) -> list[T]:
         """Return every rank's `value`, in the order of the ranks."""
-        return gather_object([value])
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, group=self._host_group or self.group)
+        return values
 
     def broadcast_object(self, value: T) -> T:
         """Return the main rank's `value` on every rank."""

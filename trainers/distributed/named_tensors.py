@@ -22,9 +22,9 @@ class Layout:
 
     def pack(self, tensors: Mapping[str, Tensor], device: torch.device, numbers: Sequence[float] = ()) -> Tensor:
         """Return the buffer. It begins with `numbers`, and has zeros for a name that this rank lacks."""
-        fits = all(self._fits(name, tensor) for name, tensor in tensors.items())
+        flags = self.flags(tensors)
+        fits = not flags[-1]
         dtype = reduce(torch.promote_types, (dtype for _, dtype in self.specs.values()), torch.int64)
-        flags = [*(name in tensors for name in self.specs), not fits]
 
         chunks = [torch.tensor(numbers, dtype=dtype)]
         for name, (shape, _) in self.specs.items():
@@ -35,11 +35,18 @@ class Layout:
         chunks.append(torch.tensor(flags, dtype=dtype))
         return torch.cat([chunk.to(device, dtype, non_blocking=True) for chunk in chunks])
 
-    def unpack(self, buffer: Tensor) -> dict[str, Tensor] | None:
-        """Return the sums that an all-reduce has left in `buffer`, or None if some rank's tensors did not fit."""
+    def flags(self, tensors: Mapping[str, Tensor]) -> list[bool]:
+        fits = all(self._fits(name, tensor) for name, tensor in tensors.items())
+        return [*(name in tensors for name in self.specs), not fits]
+
+    def unpack(self, buffer: Tensor, summed_flags: Sequence[float] | None = None) -> dict[str, Tensor] | None:
+        """Return the sums that an all-reduce has left in `buffer`, or None if some rank's tensors did not fit.
+
+        Without `summed_flags`, this reads them from the buffer, and so waits for the device.
+        """
         sizes = [shape.numel() for shape, _ in self.specs.values()]
         *chunks, flags = buffer.split([*sizes, len(self.specs) + 1])
-        *is_present, has_misfit = flags.tolist()
+        *is_present, has_misfit = summed_flags or flags.tolist()
         if has_misfit:
             return None
         sums = {}

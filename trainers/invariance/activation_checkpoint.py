@@ -6,9 +6,9 @@ whatever it changes, such as BatchNorm's running statistics, is thrown away.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,7 @@ def activation_checkpointing(model: nn.Module, context: MicroBatchContext) -> It
     new_forwards = dict(_find_blocks(model, context))
     has_blocks = bool(new_forwards)
     if not has_blocks:
-        new_forwards[model] = partial(_run_checkpointed, model.forward, [model], context)
+        new_forwards[model] = partial(_run_block, model.forward, [model], context)
 
     for module, forward in new_forwards.items():
         vars(module)["forward"] = forward
@@ -63,7 +63,7 @@ def _find_blocks(module: nn.Module, context: MicroBatchContext) -> Iterator[tupl
         if isinstance(child, CONTAINERS) or any(map(_is_list_of_blocks, child.modules())) or _starts_in_place(child):
             yield from _find_blocks(child, context)
         else:
-            yield child, partial(_run_checkpointed, child.forward, [child], context)
+            yield child, partial(_run_block, child.forward, [child], context)
 
 
 def _is_layer(module: nn.Module) -> bool:
@@ -100,7 +100,7 @@ def _segments(modules: Sequence[nn.Module]) -> list[list[nn.Module]]:
 def _run_segments(segments: Sequence[Sequence[nn.Module]], context: MicroBatchContext, x: Any) -> Any:
     for layers in segments:
         if len(layers) > 1:
-            x = _run_checkpointed(partial(_run_in_order, layers), layers, context, x)
+            x = _run_block(partial(_run_in_order, layers), layers, context, x)
         else:
             x = layers[0](x)
     return x
@@ -113,10 +113,18 @@ def _run_in_order(layers: Sequence[nn.Module], x: Any) -> Any:
 
 
 @torch.compiler.disable
-def _run_checkpointed(
+def _run_block(
     forward: Callable[..., Any], modules: Sequence[nn.Module], context: MicroBatchContext, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if not torch.is_grad_enabled() or not context.batch_norm.enabled:
+    if not context.batch_norm.enabled:  # This code sees the whole global batch, which a second run would not know.
+        return forward(*args, **kwargs)
+    return run_checkpointed(forward, modules, context, *args, **kwargs)
+
+
+def run_checkpointed(
+    forward: Callable[..., Any], modules: Sequence[nn.Module], context: MicroBatchContext, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
 
     module_state = _copy_module_state(modules)
@@ -127,7 +135,7 @@ def _run_checkpointed(
     @contextmanager
     def second_run() -> Iterator[None]:
         with (
-            _using_module_state(module_state),
+            _using_module_state([(members, _cloned(contents)) for members, contents in module_state]),
             fork_global_rngs(),
             context.rng_mode.replaying(tape),
             ExitStack() as stack,
@@ -138,9 +146,21 @@ def _run_checkpointed(
             yield
 
     def make_contexts() -> tuple[Any, Any]:
-        return context.rng_mode.taping(tape), second_run()
+        return context.rng_mode.taping(tape), _Reusable(second_run)
 
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=make_contexts)
+
+
+class _Reusable(ExitStack):
+    """A gradient penalty backpropagates twice, and so runs a block a third time."""
+
+    def __init__(self, make_context: Callable[[], AbstractContextManager[None]]) -> None:
+        super().__init__()
+        self.make_context = make_context
+
+    def __enter__(self) -> Self:
+        self.enter_context(self.make_context())
+        return self
 
 
 def _copy_module_state(modules: Sequence[nn.Module]) -> ModuleState:
@@ -148,8 +168,12 @@ def _copy_module_state(modules: Sequence[nn.Module]) -> ModuleState:
     for module in modules:
         for submodule in module.modules():
             for members in (vars(submodule), submodule._buffers):
-                state.append((members, {name: _clone_if_state(value) for name, value in members.items()}))
+                state.append((members, _cloned(members)))
     return state
+
+
+def _cloned(members: dict[str, Any]) -> dict[str, Any]:
+    return {name: _clone_if_state(value) for name, value in members.items()}
 
 
 def _clone_if_state(value: Any) -> Any:

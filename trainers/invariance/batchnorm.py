@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..distributed.collective_log import CollectiveLog
 from ..distributed.context import DistributedContext
+from ..distributed.joining import SumOverRanks
 from ..locations import user_location
 from ..patches import replacing
 
@@ -27,7 +28,7 @@ from ..patches import replacing
 def sync_batch_norm(model: nn.Module, distributed: DistributedContext) -> Iterator["CrossRankBatchNorm"]:
     """Synchronize the model's BatchNorm layers until the context ends. All ranks must enter it together."""
     # gloo aborts if two different collectives meet. In a group of their own, these wait and are explained instead.
-    group = dist.new_group() if distributed.device.type == "cpu" and _batch_norm_layers(model) else dist.group.WORLD
+    group = dist.new_group() if distributed.device.type == "cpu" and _batch_norm_layers(model) else distributed.group
     with CrossRankBatchNorm(group, distributed.collectives).installed(model) as layers:
         yield layers
 
@@ -70,10 +71,12 @@ class CrossRankBatchNorm(TorchFunctionMode):
 
     def __init__(self, group: Any = None, collectives: CollectiveLog | None = None) -> None:
         super().__init__()
-        self.group = group
+        self.group: Any = group or dist.group.WORLD
         self.collectives = collectives or CollectiveLog()
         self.enabled = True
         self.is_padding = False  # A padding sample must not count in the statistics.
+        # While calls are split, these are the layers that last ran on a piece. The others run on the whole batch.
+        self.layers_in_pieces: set[_BatchNorm] | None = None
         self._layer_description = ""  # Of the layer that is running.
 
     @contextmanager
@@ -87,8 +90,18 @@ class CrossRankBatchNorm(TorchFunctionMode):
     @torch.compiler.disable
     def _forward(self, layer: _BatchNorm, description: str, /, *args: Any, **kwargs: Any) -> Any:
         self._layer_description = description
-        with self if self.enabled else nullcontext():
+        with self if self._spans_ranks(layer) else nullcontext():
             return type(layer).forward(layer, *args, **kwargs)
+
+    def _spans_ranks(self, layer: _BatchNorm) -> bool:
+        in_pieces = self.layers_in_pieces
+        if in_pieces is None:
+            return self.enabled
+        if self.enabled:
+            in_pieces.add(layer)
+        elif torch._C._current_graph_task_id() < 0:  # Otherwise, activation checkpointing runs the layer again.
+            in_pieces.discard(layer)
+        return layer in in_pieces
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -133,10 +146,10 @@ class CrossRankBatchNorm(TorchFunctionMode):
 
     def _global_statistics(self, x: Tensor) -> Statistics:
         # Each rank fills its own row of a table of zeros, so the all-reduce gathers the rows.
-        table = x.new_zeros(3, dist.get_world_size(self.group), x.shape[1], dtype=_full_precision(x))
+        table = x.new_zeros(3, self.group.size(), x.shape[1], dtype=_full_precision(x))
         means, variances, counts = table
         if x.numel() and not self.is_padding:  # A mask may have selected none of this rank's samples.
-            rank = dist.get_rank(self.group)
+            rank = self.group.rank()
             means[rank], variances[rank] = torch.batch_norm_update_stats(x, None, None, 0.0)
             counts[rank].fill_(x.numel() // x.shape[1])
         dist.all_reduce(table, group=self.group)
@@ -147,9 +160,18 @@ class CrossRankBatchNorm(TorchFunctionMode):
         return Statistics(mean, var, count)
 
 
-def normalize_each_sample(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """This keeps activations as large as BatchNorm would, without looking at any other sample."""
-    return torch.group_norm(x, 1, weight, bias) if x.numel() else x
+class PerSampleNorm(CrossRankBatchNorm):
+    """Replaces BatchNorm in a trial on one rank.
+
+    BatchNorm mixes samples, but that is no fault, because training synchronizes it. Normalizing each sample by
+    itself keeps the scale of the activations, and mixes nothing.
+    """
+
+    calls = 0
+
+    def batch_norm(self, x: Tensor, *_running: Any, weight: Any, bias: Any, **_kwargs: Any) -> Tensor:  # type: ignore[override]
+        self.calls += 1
+        return torch.group_norm(x, 1, weight, bias) if x.numel() else x
 
 
 class _Normalize(torch.autograd.Function):
@@ -219,7 +241,7 @@ def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Ten
 
     def mean_over_ranks(local_sums: Tensor) -> Tensor:
         sample_weight = 0 if ctx.is_padding else 1
-        return _SumOverRanks.apply(local_sums * sample_weight, ctx.sum_over_ranks) / count
+        return SumOverRanks.apply(local_sums * sample_weight, ctx.sum_over_ranks) / count
 
     if torch.is_grad_enabled():  # The saved statistics are constants, so they are computed again from x.
         mean = mean_over_ranks(x.sum(other_axes))
@@ -232,19 +254,6 @@ def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Ten
     slope, offset = mean_over_ranks(torch.stack([grad_weight, grad_bias]))
     grad_x = (grad - _per_channel(offset, x) - x_hat * _per_channel(slope, x)) * _per_channel(weight * invstd, x)
     return grad_x, grad_weight, grad_bias
-
-
-class _SumOverRanks(torch.autograd.Function):
-    """A differentiable all-reduce. Every rank uses the sum, so its gradient is the sum of their gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, sum_over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.sum_over_ranks = sum_over_ranks
-        return sum_over_ranks(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(grad, ctx.sum_over_ranks), None
 
 
 def _full_precision(x: Tensor) -> torch.dtype:

@@ -63,6 +63,11 @@ def uncalibrated(runner: DryRunner) -> Calibration:
     return Calibration(runner.renewed(), [Trial(call, counters) for counters, call in pairs])
 
 
+def all_trials(calibration: Calibration) -> list[Trial]:
+    """If an error has ended the calibration early, this adds the functions that it has not reached."""
+    return calibration.trials + uncalibrated(calibration.runner).trials if calibration.error else calibration.trials
+
+
 def calibrate(runner: DryRunner, *, per_sample_noise: bool = True) -> Calibration:
     """Find out whether `augment` mixes samples, whether a loss returns a `Mean`, and each random op's batch axis."""
     from .randomness.per_sample import PerSampleRNGMode

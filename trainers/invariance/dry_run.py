@@ -4,10 +4,12 @@ Calibration uses it to set training up, and anyrank's checks use it to look for 
 """
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -16,7 +18,7 @@ from ..batching.dataset_state import preserve_own_generators
 from ..batching.loader import MicroBatch, MicroBatchDataset
 from ..batching.loaders import count_epochs
 from ..batching.nested import map_tensors, tensors_in
-from ..batching.rng import fork_global_rngs
+from ..batching.rng import fork_global_rngs, rand
 from ..batching.sampler import MicroBatchSpec
 from ..batching.splits import collate_of, split_of
 from ..batching.stream import indexable
@@ -34,9 +36,9 @@ from ..recipe import (
     single_updates,
 )
 from ..state.scopes import recipe_scopes
-from ..state.snapshot import Snapshot, Variable
-from .batchnorm import CrossRankBatchNorm, normalize_each_sample
-from .global_augment import Column, columns_of, with_rows_of
+from ..state.snapshot import Snapshot
+from .batchnorm import PerSampleNorm
+from .global_batch import Column, columns_of, with_rows_of
 from .metric_objects import split_off_metric_calls
 from .micro_batch import MicroBatchContext
 from .precision import evaluation_autocast, has_half_weights, without_tf32
@@ -88,6 +90,13 @@ def recipe_calls(recipe: Recipe) -> list[RecipeCall]:
     return calls
 
 
+def evaluation_calls(recipe: Recipe) -> list[RecipeCall]:
+    """Return the calls that score a split. A recipe without a held-out one may still score its training samples."""
+    has_held_out = bool(recipe.val or recipe.test)
+    calls = recipe_calls(recipe if has_held_out else replace(recipe, val=recipe.train))
+    return [call for call in calls if not call.training]
+
+
 def _training_call(phase: Phase, update: Phase, dataset: Any) -> RecipeCall:
     if update.rule:
         return RecipeCall("statistics", update.rule.statistics, dataset, True, phase, update)
@@ -123,7 +132,8 @@ class DryRunner:
         self.device = device
         self.dtype = dtype
         self.rng_mode = rng_mode or PlainRandomness()
-        self.context = MicroBatchContext(recipe, _PerSampleNorm(), self.rng_mode)
+        self.batch_norm = PerSampleNorm()
+        self.context = MicroBatchContext(recipe, self.batch_norm, self.rng_mode)
         self.context.counters = counters[0]
         self.counters_to_try = counters
         self._run_autocast_dtype = autocast_dtype
@@ -133,6 +143,8 @@ class DryRunner:
         self.has_seen_means = False
         self.has_seen_metric_objects = False
 
+        self.source: MicroBatchDataset | None = None  # With this, the samples come from there instead.
+        self.remembers_samples = False
         self.seed = 0
         self.whole: tuple[int, ...] = WHOLE
         self.first_half: tuple[int, ...] = FIRST_HALF
@@ -150,22 +162,17 @@ class DryRunner:
     def use_evenly_spaced(self, call: RecipeCall, count: int) -> None:
         self.use_samples([number * len(call.dataset) // count for number in range(count)], seed=0)
 
-    def use_samples(self, indices: Sequence[int], seed: int) -> None:
-        """During training, run the samples at these indices of the dataset in place of the usual five.
+    def use_samples(self, indices: Sequence[int], seed: int, *, may_backward: bool = False) -> None:
+        """Run the samples at these indices of the dataset in place of the usual five.
 
-        Only their forward pass runs. DDP would take a backward pass for a part of the coming step.
+        During training only their forward pass may run. DDP would take a backward pass for a part of the step.
         """
-        self._may_backward = False
+        self._may_backward = may_backward
         self._indices = indices
         self.seed = seed
         self.whole = tuple(range(len(indices)))
         self.first_half = self.whole[: len(indices) // 2]
         self.second_half = self.whole[len(indices) // 2 :]
-
-    def other_batches(self, count: int) -> list[Sequence[int]]:
-        """Return batches of further samples, each as large as `whole`. During training there are none."""
-        size = len(self.whole)
-        return [] if self._indices else [range(start, start + size) for start in range(size, size * (count + 1), size)]
 
     @contextmanager
     def isolated(self, *, keeps_batch_norm: bool = False) -> Iterator[None]:
@@ -184,14 +191,9 @@ class DryRunner:
                 stack.enter_context(self.context.batch_norm.installed(self.model))
             yield
 
-    def reset_model(self, keep: Collection[Variable] = ()) -> None:
+    def reset_model(self) -> None:
         """Closures, globals and random generators are not reset, so that they show in the next result."""
-        self.snapshot.restore(set(self.model_scopes), keep={*keep, *self.snapshot.generators})
-
-    def changed_in_model(self) -> list[Variable]:
-        scopes = set(self.model_scopes)
-        changed = [variable for variable in self.snapshot.changed() if variable.scope in scopes]
-        return [variable for variable in changed if variable not in self.snapshot.generators]
+        self.snapshot.restore(set(self.model_scopes), keep=self.snapshot.generators)
 
     def collate(self, call: RecipeCall) -> Collate | None:
         return collate_of(self.recipe, call.dataset, training=call.training)
@@ -200,7 +202,10 @@ class DryRunner:
         key = (id(call.dataset), call.training)
         if key not in self._datasets:
             split = split_of(self.recipe, call.dataset, training=call.training)
-            self._datasets[key] = MicroBatchDataset(call.dataset, self.dtype, self.collate(call), split)
+            dataset = self.source.dataset if self.source else call.dataset
+            collate = self.source.collate if self.source else self.collate(call)
+            self._datasets[key] = MicroBatchDataset(dataset, self.dtype, collate, split)
+            self._datasets[key].remembered = {} if self.remembers_samples else None
         return self._datasets[key].fetch(self._spec(call, samples), self.device)
 
     def samples(self, call: RecipeCall, samples: Sequence[int]) -> list[Any]:
@@ -306,14 +311,13 @@ class DryRunner:
     def _sum_result(self, call: RecipeCall, result: Any, micro_batch: MicroBatch, *, backward: bool) -> Sums:
         if call.role == "statistics":
             return dict(result)
-        if call.role in ("embed", "probe"):
-            leaves = tree_leaves(result)
-            return {f"embedding {number}": torch.as_tensor(leaf).sum(0) for number, leaf in enumerate(leaves)}
+        if call.role in ("embed", "probe", "predict"):
+            return _sum_rows("embedding", result, micro_batch.keys)
 
         result, metric_calls = split_off_metric_calls(result)
         self.has_seen_metric_objects |= bool(metric_calls)
         terms = per_sample_terms(result, micro_batch.keys, default_name="loss" if call.role == "loss" else "metric")
-        sums = sum_terms(terms, micro_batch)
+        sums = sum_terms(terms, micro_batch) | _sum_rows("metric's argument", metric_calls, micro_batch.keys)
         self.has_seen_means |= call.role == "loss" and bool(mean_parts_of("loss", terms))
         if backward:
             sums |= self._gradients(loss_with_totals(terms))
@@ -337,6 +341,20 @@ class DryRunner:
         return gradients
 
 
+def _sum_rows(name: str, result: Any, keys: Tensor) -> Sums:
+    """Each sample's row has a weight of its own. A plain sum would be 0 for any rows that are centred on their mean."""
+    sums = {}
+    for number, leaf in enumerate(leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor | np.ndarray)):
+        rows = _as_real(torch.as_tensor(leaf).detach().to(keys.device)).double()
+        weights = rand(keys, dtype=torch.float64)
+        if rows.dim() and len(rows) % len(keys) == 0:
+            rows = rows.unflatten(0, (len(keys), -1)).sum(1)
+            sums[f"{name} {number}"] = torch.tensordot(weights, rows, dims=1)
+        else:
+            sums[f"{name} {number}"] = rows.sum()
+    return sums
+
+
 def _evenly_spaced_values(gradient: Tensor) -> Tensor:
     """A part of a large gradient shows as much as the whole, and three copies of the whole may not fit on a GPU."""
     stride = gradient.numel() // MAX_COMPARED_VALUES | 1  # An odd stride visits all columns of the usual shapes.
@@ -345,14 +363,3 @@ def _evenly_spaced_values(gradient: Tensor) -> Tensor:
 
 def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-class _PerSampleNorm(CrossRankBatchNorm):
-    """Replaces BatchNorm during the dry run.
-
-    BatchNorm mixes samples, but that is no fault, because training synchronizes it. Normalizing each sample by
-    itself keeps the scale of the activations, and mixes nothing.
-    """
-
-    def batch_norm(self, x: Tensor, *_running: Any, weight: Any, bias: Any, **_kwargs: Any) -> Tensor:  # type: ignore[override]
-        return normalize_each_sample(x, weight, bias)

@@ -13,13 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
-from ..batching.loader import Batch, MicroBatch
+from ..batching.loader import Batch
 from ..distributed.context import DistributedContext
+from ..distributed.joining import among_zeros
 from ..errors import UsageError
 from ..recipe import CoupledLoss, RecipeFunction, Terms
 from ..state.buffers import preserve_buffers
+from .global_batch import gather_rows
 from .micro_batch import MicroBatchContext
-from .terms import Sums, add_to, divide_means, per_sample_terms
+from .terms import divide_means, per_sample_terms
 
 
 class GatheredLoss:
@@ -67,7 +69,7 @@ class GatheredLoss:
             # The step weights each micro-batch by its share of the global batch. That is right for parameters
             # that `combine` uses itself, which every micro-batch sees. No other sees these rows, so it is undone.
             zeros = zeros * (micro_batch.global_batch_size / len(local))
-            return gathered + pad_to_global_batch(zeros.to(gathered.dtype), micro_batch)
+            return gathered + among_zeros([(zeros.to(gathered.dtype), micro_batch.offset)], len(gathered))
 
         # `combine` is cheap and sensitive to rounding, so it runs in full precision.
         with self.context.suspended(), torch.autocast(self.distributed.device.type, enabled=False):
@@ -77,28 +79,16 @@ class GatheredLoss:
         return divide_means({name: values.mean(dtype=torch.float64) for name, values in terms.items()})
 
     def _all_gather(self, batch: Batch, embeddings: Sequence[Any]) -> Any:
-        """Return all ranks' embeddings in the order of the global batch.
-
-        Ranks hold unequal numbers of rows. So each puts its rows among zeros, and an all-reduce adds them up.
-        """
-        sums: Sums = {}
-        for micro_batch, nested in zip(batch, embeddings, strict=True):
-            tensors, structure = tree_flatten(nested)
-            for number, tensor in enumerate(tensors):
+        """Return all ranks' embeddings in the order of the global batch."""
+        flattened = [tree_flatten(nested) for nested in embeddings]
+        gathered = []
+        for tensors in zip(*(leaves for leaves, _ in flattened), strict=True):
+            parts = []
+            for micro_batch, tensor in zip(batch, tensors, strict=True):
                 if not isinstance(tensor, Tensor) or tensor.shape[:1] != micro_batch.keys.shape:
                     raise UsageError("A coupled loss's `embed` must return tensors with a row for each sample.")
-                rows = torch.zeros_like(tensor) if micro_batch.is_padding else tensor.detach()
-                add_to(sums, {f"embedding {number}": pad_to_global_batch(rows.double(), micro_batch)})
-
-        totals = self.distributed.all_reduce_sum(sums, "embeddings")
-        gathered = []
-        for number, tensor in enumerate(tensors):
-            dtype = self.distributed.dtype if tensor.is_floating_point() else tensor.dtype
-            gathered.append(totals[f"embedding {number}"].to(tensor.device, dtype))
+                rows = tensor.to(self.distributed.dtype) if tensor.is_floating_point() else tensor
+                parts.append((rows, micro_batch))
+            gathered.append(gather_rows(parts, self.distributed, "the embeddings"))
+        _, structure = flattened[0]
         return structure.unflatten(gathered)
-
-
-def pad_to_global_batch(rows: Tensor, micro_batch: MicroBatch) -> Tensor:
-    """Put a micro-batch's rows where they stand in the global batch, among zeros."""
-    zeros = rows.new_zeros(micro_batch.global_batch_size, *rows.shape[1:])
-    return zeros.slice_scatter(rows, dim=0, start=micro_batch.offset, end=micro_batch.offset + len(rows))

@@ -11,12 +11,12 @@ from typing import Any
 from torch import Tensor
 
 from ..batching.loader import Batch, MicroBatch
-from ..batching.nested import map_tensors
 from ..distributed.context import DistributedContext
 from ..errors import UsageError
 from ..recipe import Recipe, all_phases, learning_functions
 from ..state.buffers import preserve_buffers
 from ..state.scopes import FunctionScope, scopes_under
+from .label_means import GlobalLabelCounts
 from .mean import Mean
 from .micro_batch import MicroBatchContext
 from .terms import Sums, add_to, add_up_shards, mean_parts_of, nonzero, sum_terms
@@ -38,19 +38,18 @@ class GlobalCounts:
         self.distributed = distributed
         self._sums: Sums | None = None  # The totals and the counts of the global batch.
 
-    def count_ahead(self, batch: Batch) -> None:
-        """Call this before each global batch."""
+    def count_ahead(self, batch: Batch, label_counts: GlobalLabelCounts) -> None:
+        """Call this before each global batch. The same pass counts the labels of `F.cross_entropy`."""
         self._sums = None
-        if len(batch) == 1 or not self.context.has_means:
+        has_means = self.context.has_means and len(batch) > 1
+        if not has_means and not label_counts.must_look_ahead(batch):
             return
         sums: Sums = {}
-        with preserve_buffers(self.context.model):
+        with preserve_buffers(self.context.model), label_counts.looking_ahead():
             for micro_batch in batch:
-                # The loss gets a copy of the data, since it may change that, as `batch.pop("labels")` does.
-                copy = micro_batch._replace(data=map_tensors(Tensor.clone, micro_batch.data))
-                with self.context.running(copy) as data:
-                    add_to(sums, _sum_means(self.forward(data, copy.keys), copy))
-        self._sums = self._all_reduce(sums)
+                with self.context.running(micro_batch.with_copied_data()) as data:
+                    add_to(sums, _sum_means(self.forward(data, micro_batch.keys), micro_batch))
+        self._sums = self._all_reduce(sums) if has_means else None
 
     def share_of_means(self, terms: Sums, micro_batch: MicroBatch) -> Tensor | float:
         """Return what this micro-batch adds to the loss of the global batch through each `Mean`."""

@@ -1,16 +1,17 @@
 """Running a recipe's functions on one micro-batch, as if the other ranks' samples were there too."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..batching.loader import MicroBatch
-from ..batching.rng import RNGState, fold_in, seed_all_rngs
+from ..batching.rng import RNGState, fold_in, gpu_generator, make_key, seed_all_rngs
 from ..distributed.collective_log import CollectiveLog
 from ..distributed.context import DistributedContext
+from ..patches import replacing
 from ..recipe import Counters, Recipe, RecipeFunction
 from ..state.buffers import SavedBuffers, buffer_places
 from .batchnorm import CrossRankBatchNorm
@@ -38,9 +39,8 @@ class MicroBatchContext:
         self.has_means = False  # Whether a loss may return a `Mean`.
         self._starting_buffers: SavedBuffers | None = None
 
-        # With one seed, all ranks agree on what they draw once for a whole batch. But if a per-sample draw could
-        # not be taken from the keys, one seed would repeat the same noise on every rank.
-        self.seed_offset = distributed.rank if distributed and rng_mode.unkeyed_ops else 0
+        self.augment_mixes_samples = recipe._batching.augment_mixes_samples
+        self.around_forward: Callable[[MicroBatch], AbstractContextManager[Any]] = nullcontext  # For the splitter.
         self.rank = distributed.rank if distributed else 0
         self.collectives = distributed.collectives if distributed else CollectiveLog()
 
@@ -52,18 +52,40 @@ class MicroBatchContext:
         if self._starting_buffers:
             self._starting_buffers.restore()
 
-        if micro_batch.rng_state and not self.seed_offset:
+        # With one seed, all ranks agree on what they draw once for a whole batch.
+        if micro_batch.rng_state:
             micro_batch.rng_state.restore()
         else:
-            seed_all_rngs(micro_batch.seed + self.seed_offset)
-        if self.rank and self.rng_mode.has_fused_dropout and torch.cuda.is_initialized():
+            seed_all_rngs(micro_batch.seed)
+        if self.rank and micro_batch.copies == 1 and self.rng_mode.has_fused_dropout and torch.cuda.is_initialized():
             torch.cuda.manual_seed((micro_batch.seed + self.rank) % 2**63)  # Or all ranks would draw the same masks.
 
-        with self.collectives.forward_pass(), self.rng_mode.using_keys(micro_batch.keys):
+        with self.rng_mode.using_keys(micro_batch.keys), self.around_forward(micro_batch):
             if self.model.training and not micro_batch.is_augmented:
                 yield self._augment(micro_batch)
             else:
                 yield micro_batch.data
+        self.collectives.record("the end of the forward pass")
+
+    @contextmanager
+    def on_whole_batch(self) -> Iterator[None]:
+        """A step on the whole global batch runs inside this context, with its backward pass."""
+        with self._plain_batch_norm(), replacing(self.batch_norm, "layers_in_pieces", set()):
+            yield
+
+    @contextmanager
+    def on_rows(self, rows: range, count: int, *, is_padding: bool) -> Iterator[None]:
+        """Within such a step, a split call runs some of its `count` rows inside this context."""
+        self.batch_norm.is_padding = is_padding
+        with ExitStack() as stack:
+            stack.enter_context(replacing(self.batch_norm, "enabled", True))
+            stack.enter_context(self.rng_mode.on_rows(rows, count))
+            generator = gpu_generator() if self.rng_mode.has_fused_dropout else None
+            if generator:  # These rows get masks of their own, and afterwards the ranks' generators agree again.
+                seed, offset = generator.initial_seed(), generator.get_offset()
+                stack.callback(lambda: generator.manual_seed(seed).set_offset(offset + 4))
+                generator.manual_seed(make_key(seed, offset, rows.start) % 2**63)
+            yield
 
     @contextmanager
     def counting(self, counters: Counters) -> Iterator[None]:
@@ -77,7 +99,9 @@ class MicroBatchContext:
 
     def augmented(self, micro_batch: MicroBatch) -> MicroBatch:
         """Augment a micro-batch now, for a step that runs it more than once."""
-        with self.running(micro_batch) as data:
+        if micro_batch.is_augmented or not self.augment or not self.model.training:
+            return micro_batch
+        with replacing(self, "around_forward", nullcontext), self.running(micro_batch) as data:
             return micro_batch._replace(data=data, is_augmented=True)
 
     def augmented_as_a_whole(self, global_batch: MicroBatch) -> MicroBatch:
@@ -116,10 +140,5 @@ class MicroBatchContext:
         finally:
             self.rng_mode.keys = keys
 
-    @contextmanager
-    def _plain_batch_norm(self) -> Iterator[None]:
-        self.batch_norm.enabled = False
-        try:
-            yield
-        finally:
-            self.batch_norm.enabled = True
+    def _plain_batch_norm(self) -> AbstractContextManager[None]:
+        return replacing(self.batch_norm, "enabled", False)

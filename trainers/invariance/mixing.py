@@ -18,7 +18,7 @@ from ..locations import error_location
 from ..options import Options
 from ..recipe import Recipe, RecipeFunction
 from .dry_run import DryRunner, RecipeCall, recipe_calls
-from .global_augment import Column, columns_of, has_rows
+from .global_batch import Column, columns_of, has_rows
 
 SEEDS_TRIED = 48  # Mixing often happens only with some probability.
 SAMPLES = (0, 1, 2, 3)

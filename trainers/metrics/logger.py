@@ -92,6 +92,7 @@ class MetricsLogger(Hook):
         self._started_at = time.monotonic()
         self._peak_memory = [0.0] * distributed.world_size
         self._warnings: dict[str, str] = {}  # The id of each, by its text.
+        self._split = ""
         self._is_running = False
         self._step_started_at = 0.0
         device = distributed.device
@@ -149,6 +150,9 @@ class MetricsLogger(Hook):
         self._totals = self._totals.plus(step)
         if self._totals.steps == WARMUP_STEPS:
             self._after_warmup = self._totals
+        if self.folder and trainer.splitter.description != self._split:
+            self._split = trainer.splitter.description
+            self.console.print_labelled({"split": self._split})
         if self.folder and self.console.is_refresh_due():
             self._show_step(trainer.phase.epoch_title)
 
@@ -287,6 +291,7 @@ class MetricsLogger(Hook):
             "skipped": dict(self.recipe.skipped),
             "changes": self.progress.changes,
             "optimizers": self.progress.optimizers,
+            "split": self._split,
         }
         for hook in self.hooks:
             summary |= hook.summary()

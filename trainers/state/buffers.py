@@ -1,11 +1,14 @@
 """Putting a model's buffers back within a step. A `Snapshot` would be too slow there, since it copies everything."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+MAX_SMALL_BYTES = 2**24
 
 
 class BufferPlace(NamedTuple):
@@ -36,15 +39,41 @@ def buffer_places(model: nn.Module, *, without: tuple[type, ...] = ()) -> dict[s
     return places
 
 
+def small_buffer_places(model: nn.Module) -> dict[str, BufferPlace]:
+    """Return the places of those buffers that are small enough to be copied in every step."""
+    places = buffer_places(model).items()
+    return {
+        name: place for name, place in places if (each := place.get()) is not None and each.nbytes <= MAX_SMALL_BYTES
+    }
+
+
 class SavedBuffers:
     """The copies stay on the device."""
 
     def __init__(self, places: Mapping[str, BufferPlace]) -> None:
         self._saved: dict[str, tuple[BufferPlace, Tensor, Tensor]] = {}
+        by_kind: dict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for name, place in places.items():
             tensor = place.get()
             if tensor is not None:
-                self._saved[name] = (place, tensor, tensor.detach().clone())
+                copy = torch.empty_like(tensor)
+                self._saved[name] = (place, tensor, copy)
+                by_kind[tensor.device, tensor.dtype].append((copy, tensor))
+        with torch.no_grad():
+            for pairs in by_kind.values():  # A GPU copies each kind with a single kernel.
+                torch._foreach_copy_([copy for copy, _ in pairs], [tensor for _, tensor in pairs])
+
+    def any_changed(self, except_names: Collection[str], except_ids: Collection[int]) -> Tensor | None:
+        """Return a flag on the device, without waiting for it. With None, no buffer has changed."""
+        flags = []
+        for name, (place, _, value) in self._saved.items():
+            current = None if name in except_names else place.get()
+            if current is None or id(current) in except_ids or (current.is_cpu and torch.equal(current, value)):
+                continue
+            if current.shape != value.shape:
+                return torch.tensor(True)
+            flags.append(((current != value) & (value == value)).any())  # A NaN differs even from itself.
+        return torch.stack(flags).any() if flags else None
 
     def changed(self) -> dict[str, Tensor]:
         """Return a copy of each buffer that has changed. This waits for the device, which `restore` does not."""

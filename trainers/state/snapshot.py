@@ -59,7 +59,12 @@ class Snapshot:
     """Tensors are copied and compared on their own device."""
 
     def __init__(
-        self, scopes: Sequence[Scope], *, without: Iterable[nn.Module | Tensor] = (), during: ExitStack | None = None
+        self,
+        scopes: Sequence[Scope],
+        *,
+        without: Iterable[nn.Module | Tensor] = (),
+        during: ExitStack | None = None,
+        only: Collection[Variable] | None = None,
     ) -> None:
         """The attributes of the modules in `without` are left out, and so are the values of the tensors in it.
 
@@ -69,6 +74,7 @@ class Snapshot:
         self.scopes = [scope for scope in scopes if id(getattr(scope, "module", None)) not in left_out]
         self.is_complete = True  # An iterator's position cannot be put back.
         self.generators: set[Variable] = set()  # The variables that hold a random generator.
+        self._only = only
         self._values = self._read()
         self._modes = {scope.module: scope.module.training for scope in scopes if isinstance(scope, ModuleScope)}
 
@@ -96,6 +102,11 @@ class Snapshot:
             during.enter_context(torch.compiler.set_stance("force_eager"))  # A compiled graph would hide its writes.
             during.enter_context(CopyOnWrite(aliases))
 
+    @classmethod
+    def of(cls, variables: Iterable[Variable]) -> "Snapshot":
+        only = set(variables)
+        return cls(list({variable.scope for variable in only}), only=only)
+
     def changed(self) -> dict[Variable, Any]:
         """Return each variable whose value has changed, with a fingerprint of the new one."""
         current = self._read()
@@ -122,7 +133,8 @@ class Snapshot:
             module.training = training
 
     def _read(self) -> dict[Variable, Any]:
-        return {Variable(scope, name): value for scope in self.scopes for name, value in scope.read().items()}
+        values = {Variable(scope, name): value for scope in self.scopes for name, value in scope.read().items()}
+        return values if self._only is None else {each: values[each] for each in self._only if each in values}
 
     def _changed_in_place(self, variable: Variable) -> list[Any]:
         return [item for item in self._mutables.get(variable, []) if not _has_contents(item, self._copies[id(item)])]

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..batching.loader import Batch
-from ..distributed.context import DistributedContext
+from ..batching.loader import Batch, MicroBatch
 from ..errors import UsageError
 from ..invariance.gathered_loss import GatheredLoss
 from ..invariance.global_count import GlobalCounts
 from ..invariance.micro_batch import MicroBatchContext
+from ..invariance.splitting.splitter import Splitter
 from ..invariance.terms import StepOutputs, Sums, per_sample_terms
 from ..optim import make_optimizer
 from ..options import Options
@@ -29,22 +29,26 @@ class BackpropStep(TrainStep):
         recipe: Recipe,
         phase: Phase,
         options: Options,
-        distributed: DistributedContext,
-        context: MicroBatchContext,
+        splitter: Splitter,
     ) -> None:
-        super().__init__(distributed, context)
+        super().__init__(splitter)
         self.max_grad_norm = options.clip
         self.parameters = [parameter for parameter in recipe.model.parameters() if parameter.requires_grad]
         if not self.parameters:
             raise UsageError(f"{phase.name!r} has a loss, but no parameter needs a gradient.")
 
         assert phase.loss
-        self.loss = (
-            GatheredLoss(phase.loss, context, distributed) if isinstance(phase.loss, CoupledLoss) else phase.loss
-        )
+        context = self.context
+        if isinstance(phase.loss, CoupledLoss):
+            self.function = phase.loss.embed
+            self.loss: Loss = GatheredLoss(phase.loss, context, self.distributed)
+        else:
+            self.function = self.loss = phase.loss
         self.model_with_loss = ModelWithLoss(context, self.loss, keep_shapes=recipe.summarize is not None)
-        self.prepare(make_optimizer(recipe.model, self.parameters, phase, options))
-        self.global_counts = GlobalCounts(self.model_with_loss, context, distributed)
+        with self.distributed.alone():
+            optimizer = make_optimizer(recipe.model, self.parameters, phase, options)
+        self.prepare(optimizer)
+        self.global_counts = GlobalCounts(self.model_with_loss, context, self.distributed)
 
     def prepare(self, optimizer: Optimizer) -> None:
         self.distributed.configure_ddp(self.context.model, may_reuse_gradients=self.may_reuse_gradients(optimizer))
@@ -52,7 +56,6 @@ class BackpropStep(TrainStep):
         # The DataLoader goes through `prepare` too, in batching/loader.py.
         self.prepared_model, self.optimizer = self.accelerator.prepare(self.model_with_loss, optimizer)
         if self.distributed.world_size > 1:
-            self.prepared_model.register_forward_pre_hook(lambda *_: self.model_with_loss.mark_zero_as_used())
             self.prepared_model.register_forward_hook(
                 lambda _model, _inputs, terms: self.distributed.collectives.watch_backward(terms["loss"])
             )
@@ -74,6 +77,7 @@ class BackpropStep(TrainStep):
                 with self.context.running(micro_batch) as data:
                     # The wrapped model includes the loss. The keys are the samples' random seeds.
                     terms = model(data, micro_batch.keys)
+                terms = self.splitter.sums_as_means(terms, micro_batch)
 
                 # Ranks may hold unequal numbers of samples, so divide the sum by the size of the global batch.
                 # A rank without a sample runs a padding sample with weight 0, so that it joins every all-reduce.
@@ -88,6 +92,7 @@ class BackpropStep(TrainStep):
 
         # DDP has summed the gradients over the ranks. Clipping comes after that, so that it sees the whole batch's.
         gradients = gradients_of(self.parameters)
+        average_over_copies(gradients, batch[0].copies)
         if self.max_grad_norm and gradients:
             accelerator.clip_grad_norm_(self.parameters, self.max_grad_norm)
 
@@ -102,13 +107,21 @@ class BackpropStep(TrainStep):
 
     def eval_step(self, batch: Batch, on_terms: TermsHook) -> Sums:
         outputs = StepOutputs(batch)
-        self._cache_embeddings(batch)
-        for micro_batch in batch:
-            with self.context.running(micro_batch) as data:
-                terms = self.model_with_loss(data, micro_batch.keys)
+        for micro_batch, terms in self.splitter.evaluate(self.function, batch, self._terms_of):
             on_terms(micro_batch, terms)
             outputs.add(terms, micro_batch)
         return outputs.sums
+
+    def _terms_of(self, batch: Batch) -> list[tuple[MicroBatch, Sums]]:
+        batch = self.vary(batch)
+        self._cache_embeddings(batch)
+        results = []
+        for micro_batch in batch:
+            with self.context.running(micro_batch) as data:
+                terms = self.model_with_loss(data, micro_batch.keys)
+            terms = {name: value.detach() for name, value in terms.items()}
+            results.append((micro_batch, self.splitter.sums_as_means(terms, micro_batch)))
+        return results
 
     def can_step(self, gradients: list[Tensor]) -> bool:
         """There is no gradient if no sample of the batch has counted, and fp16's scaler refuses such a step."""
@@ -124,7 +137,9 @@ class BackpropStep(TrainStep):
     def _look_ahead(self, batch: Batch) -> None:
         """With gradient accumulation, some losses need to know of the later micro-batches from the first one on."""
         self._cache_embeddings(batch)
-        self.global_counts.count_ahead(batch)
+        self.global_counts.count_ahead(batch, self.splitter.label_counts)
+        if self.distributed.world_size > 1 and batch[0].shard is None:
+            self.model_with_loss.mark_zero_as_used()
 
     def _cache_embeddings(self, batch: Batch) -> None:
         """A loss that compares samples needs the embeddings of all micro-batches before the first backward pass."""
@@ -164,3 +179,9 @@ class ModelWithLoss(nn.Module):
 
 def gradients_of(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def average_over_copies(gradients: list[Tensor], copies: int) -> None:
+    """If every rank has run the whole global batch, DDP has summed that many copies of its gradient."""
+    if gradients and copies > 1:
+        torch._foreach_div_(gradients, copies)

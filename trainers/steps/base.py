@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..batching.loader import Batch, MicroBatch
-from ..distributed.context import DistributedContext
-from ..invariance.micro_batch import MicroBatchContext
+from ..invariance.splitting.splitter import PlanChanged, Splitter
 from ..invariance.terms import StepOutputs, Sums
 from ..progress import Scores
 from ..state.optimizer_state import load_optimizer_state, optimizer_state
@@ -25,16 +25,29 @@ class TrainStep(ABC):
     """How one phase learns from a global batch: by backpropagation, by a local rule, or in several updates."""
 
     optimizer: Optimizer
+    function: Callable[..., Any]  # The recipe's function that it runs on the samples.
 
-    def __init__(self, distributed: DistributedContext, context: MicroBatchContext) -> None:
-        self.distributed = distributed
-        self.accelerator = distributed.accelerator
-        self.context = context
+    def __init__(self, splitter: Splitter) -> None:
+        self.splitter = splitter
+        self.distributed = splitter.distributed
+        self.accelerator = splitter.distributed.accelerator
+        self.context = splitter.context
+        self.vary: Callable[[Batch], Batch] = lambda batch: batch  # One of several updates gets noise of its own.
 
     @property
     def optimizers(self) -> list[Optimizer]:
         """One for each of the phase's updates."""
         return [self.optimizer]
+
+    def learn_from(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
+        """Take one step, on this rank's samples or on the whole global batch, whichever is exact."""
+        while True:
+            with suppress(PlanChanged), self.splitter.training(self.function, batch) as micro_batches:
+                return self.train_step(self.vary(micro_batches), reduce_and_check)
+            self.context.model.zero_grad()
+            scaler = self.accelerator.scaler
+            if scaler:
+                scaler.update(scaler.get_scale())  # This makes it forget that it has unscaled the gradients.
 
     @abstractmethod
     def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:

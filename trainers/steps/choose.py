@@ -7,6 +7,8 @@ from ..invariance.batchnorm import CrossRankBatchNorm, sync_batch_norm
 from ..invariance.dry_run import DryRunner
 from ..invariance.global_count import loss_mentions_mean
 from ..invariance.micro_batch import MicroBatchContext
+from ..invariance.splitting.planner import Planner
+from ..invariance.splitting.splitter import Splitter
 from ..options import Options
 from ..recipe import Phase, Recipe
 from .backprop import BackpropStep
@@ -18,22 +20,26 @@ from .shards.context import ShardContext
 from .shards.steps import ShardedRuleStep, ShardedStep
 
 
-def make_train_step(
-    recipe: Recipe, phase: Phase, options: Options, distributed: DistributedContext, context: MicroBatchContext
-) -> TrainStep:
+def make_train_step(recipe: Recipe, phase: Phase, options: Options, splitter: Splitter) -> TrainStep:
     if phase.updates:
-        return SeveralUpdatesStep(recipe, phase, options, distributed, context)
-    if isinstance(context, ShardContext):
+        return SeveralUpdatesStep(recipe, phase, options, splitter)
+    if isinstance(splitter.context, ShardContext):
         sharded_class = ShardedRuleStep if phase.rule else ShardedStep
-        return sharded_class(recipe, phase, options, distributed, context)
+        return sharded_class(recipe, phase, options, splitter)
     step_class = LocalRuleStep if phase.rule else BackpropStep
-    return step_class(recipe, phase, options, distributed, context)
+    return step_class(recipe, phase, options, splitter)
 
 
-def make_context(
+def make_splitter(runner: DryRunner, options: Options, distributed: DistributedContext, cleanup: ExitStack) -> Splitter:
+    """`runner` is that of the calibration. `cleanup` undoes what is done to the model's layers."""
+    is_split = (distributed.world_size > 1 or options.accumulate > 1) and not options.shards
+    planner = Planner(runner, distributed) if is_split and options.calibrate else None
+    return Splitter(_make_context(runner, options, distributed, cleanup), distributed, planner, cleanup)
+
+
+def _make_context(
     runner: DryRunner, options: Options, distributed: DistributedContext, cleanup: ExitStack
 ) -> MicroBatchContext:
-    """`runner` is that of the calibration. `cleanup` undoes what is done to the model's layers."""
     recipe = runner.recipe
     has_means = runner.has_seen_means
     context: MicroBatchContext
@@ -41,7 +47,7 @@ def make_context(
         buffers = ShardBuffers(recipe.model)
         if options.calibrate:
             shard_runner = runner.renewed()
-            with distributed.collectives.forbidden():
+            with distributed.alone():
                 buffers.include_those_that_change(shard_runner, options.micro_batch_size)
             has_means = shard_runner.has_seen_means
         context = ShardContext(recipe, buffers, options.seed, distributed)

@@ -3,9 +3,8 @@
 import torch
 
 from ..batching.loader import Batch, MicroBatch
-from ..distributed.context import DistributedContext
 from ..errors import UsageError
-from ..invariance.micro_batch import MicroBatchContext
+from ..invariance.splitting.splitter import Splitter
 from ..invariance.terms import StepOutputs, Sums, add_to
 from ..optim import make_optimizer
 from ..options import Options
@@ -25,12 +24,12 @@ class LocalRuleStep(TrainStep):
         recipe: Recipe,
         phase: Phase,
         options: Options,
-        distributed: DistributedContext,
-        context: MicroBatchContext,
+        splitter: Splitter,
     ) -> None:
-        super().__init__(distributed, context)
+        super().__init__(splitter)
         assert phase.rule
         self.model = recipe.model
+        self.function = phase.rule.statistics
         self.statistics = RecipeFunction(phase.rule.statistics)
         self.change = RecipeFunction(phase.rule.change)
         self.parameters = dict(self.model.named_parameters())
@@ -59,7 +58,7 @@ class LocalRuleStep(TrainStep):
         return totals
 
     def eval_step(self, batch: Batch, on_terms: TermsHook) -> Sums:
-        statistics = self._sum_statistics(batch)
+        statistics = self.splitter.evaluate(self.function, batch, self._sum_statistics)
         return {"loss": statistics["loss"].double()} if "loss" in statistics else {}
 
     def global_statistics(self, outputs: StepOutputs) -> Sums:

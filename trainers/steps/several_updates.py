@@ -8,6 +8,7 @@ and each update is a `ShardedStep`.
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,9 +17,8 @@ from torch.optim import Optimizer
 
 from ..batching.loader import Batch, MicroBatch
 from ..batching.rng import fold_in, make_key
-from ..distributed.context import DistributedContext
 from ..errors import UsageError
-from ..invariance.micro_batch import MicroBatchContext
+from ..invariance.splitting.splitter import Splitter
 from ..invariance.terms import Sums
 from ..options import Options
 from ..progress import Scores
@@ -37,10 +37,9 @@ class SeveralUpdatesStep(TrainStep):
         recipe: Recipe,
         phase: Phase,
         options: Options,
-        distributed: DistributedContext,
-        context: MicroBatchContext,
+        splitter: Splitter,
     ) -> None:
-        super().__init__(distributed, context)
+        super().__init__(splitter)
         self.trainable = [parameter for parameter in recipe.model.parameters() if parameter.requires_grad]
         self.periods = [update.every for update in phase.updates]
         self.updates = single_updates(phase)
@@ -54,19 +53,24 @@ class SeveralUpdatesStep(TrainStep):
             wrapped = all_trained if is_overlapping else parameters
             wrapper_owner = self.steps[0] if is_overlapping and self.steps else None
             with training_only(parameters, among=self.trainable):
-                if isinstance(context, ShardContext):
-                    step: BackpropStep = ShardedStep(recipe, update, options, distributed, context)
+                if isinstance(self.context, ShardContext):
+                    step: BackpropStep = ShardedStep(recipe, update, options, splitter)
                 else:
-                    step = UpdateStep(recipe, update, options, distributed, context, wrapped, wrapper_owner)
+                    step = UpdateStep(recipe, update, options, splitter, wrapped, wrapper_owner)
+            step.vary = partial(self._for_update, len(self.steps))
             self.steps.append(step)
         self._current = self.steps[0]
+        self._augmented: tuple[Batch, Batch] | None = None  # This step's micro-batches, before and after `augment`.
 
     @property
     def optimizers(self) -> list[Optimizer]:
         return [step.optimizer for step in self.steps]
 
+    def learn_from(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
+        """Each update decides for itself how the batch is split."""
+        return self.train_step(batch, reduce_and_check)
+
     def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
-        batch = [self.context.augmented(micro_batch) for micro_batch in batch]  # All updates see the same samples.
         totals: Scores = {}
         for number, (update, step) in enumerate(zip(self.updates, self.steps, strict=True)):
             if self.context.phase_step % self.periods[number]:
@@ -74,21 +78,21 @@ class SeveralUpdatesStep(TrainStep):
             self._select(step)
             same_buffers = self.context.same_buffers_for_each_micro_batch() if len(batch) > 1 else nullcontext()
             with training_only(set(step.parameters), among=self.trainable), same_buffers:
-                sums = step.train_step(self._with_own_noise(batch, number), reduce_and_check)
+                sums = step.learn_from(batch, reduce_and_check)
             totals |= _named_after(update, sums)
         return totals
 
     def eval_step(self, batch: Batch, on_terms: TermsHook) -> Sums:
         totals: Sums = {}
-        for number, (update, step) in enumerate(zip(self.updates, self.steps, strict=True)):
+        for update, step in zip(self.updates, self.steps, strict=True):
 
             def show_terms(micro_batch: MicroBatch, terms: Sums, update: Phase = update) -> None:
-                on_terms(micro_batch, _named_after(update, {name: value.detach() for name, value in terms.items()}))
+                on_terms(micro_batch, _named_after(update, terms))
 
             # A gradient penalty needs autograd. With all parameters frozen, any other loss builds no graph.
             self._select(step)
             with training_only(set(), among=self.trainable), torch.enable_grad():
-                sums = step.eval_step(self._with_own_noise(batch, number), show_terms)
+                sums = step.eval_step(batch, show_terms)
             totals |= _named_after(update, sums)
         return totals
 
@@ -114,13 +118,18 @@ class SeveralUpdatesStep(TrainStep):
         # In fp16, `clip_grad_norm_` unscales the gradients once for each optimizer that Accelerate knows of.
         self.accelerator._optimizers = [step.optimizer]
 
+    def _for_update(self, number: int, batch: Batch) -> Batch:
+        """All updates see the same augmented samples."""
+        if not self._augmented or self._augmented[0] is not batch:
+            self._augmented = (batch, [self.context.augmented(micro_batch) for micro_batch in batch])
+        return self._with_own_noise(self._augmented[1], number)
+
     def _with_own_noise(self, batch: Batch, number: int) -> Batch:
         """Give an update other random numbers than those before it. A draw for a whole batch is made once."""
         own = []
         for micro_batch in batch:
-            # One seed would repeat in every micro-batch whatever noise cannot be drawn from the keys.
-            rng_mode = self.context.rng_mode
-            needs_own_seed = micro_batch.shard is not None or rng_mode.unkeyed_ops or rng_mode.has_fused_dropout
+            # One seed would repeat in every micro-batch whatever noise is not drawn from the keys.
+            needs_own_seed = micro_batch.shard is not None or self.context.rng_mode.has_fused_dropout
             seed = micro_batch.seed if needs_own_seed else batch[0].seed
             keys = fold_in(micro_batch.keys, make_key("update", number)) if number else micro_batch.keys
             own.append(micro_batch._replace(keys=keys, seed=make_key(seed, "update", number), rng_state=None))
@@ -135,14 +144,13 @@ class UpdateStep(BackpropStep):
         recipe: Recipe,
         update: Phase,
         options: Options,
-        distributed: DistributedContext,
-        context: MicroBatchContext,
+        splitter: Splitter,
         wrapped: set[nn.Parameter],
         wrapper_owner: BackpropStep | None,
     ) -> None:
         self.wrapped = wrapped
         self.wrapper_owner = wrapper_owner
-        super().__init__(recipe, update, options, distributed, context)
+        super().__init__(recipe, update, options, splitter)
 
     def may_reuse_gradients(self, optimizer: Optimizer) -> bool:
         return False  # The wrapper may serve other optimizers too.

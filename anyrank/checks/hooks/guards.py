@@ -5,18 +5,23 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from anyrank.trainers import RunError
 from anyrank.trainers.batching.loader import Batch
 from anyrank.trainers.batching.rng import make_key
 from anyrank.trainers.errors import StopWithError
 from anyrank.trainers.hooks import Hook, Outcome
 from anyrank.trainers.invariance.dry_run import RecipeCall, recipe_calls
+from anyrank.trainers.invariance.splitting.planner import key_of
+from anyrank.trainers.locations import definition_location
+from anyrank.trainers.progress import Scores
 from anyrank.trainers.trainer import Trainer
 
 from ..findings import Finding
-from ..probe.diagnose import unknown_random_op
 from ..probe.split_probe import SplitProbe
 from ..replicas import differing_tensors, model_checksums, replicas_differ
+from ..rules import NOW_GLOBAL
 
 # The guards run whenever they have used less than their time budget. That grows by a share of the job's time, and by
 # a fixed amount whenever the number of steps doubles. So they run often at first, and then rarely.
@@ -41,6 +46,8 @@ class Guards(Hook):
         self._checks = 0
         self._pending: list[Finding] = []  # Found by this rank, and not yet told to the others.
         self._reported: set[object] = set()
+        self._exact_until = 0  # Every step up to this one is known to have been split rightly.
+        self._global_calls: list[int] = []  # Of `recipe_calls`, those that only a guard has shown to need that.
 
     def on_start(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -52,8 +59,11 @@ class Guards(Hook):
         self._agreed_step = self.progress.step  # After this step, the ranks were last seen to have the same model.
         self._is_due = self.options.guards
 
-        if self.options.rehearse:
-            trainer.context.rng_mode.on_unknown_op = lambda op: self._pending.append(unknown_random_op(op))
+        self.splitter = trainer.splitter
+        self.splitter.on_late_coupling = self._on_late_coupling
+        for call in self._calls_by_number(self._global_calls):
+            if self.splitter.planner:
+                self.splitter.planner.make_global(key_of(call))
         for finding in self.found_before:
             self._report(finding, during_training=False)
 
@@ -73,9 +83,25 @@ class Guards(Hook):
         if is_due or (self.options.guards and trainer.is_last_step()):
             if self.options.checks_batches and self.probe.can_run_during_training:
                 self._check_batch(batch)
+                self.splitter.is_check_due = True  # It examines this step's samples before the weights change.
             self._compare_replicas()
         if self.options.strict and self.has_findings:
             raise StopWithError(self._strict_error())
+
+    def after_step(self, trainer: Trainer, totals: Scores, samples: int) -> None:
+        splitter = self.splitter
+        if splitter.has_checked_step and self._exact_until == self.progress.step - 1:
+            self._exact_until = self.progress.step
+        self.seconds += splitter.check_seconds
+        splitter.check_seconds = 0.0
+        splitter.is_check_due = False
+        splitter.has_checked_step = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"global_calls": self._global_calls} if self._global_calls else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._global_calls = list(state["global_calls"])
 
     def before_save(self, trainer: Trainer) -> None:
         self._compare_replicas()
@@ -113,11 +139,47 @@ class Guards(Hook):
                 new_names,
                 self.progress.step,
                 self._agreed_step,
-                is_sharded=bool(self.options.shards),
             )
+            if self.splitter.planner and self._switch_to_global_batches():
+                finding = finding._replace(fix=NOW_GLOBAL.format(first=self._agreed_step + 1, last=self.progress.step))
             self._show(finding, new_names[0], during_training=True)
         self._agreed_step = self.progress.step
         self.seconds += time.perf_counter() - started
+
+    def _switch_to_global_batches(self) -> bool:
+        """The forward pass has changed the model by each rank's own samples. Returns False if it no longer can."""
+        planner = self.splitter.planner
+        assert planner
+        calls = [call for call in recipe_calls(self.trainer.recipe) if call.training]
+        changed = [call for call in calls if planner.make_global(key_of(call))]
+        for call in changed:
+            self._remember(call)
+        if changed:
+            state_dict = self.trainer.model.state_dict()
+            self.distributed.broadcast_tensors([value for value in state_dict.values() if isinstance(value, Tensor)])
+        return bool(changed)
+
+    def _on_late_coupling(self, call: RecipeCall) -> None:
+        """All ranks learn of this together. From here on, the run is exact."""
+        self._remember(call)
+        step = self.progress.step
+        if call.training and self._exact_until < step:
+            affected = f"Steps {self._exact_until + 1} to {step}"
+        elif not call.training and self.progress.validated_step:
+            affected = f"The validation scores up to step {step}"
+        else:
+            return
+        finding = Finding.of("late-coupling", definition_location(call.function), step=step + 1, affected=affected)
+        self._report(finding, during_training=True)
+
+    def _remember(self, call: RecipeCall) -> None:
+        """A resumed run would not see this coupling either, until a guard came upon it again."""
+        keys = list(map(key_of, recipe_calls(self.trainer.recipe)))
+        if key_of(call) in keys:
+            self._global_calls = sorted({*self._global_calls, keys.index(key_of(call))})
+
+    def _calls_by_number(self, numbers: Sequence[int]) -> list[RecipeCall]:
+        return [call for number, call in enumerate(recipe_calls(self.trainer.recipe)) if number in numbers]
 
     def _report(self, finding: Finding, *, during_training: bool) -> None:
         """Show a finding that all ranks know of, unless one of its kind was already shown for the same line."""
@@ -150,8 +212,12 @@ class Guards(Hook):
 
         for call, indices in checked:
             samples = self._choose_samples(call, indices, count=len(micro_batch.indices))
-            with self.distributed.collectives.forbidden():
-                findings = self.probe.during_training(call, samples, seed=step, counters=self.trainer.context.counters)
+            counters = self.trainer.context.counters
+            planner = self.splitter.planner
+            if planner and not call.training and planner.examine_samples(key_of(call), samples, step, counters):
+                self._on_late_coupling(call)
+            with self.distributed.alone():
+                findings = self.probe.during_training(call, samples, seed=step, counters=counters)
             for finding in findings:
                 self._pending.append(finding._replace(problem=f"{finding.problem} This was first seen at step {step}."))
         self.seconds += time.perf_counter() - started

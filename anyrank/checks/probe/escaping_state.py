@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from anyrank.trainers.distributed.collective_log import CollectiveForbidden
 from anyrank.trainers.invariance.dry_run import DryRunner, RecipeCall
+from anyrank.trainers.invariance.splitting.tracing import TensorTrace
 from anyrank.trainers.invariance.terms import Sums
-from anyrank.trainers.locations import SourceLocation, attribute_location, definition_location, error_location
+from anyrank.trainers.locations import SourceLocation, attribute_location, definition_location
 from anyrank.trainers.state.buffers import SavedBuffers
 from anyrank.trainers.state.encoding import can_encode
 from anyrank.trainers.state.fingerprint import fingerprint
@@ -24,7 +24,6 @@ from anyrank.trainers.steps.shards.buffers import ShardBuffers
 from ..findings import Finding
 from ..rules import USE_GLOBAL_GENERATORS
 from .batch_checks import check_loading
-from .tracing import TensorTrace
 
 
 def find_escaping_state(runner: DryRunner, call: RecipeCall, buffers: ShardBuffers) -> list[Finding]:
@@ -34,8 +33,6 @@ def find_escaping_state(runner: DryRunner, call: RecipeCall, buffers: ShardBuffe
         return [loading_fault]
     try:
         return list(_compare_orders(runner, call, buffers))
-    except CollectiveForbidden as error:
-        return [Finding.of("shard-collective", error_location(error))]
     finally:
         runner.snapshot.restore()
 

@@ -1,7 +1,6 @@
 """Loading a recipe, and giving it a dry run on a pretend GPU."""
 
 import warnings
-from contextlib import suppress
 
 import torch
 import torch._dynamo  # It inspects torch while it loads, and must see the real one.
@@ -11,10 +10,11 @@ from anyrank.scripts.patching import replace
 from anyrank.trainers import CoupledLoss, Options, Recipe, RecipeWarning, RunError
 from anyrank.trainers.batching.loaders import count_total_steps, options_as_used
 from anyrank.trainers.batching.rng import seeded_for_building
+from anyrank.trainers.errors import UnrepeatableResult
 from anyrank.trainers.invariance.calibration import calibrate, initialize_lazy_modules
 from anyrank.trainers.invariance.dry_run import FIRST_HALF, DryRunner, counters_to_try, recipe_calls
 from anyrank.trainers.invariance.mixing import require_usable_mixing
-from anyrank.trainers.invariance.precision import cast_model
+from anyrank.trainers.invariance.splitting.planner import Planner
 from anyrank.trainers.locations import error_location
 from anyrank.trainers.optim import make_optimizer
 from anyrank.trainers.recipe import RecipeFunction, all_phases, required_arguments, single_updates
@@ -43,21 +43,20 @@ def find_faults(options: Options) -> list[Finding]:
             options = options.model_copy(update={"precision": "fp32"})
             recipe = build_recipe(options)
             with group.watching():
-                _check_in_fp32(recipe, options, gpu)
+                _check(recipe, options, gpu)
+        except UnrepeatableResult as error:
+            findings.report("unrepeatable-result", error.location)
         except RunError:
             raise
         except Exception as error:
             findings.report("crash", error_location(error), error=describe_error(error))
-        if not findings.errors() and not options.shards:
-            with suppress(Exception):  # Not all code runs in fp64.
-                _check_in_fp64(options, findings)
     for warning in caught:
         if warning.category is RecipeWarning:
             findings.report("recipe", None, message=warning.message)
     return in_order_of_lines(findings)
 
 
-def _check_in_fp32(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
+def _check(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
     with replace(gpu, is_loading_data=True):  # Datasets and collate functions must not touch a GPU at all.
         for call in recipe_calls(recipe):
             DryRunner(recipe, CPU, torch.float32).fetch(call, FIRST_HALF)
@@ -80,17 +79,11 @@ def _check_in_fp32(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
     if shard_buffers:
         shard_buffers.include_those_that_change(runner.renewed(), shard_size)
     _add_findings(SplitProbe(calibration, shard_buffers, shard_size), gpu.findings)
+    if not options.shards:
+        Planner(runner).examine_trials(calibration.trials)
     for plan in runner.rng_mode.plans.values():
         if plan.batch_axis is not None and not plan.op.is_dropout:
             gpu.findings.report("implicit-key", plan.op.location)
-
-
-def _check_in_fp64(options: Options, findings: Findings) -> None:
-    """Rounding hides a faint coupling between samples in fp32, but not in fp64."""
-    recipe = build_recipe(options.model_copy(update={"precision": "fp64"}))
-    initialize_lazy_modules(_make_runner(recipe, options, CPU, torch.float32))
-    cast_model(recipe.model, OWN_GPU, torch.float64)
-    _add_findings(SplitProbe(calibrate(_make_runner(recipe, options, OWN_GPU, torch.float64))), findings)
 
 
 def _add_findings(probe: SplitProbe, findings: Findings) -> None:

@@ -1,7 +1,7 @@
-"""Finding a recipe's own calls to collectives, such as `torch.distributed.all_reduce`.
+"""Finding a recipe's own uses of torch.distributed that cannot work.
 
-Code often makes them only if there is a process group, so it is told that there is one. There is none, and so any
-collective then fails inside torch.distributed. The traceback of that failure leads to the user's line.
+A loss sees a group of one rank, so its collectives do no harm there. But one process has no group at all, and a stream
+or a sampler sees the real one. So the code is told that there is a group, and its questions are noted.
 """
 
 import traceback
@@ -20,11 +20,12 @@ from anyrank.trainers.locations import SourceLocation, is_user_frame, recipe_fra
 from ..findings import Findings
 
 ANSWERS = {"is_initialized": True, "get_world_size": 2, "get_rank": 0}
+ANSWERS_ALONE = {"is_initialized": False, "get_world_size": 1, "get_rank": 0}
 READING_IN_ORDER = (Stream._seeded_samples.__code__, UserSampler._draw.__code__)
 
 
 class PretendGroup:
-    """Tells the user's code that it is the first of two ranks. Libraries are still told the truth."""
+    """Tells the user's streams and samplers that they are on the first of two ranks."""
 
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
@@ -52,7 +53,7 @@ class PretendGroup:
             location = _call_into_distributed(error)
             if location is None:
                 raise
-            self.findings.report("own-collective", location)
+            self.findings.report("needs-process-group", location)
         else:
             if "is_initialized" not in self._questions:
                 for location in self._questions.values():
@@ -64,7 +65,9 @@ class PretendGroup:
         if not (self._is_watching and is_user_frame(caller_of_wrapped())):
             return real(*args, **kwargs)
         self._questions.setdefault(name, user_location())
-        if name == "get_world_size" and any(frame.f_code in READING_IN_ORDER for frame in recipe_frames()):
+        if not any(frame.f_code in READING_IN_ORDER for frame in recipe_frames()):
+            return ANSWERS_ALONE[name]
+        if name == "get_world_size":
             self.findings.report("sharded-by-rank", user_location())
         return ANSWERS[name]
 

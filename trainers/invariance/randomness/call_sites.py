@@ -12,6 +12,8 @@ IGNORED_MODULES = {
     "anyrank.trainers.invariance.randomness.per_sample",
     "anyrank.trainers.invariance.randomness.interception",
     "anyrank.trainers.invariance.randomness.traced_sites",
+    "anyrank.trainers.invariance.splitting.call_probe",
+    "anyrank.trainers.invariance.splitting.calls",
     "torch._compile",
     "torch._dynamo.eval_frame",
     "torch._ops",

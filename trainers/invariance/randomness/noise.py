@@ -1,6 +1,7 @@
 """The values that a random operator gets in place of its own. They follow from the samples' keys."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -38,6 +39,17 @@ class NoiseSpec(NamedTuple):
     counters: tuple[int, ...]  # These are folded into each key, and tell this call from all others.
     batch_axis: int
     repeats: int  # The batch axis holds the batch so many times. In each repeat, every sample has equally many rows.
+    window: tuple[int, int] | None = None  # For a part of that axis: where it starts, and the length of the whole.
+
+    def narrowed(self, start: int, stop: int, length: int) -> "NoiseSpec":
+        """Return the spec of a part of the batch axis. Without repeats, only the samples in that part are drawn."""
+        if self.repeats > 1:
+            return self._replace(window=(start, length))
+        rows = length // len(self.sample_keys)
+        first, end = start // rows, math.ceil(stop / rows)
+        is_aligned = start % rows == stop % rows == 0
+        window = None if is_aligned else (start - first * rows, (end - first) * rows)
+        return self._replace(sample_keys=self.sample_keys[first:end], window=window)
 
 
 def distribution_of(operator: Any) -> str:
@@ -88,6 +100,12 @@ def _noise_dtype(output: Tensor) -> torch.dtype:
 
 def _fill(output: Tensor, spec: NoiseSpec, dtype: torch.dtype, below: float | None = None) -> Tensor:
     """Fill `output` with uniform noise of `dtype`, or with whether that noise is `below` a probability."""
+    if spec.window:
+        start, length = spec.window
+        axis = spec.batch_axis
+        whole = output.new_empty(*output.shape[:axis], length, *output.shape[axis + 1 :])
+        _fill(whole, spec._replace(window=None), dtype, below)
+        return output.copy_(whole.narrow(axis, start, output.shape[axis]))
     fill = _fastest_way_to_fill(output)
     fill(_by_sample(output, spec), spec.sample_keys, spec.counters, dtype, below)
     return output

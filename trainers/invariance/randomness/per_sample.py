@@ -46,7 +46,8 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._has_unknown_ops = False
+        self._drops_in_fused_kernels = False
+        self._rows: tuple[range, int] | None = None
         self._is_training_run = False
         self._compiles = False
         self._sites_by_lines: dict[tuple[Any, Any], CallSite] = {}
@@ -66,6 +67,7 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
     def begin_training(self, *, compiles: bool) -> None:
         """From now on, let other operators pass at full speed. `compiles` says that Inductor is going to be used."""
         self._is_training_run = True
+        self._drops_in_fused_kernels = True
         self._compiles = compiles
 
     @contextmanager
@@ -73,15 +75,7 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
         """Draw from `keys` inside this context."""
         self.keys = keys
         self._calls = Counter()
-        if self.plans or self._has_unknown_ops or self._recorded_ops is not None:
-            with self._intercepting():
-                yield
-        elif self.on_unknown_op:
-            # A recipe without random ops only has its generators watched.
-            states = _generator_states()
-            yield
-            self._has_unknown_ops = _any_advanced(states)
-        else:
+        with self._intercepting() if self.plans or self.is_recording else nullcontext():
             yield
 
     @contextmanager
@@ -123,6 +117,30 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
     def on_whole_batch(self) -> AbstractContextManager[None]:
         """The ops inside this context run on the whole global batch, on every rank."""
         return self._temporarily("_sees_whole_batch", True)
+
+    def on_rows(self, rows: range, count: int) -> AbstractContextManager[None]:
+        """The ops inside this context run on some rows of a tensor that has `count` for the whole batch."""
+        return self._temporarily("_rows", (rows, count))
+
+    @contextmanager
+    def trying_rows(self, rows: range, count: int) -> Iterator[None]:
+        """Like `on_rows`, for a trial that later draws must not notice."""
+        position = self.position()
+        try:
+            with self.on_rows(rows, count), self._temporarily("_tape", None):
+                yield
+        finally:
+            self.return_to(position)
+
+    def position(self) -> Counter[int]:
+        """Return how often each call site has drawn from the present keys."""
+        return self._calls.copy()
+
+    def return_to(self, position: Counter[int]) -> None:
+        self._calls = position.copy()
+
+    def without_fused_dropout(self) -> AbstractContextManager[None]:
+        return self._temporarily("_drops_in_fused_kernels", False)
 
     def learn(self, ops_of_two: list[RandomOp], ops_of_three: list[RandomOp]) -> None:
         """Find each call site's batch axis from the ops that batches of two and of three samples made."""
@@ -170,7 +188,7 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.has_seen_backward |= self.is_recording and torch._C._current_graph_task_id() >= 0
-        if not self._is_training_run and not self.is_recording and is_fused_kernel(operator):
+        if not self._drops_in_fused_kernels and not self.is_recording and is_fused_kernel(operator):
             return without_dropout(operator, args, kwargs or {})  # Its masks would hide what else differs.
         if not is_random(operator):
             return operator(*args, **(kwargs or {}))
@@ -223,15 +241,20 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
             op = _describe(site[0], output, has_generator=False)
             plan = SitePlan(op, len(self.plans), batch_axis=None)
             self.plans[site] = plan
-            if is_fused_kernel(site[0]):
-                self.has_fused_dropout = True
-            elif self.on_unknown_op and not self._sees_whole_batch:
-                self.on_unknown_op(op)
+            self.has_fused_dropout |= is_fused_kernel(site[0])
 
-        if plan.batch_axis is None or output.shape[plan.batch_axis] % (len(keys) * plan.repeats):
+        if plan.batch_axis is None:
+            self.unkeyed_draws += not self._sees_whole_batch and any(op.site == site for op in self.unkeyed_ops)
+            return None
+        rows, count = self._rows or (range(1), 1)
+        size, rest = divmod(output.shape[plan.batch_axis], len(rows))
+        if rest or size * count % (len(keys) * plan.repeats):
             return None
         self._calls[plan.number] += 1
-        return NoiseSpec(keys, (~plan.number, self._calls[plan.number]), plan.batch_axis, plan.repeats)
+        spec = NoiseSpec(keys, (~plan.number, self._calls[plan.number]), plan.batch_axis, plan.repeats)
+        if self._rows and count == len(keys):  # The rows are samples.
+            return spec._replace(sample_keys=keys[rows.start : rows.stop]) if size % plan.repeats == 0 else None
+        return spec.narrowed(rows.start * size, rows.stop * size, count * size) if self._rows else spec
 
     def _compiled_site(self, operator: Any, noted_site: str | None) -> CallSite:
         from .traced_sites import closest_site, running_lines

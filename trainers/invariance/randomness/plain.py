@@ -5,7 +5,7 @@ calibrates imports it.
 """
 
 import re
-from collections.abc import Callable
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -51,7 +51,7 @@ class PlainRandomness:
         self.plans: dict[CallSite, SitePlan] = {}
         self.unkeyed_ops: list[RandomOp] = []  # They depend on the batch size, but cannot be drawn from the keys.
         self.has_fused_dropout = False  # Whether a GPU's attention or RNN kernel draws a mask of its own.
-        self.on_unknown_op: Callable[[RandomOp], None] | None = None  # For an op that calibration has not met.
+        self.unkeyed_draws = 0  # How often one of `unkeyed_ops` has run.
         self.keys: Tensor | None = None
         self.has_seen_backward = False  # Whether the recipe itself takes gradients, as a gradient penalty does.
 
@@ -73,6 +73,21 @@ class PlainRandomness:
         return nullcontext()
 
     def on_whole_batch(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def on_rows(self, rows: range, count: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def trying_rows(self, rows: range, count: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def position(self) -> Counter[int]:
+        return Counter()
+
+    def return_to(self, position: Counter[int]) -> None:
+        pass
+
+    def without_fused_dropout(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def taping(self, tape: Tape) -> AbstractContextManager[None]:

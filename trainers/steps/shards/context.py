@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
-
 from ...batching.loader import MicroBatch
-from ...batching.nested import map_tensors
 from ...batching.rng import make_key, seed_all_rngs
 from ...distributed.context import DistributedContext
 from ...errors import RunError
@@ -38,7 +35,7 @@ class ShardContext(MicroBatchContext):
         """The backward pass belongs inside too, since it may need the buffers as the forward pass has left them."""
         # A shard may run twice, and a loss may change its batch. A fresh copy also always has the same alignment
         # in memory, which decides the order in which some kernels add.
-        copy = micro_batch._replace(data=map_tensors(Tensor.clone, micro_batch.data))
+        copy = micro_batch.with_copied_data()
         saved = SavedBuffers(self.buffers.places)
         with naming_nondeterministic_ops(), super().running(copy) as data:
             yield data

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ...batching.loader import Batch, MicroBatch
-from ...distributed.context import DistributedContext
+from ...invariance.splitting.splitter import Splitter
 from ...invariance.terms import StepOutputs, Sums, add_to, name_in_shard
 from ...options import Options
 from ...progress import Scores
@@ -24,12 +24,10 @@ from .tree_sum import TreeSum
 class ShardedStep(BackpropStep):
     context: ShardContext
 
-    def __init__(
-        self, recipe: Recipe, phase: Phase, options: Options, distributed: DistributedContext, context: ShardContext
-    ) -> None:
-        super().__init__(recipe, phase, options, distributed, context)
+    def __init__(self, recipe: Recipe, phase: Phase, options: Options, splitter: Splitter) -> None:
+        super().__init__(recipe, phase, options, splitter)
         assert options.shards
-        self.tree_sum = TreeSum(options.shards, distributed)
+        self.tree_sum = TreeSum(options.shards, self.distributed)
 
     def prepare(self, optimizer: Optimizer) -> None:
         # With `evaluation_mode`, Accelerate wraps the model in autocast but not in DDP. It can still be trained.
@@ -104,12 +102,10 @@ class ShardedRuleStep(LocalRuleStep):
 
     context: ShardContext
 
-    def __init__(
-        self, recipe: Recipe, phase: Phase, options: Options, distributed: DistributedContext, context: ShardContext
-    ) -> None:
-        super().__init__(recipe, phase, options, distributed, context)
+    def __init__(self, recipe: Recipe, phase: Phase, options: Options, splitter: Splitter) -> None:
+        super().__init__(recipe, phase, options, splitter)
         assert options.shards
-        self.tree_sum = TreeSum(options.shards, distributed)
+        self.tree_sum = TreeSum(options.shards, self.distributed)
 
     def global_statistics(self, outputs: StepOutputs) -> Sums:
         buffers = self.context.buffers

@@ -161,6 +161,7 @@ class TreeSum:
             sent.view(torch.uint8),
             output_split_sizes=[len(subtrees) for subtrees in self.subtrees_by_rank],
             input_split_sizes=[len(rows)] * world_size,
+            group=self.distributed.group,
         )
 
         tree: Tree[Tensor] = Tree(Tensor.add_)
@@ -169,14 +170,20 @@ class TreeSum:
         own_sum = _without_negative_zeros(tree.total())
 
         slices = own_sum.new_empty(world_size, len(own_sum))
-        dist.all_gather(list(slices.view(torch.uint8)), own_sum.view(torch.uint8))
+        dist.all_gather(list(slices.view(torch.uint8)), own_sum.view(torch.uint8), group=self.distributed.group)
         return slices.flatten()
 
     def _swap_and_add(self, own_row: Tensor) -> Tensor:
         """Two ranks with one subtree each need only one collective for the same traffic, since a + b equals b + a."""
         rows_for_ranks = [0, 1] if self.distributed.rank == 0 else [1, 0]
         other_row = torch.empty_like(own_row)
-        dist.all_to_all_single(other_row.view(torch.uint8), own_row.view(torch.uint8), rows_for_ranks, rows_for_ranks)
+        dist.all_to_all_single(
+            other_row.view(torch.uint8),
+            own_row.view(torch.uint8),
+            rows_for_ranks,
+            rows_for_ranks,
+            self.distributed.group,
+        )
         return _without_negative_zeros(own_row.add_(other_row)).flatten()
 
 

@@ -5,13 +5,10 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from anyrank.trainers.locations import SourceLocation, user_location
-
-DEFAULT_IGNORE_INDEX = -100
+from ...locations import SourceLocation, user_location
 
 
 class TensorSummary(NamedTuple):
@@ -39,21 +36,6 @@ class TracedCall(NamedTuple):
     number: int  # It counts the calls to this function from this line.
 
 
-class WeightedMean(NamedTuple):
-    """A cross-entropy that divides by something other than the number of its labels."""
-
-    location: SourceLocation
-    is_ignored: Tensor | None  # For each label. None if the call itself names class weights or a label to ignore.
-
-    def weighs_samples_alike(self, num_samples: int) -> bool:
-        """A language model ignores the last label of every text. Its labels may be ordered by sample or by time."""
-        if self.is_ignored is None or self.is_ignored.numel() % num_samples:
-            return False
-        by_sample = self.is_ignored.reshape(num_samples, -1).sum(1)
-        by_time = self.is_ignored.reshape(-1, num_samples)
-        return len(by_sample.unique()) == 1 or bool((by_time == by_time[:, :1]).all())
-
-
 class TensorTrace(TorchFunctionMode):
     """Keeps a summary of every tensor that the user's code computes, in order."""
 
@@ -61,7 +43,6 @@ class TensorTrace(TorchFunctionMode):
         super().__init__()
         self.tolerance = 1e-10 if dtype == torch.float64 else 1e-4
         self.summaries: dict[TracedCall, TensorSummary] = {}
-        self.weighted_means: list[WeightedMean] = []
         self._calls: Counter[tuple[SourceLocation, str]] = Counter()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -72,17 +53,7 @@ class TensorTrace(TorchFunctionMode):
         location = user_location() if is_traced and "empty" not in name else None
         if location:
             self._record(location, name, output)
-            if function in (F.cross_entropy, F.nll_loss):
-                self._note_weighted_mean(location, *args, **kwargs)
         return result
-
-    def _note_weighted_mean(self, location: SourceLocation, _input: Tensor, target: Tensor, **kwargs: Any) -> None:
-        if kwargs["reduction"] != "mean" or target.is_floating_point():
-            return
-        if kwargs["weight"] is not None or kwargs["ignore_index"] != DEFAULT_IGNORE_INDEX:
-            self.weighted_means.append(WeightedMean(location, None))
-        elif (target == DEFAULT_IGNORE_INDEX).any():
-            self.weighted_means.append(WeightedMean(location, target == DEFAULT_IGNORE_INDEX))
 
     def _record(self, location: SourceLocation, function: str, output: Tensor) -> None:
         self._calls[location, function] += 1
@@ -98,30 +69,19 @@ class TensorTrace(TorchFunctionMode):
                 return call.location
         return None
 
-    def first_coupling(
-        self, first_half: "TensorTrace", second_half: "TensorTrace", first_share: float, *, is_padded: bool
-    ) -> tuple[SourceLocation | None, str]:
-        """Return the line and the function of the first result that does not follow from the two halves' results.
-
-        If all results do, the fault lies in how the last one is used, so that one is returned.
-        """
-        suspect: tuple[SourceLocation | None, str] = (None, "")
+    def first_coupling(self, first_half: "TensorTrace", second_half: "TensorTrace") -> SourceLocation | None:
+        """Return the line of the first result that does not follow from those of two equal halves."""
         for call, whole in self.summaries.items():
-            suspect = (call.location, call.function)
             first = first_half.summaries.get(call)
             second = second_half.summaries.get(call)
-            if first and second and not _follows_from_halves(whole, first, second, first_share, is_padded):
-                break
-        return suspect
+            if first and second and not _follows_from_halves(whole, first, second):
+                return call.location
+        return None
 
 
-def _follows_from_halves(
-    whole: TensorSummary, first: TensorSummary, second: TensorSummary, first_share: float, is_padded: bool
-) -> bool:
-    """Whether a result is the concatenation of the two halves' results, or their sum, or their weighted mean."""
+def _follows_from_halves(whole: TensorSummary, first: TensorSummary, second: TensorSummary) -> bool:
+    """Whether a result is the concatenation of the two halves' results, or their sum, or their mean."""
     if whole.numel == first.numel + second.numel:
         return whole.matches(first.concatenated_with(second))
-    if whole.numel == first.numel == second.numel:
-        mean = first_share * first.sum + (1 - first_share) * second.sum
-        return whole.has_sum(first.sum + second.sum) or whole.has_sum(mean)
-    return is_padded
+    total = first.sum + second.sum
+    return whole.numel == first.numel == second.numel and (whole.has_sum(total) or whole.has_sum(total / 2))

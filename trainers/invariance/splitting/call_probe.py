@@ -1,0 +1,234 @@
+"""Does one call of a module treat each row alone? Some of its real rows show it, run whole and in two halves."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...batching.rng import fork_global_rngs
+from ...locations import SourceLocation, attribute_location, definition_location, error_location, user_location
+from ...state.scopes import Scope
+from ...state.snapshot import Snapshot, Variable
+from ..batchnorm import PerSampleNorm
+from ..label_means import LabelMeans
+from ..precision import HALF_DTYPES, has_half_weights, without_tf32
+from ..randomness.plain import PlainRandomness
+from .effects import Effects, SteadyState, rescales_its_weights
+from .leaves import leaves_of, with_leaves
+from .rounding import PrecisionWatch, is_close
+from .tracing import TensorTrace
+
+SAME, SUM, MEAN = "same", "sum", "mean"
+Join = int | str  # How the pieces' values of one output are joined: along this axis, or in one of those three ways.
+Axes = tuple[int | None, ...]  # The axis along which each argument is cut, or None for one that all pieces get whole.
+
+
+class Call(NamedTuple):
+    module: nn.Module
+    forward: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    leaves: list[Any]  # Those of the arguments.
+
+    def count_rows(self, axes: Axes) -> int:
+        return next(leaf.shape[axis] for leaf, axis in zip(self.leaves, axes, strict=True) if axis is not None)
+
+    def leaves_for(self, axes: Axes, rows: range) -> list[Any]:
+        pairs = zip(self.leaves, axes, strict=True)
+        return [leaf if axis is None else leaf.narrow(axis, rows.start, len(rows)) for leaf, axis in pairs]
+
+
+class Split(NamedTuple):
+    axes: Axes
+    joins: tuple[Join, ...]
+
+
+class Obstacle(NamedTuple):
+    """Why a module's own code runs on every rank."""
+
+    reason: str
+    location: SourceLocation | None
+
+
+class Trial(NamedTuple):
+    outputs: list[Any]
+    effects: Effects
+    changes_arguments: bool
+    has_label_means: bool
+
+
+class CallProbe:
+    """It runs on one rank by itself, without gradients, and leaves no trace."""
+
+    def __init__(
+        self, call: Call, scopes: Sequence[Scope], rng_mode: PlainRandomness, steady_state: SteadyState
+    ) -> None:
+        self.call = call
+        self.scopes = scopes
+        self.rng_mode = rng_mode
+        self.steady_state = steady_state
+        self.watch = PrecisionWatch()
+        self.norm = PerSampleNorm()
+        self.keeps_half_precision = has_half_weights(call.module)
+
+    def judge(self, batch_size: int, windows_for: Callable[[int], Sequence[range]]) -> Split | Obstacle:
+        """`windows_for(count)` says which of so many rows to try. Each window has an even length."""
+        module = self.call.module
+        hook = _hook_inside(module)
+        if hook:
+            return Obstacle("a hook takes a result out of it", definition_location(hook))
+        if rescales_its_weights(module):
+            return Obstacle("max_norm changes its weights", user_location())
+
+        obstacles = []
+        with ExitStack() as stack:
+            self.snapshot = Snapshot(self.scopes, during=stack)
+            stack.callback(self.snapshot.restore)
+            for context in self._isolation():
+                stack.enter_context(context)
+            for axes in _ways_to_cut(self.call.leaves, batch_size) if self.snapshot.is_complete else []:
+                verdicts = [self._judge_rows(axes, rows) for rows in windows_for(self.call.count_rows(axes))]
+                verdict = combine_verdicts(verdicts)
+                if isinstance(verdict, Split):
+                    return verdict
+                obstacles.append(verdict)
+        return obstacles[0] if obstacles else Obstacle("it cannot be tried without a trace", user_location())
+
+    def _isolation(self) -> Iterator[AbstractContextManager[Any]]:
+        yield torch.no_grad()
+        yield without_tf32()
+        yield torch.compiler.set_stance("force_eager")
+        yield self.norm.installed(self.call.module)
+        yield self.rng_mode.without_fused_dropout()
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):  # A weight that is cast under no_grad must not reach its cache.
+                dtype = torch.get_autocast_dtype(device)
+                yield torch.autocast(device, dtype, enabled=self.keeps_half_precision, cache_enabled=False)
+
+    def _judge_rows(self, axes: Axes, rows: range) -> Split | Obstacle:
+        halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
+        try:
+            whole, first, second = (self._run(axes, each, self.watch) for each in (rows, *halves))
+        except Exception as error:
+            return Obstacle(f"a part of the batch fails with {type(error).__name__}", error_location(error))
+
+        for variable in whole.effects.dependent_variables(first.effects, second.effects):
+            return Obstacle(f"it keeps something of the batch in `{variable.name}`", _location_of(variable))
+        self.steady_state.include(whole.effects.steady_variables())
+
+        reason = None
+        joins = [self._join(*values) for values in zip(whole.outputs, first.outputs, second.outputs, strict=False)]
+        if whole.changes_arguments:
+            reason = "it changes its arguments"
+        elif not whole.effects.draws_like(first.effects) or not whole.effects.draws_like(second.effects):
+            reason = "its random numbers cannot follow the samples"
+        elif len({(len(each.outputs), each.effects.batch_norm_calls) for each in (whole, first, second)}) > 1:
+            reason = "its path depends on the batch"
+        elif None in joins or (whole.has_label_means and MEAN in joins):  # Other rows may have fewer labels.
+            reason = "its rows depend on each other"
+        if reason:
+            return Obstacle(reason, self._first_coupling(axes, rows, halves))
+        return Split(axes, tuple(join for join in joins if join is not None))
+
+    def _run(self, axes: Axes, rows: range, tracer: AbstractContextManager[Any] | None = None) -> Trial:
+        self.snapshot.restore()
+        leaves = [self._copy(leaf) for leaf in self.call.leaves_for(axes, rows)]
+        args, kwargs = arguments = with_leaves(self.call.arguments, leaves)
+        before = _identities(arguments)
+        draws = self.rng_mode.unkeyed_draws
+        norms = self.norm.calls
+        label_means = LabelMeans()
+        with fork_global_rngs(), self.rng_mode.trying_rows(rows, self.call.count_rows(axes)), label_means.watching():
+            with tracer or nullcontext():
+                outputs = leaves_of(self.call.forward(*args, **kwargs))
+            effects = Effects.since(self.snapshot, self.rng_mode.unkeyed_draws - draws, self.norm.calls - norms)
+        return Trial(outputs, effects, _identities(arguments) != before, bool(label_means.counts))
+
+    def _copy(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        is_cast = leaf.dtype in HALF_DTYPES and not self.keeps_half_precision
+        return leaf.to(torch.float32 if is_cast else leaf.dtype, copy=True)
+
+    def _join(self, whole: Any, first: Any, second: Any) -> Join | None:
+        if not all(isinstance(each, Tensor) for each in (whole, first, second)):
+            is_plain = isinstance(whole, int | float | str | torch.dtype | torch.device)
+            return SAME if (whole == first == second if is_plain else whole is first is second) else None
+        if whole.layout != torch.strided or first.shape != second.shape or first.dim() != whole.dim():
+            return None
+
+        def matches(joined: Tensor) -> bool:
+            return is_close(whole, joined, 10 * min(self.watch.tolerance, 3e-3))
+
+        for axis in range(whole.dim()):
+            if first.shape[axis] != whole.shape[axis]:
+                return axis if matches(torch.cat([first, second], axis)) else None
+        # A single number may be constant only on these rows. If it always is, its mean is that constant too.
+        if matches(first) and matches(second) and (whole.numel() > 1 or not whole.is_floating_point()):
+            return SAME
+        if whole.is_floating_point() and matches((first + second) / 2):
+            return MEAN
+        return SUM if whole.dtype != torch.bool and matches(first + second) else None
+
+    def _first_coupling(self, axes: Axes, rows: range, halves: Sequence[range]) -> SourceLocation | None:
+        whole, first, second = traces = [TensorTrace(torch.float32) for _ in range(3)]
+        for each, trace in zip((rows, *halves), traces, strict=True):
+            self._run(axes, each, trace)
+        return whole.first_coupling(first, second) or user_location()
+
+
+def combine_verdicts(verdicts: Sequence[Split | Obstacle]) -> Split | Obstacle:
+    """A call is split only if all of its rows, on all ranks, call for the same split."""
+    obstacles = [verdict for verdict in verdicts if isinstance(verdict, Obstacle)]
+    if not obstacles and len(set(verdicts)) > 1:
+        return Obstacle("its outputs depend on the batch", user_location())
+    return (obstacles or verdicts)[0]
+
+
+def row_counts(leaves: Sequence[Any], batch_size: int) -> list[int]:
+    """The rows are the samples, or else the first axis of the first tensor, as for two views that are concatenated."""
+    shapes = [leaf.shape for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim() and leaf.layout == torch.strided]
+    counts = [batch_size] if any(batch_size in shape[:2] for shape in shapes) else []
+    counts += [shape[0] for shape in shapes[:1] if shape[0] not in counts]
+    return [count for count in counts if count > 1]
+
+
+def _ways_to_cut(leaves: Sequence[Any], batch_size: int) -> list[Axes]:
+    """An axis may have the batch's length by chance, and in an RNN the batch is the second axis."""
+
+    def axis_of(leaf: Any, count: int, choices: Sequence[int]) -> int | None:
+        shape = leaf.shape if isinstance(leaf, Tensor) and leaf.layout == torch.strided else ()
+        return next((axis for axis in choices if shape[axis : axis + 1] == (count,)), None)
+
+    ways = []
+    for count in row_counts(leaves, batch_size):
+        for choices in ((0,), (0, 1), (1, 0)):
+            axes = tuple(axis_of(leaf, count, choices) for leaf in leaves)
+            cut = [position for position, axis in enumerate(axes) if axis is not None]
+            ways += [axes] if cut else []
+            if len(cut) > 1:
+                ways += [(*axes[:position], None, *axes[position + 1 :]) for position in cut[1:4]]
+    return list(dict.fromkeys(ways))
+
+
+def _identities(arguments: Any) -> list[Any]:
+    return [(id(leaf), leaf._version) if isinstance(leaf, Tensor) else id(leaf) for leaf in leaves_of(arguments)]
+
+
+def hooks_inside(modules: Sequence[nn.Module]) -> list[Callable[..., Any]]:
+    return [hook for each in modules for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values())]
+
+
+def _hook_inside(module: nn.Module) -> Callable[..., Any] | None:
+    """The module's own hooks run outside of the split. Those of these libraries take nothing out."""
+    for hook in hooks_inside(list(module.modules())[1:]):
+        if not getattr(hook, "__module__", "").startswith(("torch.", "transformers.", "anyrank.")):
+            return hook
+    return None
+
+
+def _location_of(variable: Variable) -> SourceLocation | None:
+    module = variable.module
+    location = attribute_location(module, variable.name, in_constructor=False) if module is not None else None
+    return location or user_location()

@@ -1,0 +1,63 @@
+"""Estimating how much of a forward pass is split, and saying so in one line. This is advice on speed."""
+
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+
+from ...locations import SourceLocation, user_location
+from .call_probe import Obstacle
+
+PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "cdist")
+MUCH = 0.3  # If more than this share of the work runs on every rank, the line names the cause.
+MAX_NAMES = 4
+
+
+class Work:
+    """Counts one multiplication or one value as a unit. This rank's rows stand for those of all ranks."""
+
+    def __init__(self) -> None:
+        self.factor = 0.0  # Within a split call, the rows of all ranks for each of this rank's. Otherwise it is 0.
+        self.is_paused = False
+        self.obstacle: Obstacle | None = None  # That of the innermost module which is running on every rank.
+        self.split_names: dict[str, None] = {}
+        self.unsplit_names: dict[str, None] = {}
+        self._split = 0.0
+        self._unsplit: Counter[Obstacle] = Counter()
+
+    def add(self, function: Any, args: Any, result: Any) -> None:
+        output = result[0] if isinstance(result, tuple) and result else result
+        if self.is_paused or not isinstance(output, Tensor) or output._base is not None:
+            return
+        units = output.numel() * _units_for_each_value(getattr(function, "__name__", ""), args)
+        if self.factor:
+            self._split += self.factor * units
+        else:
+            self._unsplit[self.obstacle or _outside_of_modules(user_location())] += units
+
+    def describe(self) -> str:
+        unsplit = self._unsplit.total()
+        share = unsplit / max(1, unsplit + self._split)
+        on_every_rank = ", ".join([*_some(self.unsplit_names), "the loss's own code"])
+        text = f"{', '.join(_some(self.split_names)) or 'nothing'}; on every rank: {on_every_rank}"
+        text += f" (about {share:.0%} of the work)"
+        if share > MUCH:
+            (((reason, location), _),) = self._unsplit.most_common(1)
+            text += f". For more speed, see {location or 'the loss'}: {reason}"
+        return text
+
+
+def _outside_of_modules(location: SourceLocation | None) -> Obstacle:
+    return Obstacle("only calls of the model's modules can be split", location)
+
+
+def _units_for_each_value(name: str, args: Any) -> int:
+    has_weight = len(args) > 1 and isinstance(args[1], Tensor) and args[1].dim() > 1
+    if has_weight and name.startswith(("linear", "conv")):
+        return args[1].shape[1:].numel()
+    return args[0].shape[-1] if has_weight and name in PRODUCTS else 1
+
+
+def _some(names: dict[str, None]) -> list[str]:
+    more = [f"{len(names) - MAX_NAMES} more"] if len(names) > MAX_NAMES else []
+    return [*list(names)[:MAX_NAMES], *more]
