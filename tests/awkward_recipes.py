@@ -229,7 +229,7 @@ SOUND = [
 ]
 
 
-# These depend on the number of processes in a way that the dry run cannot see.
+# These couple their samples, or differ by rank, in a way that the dry run cannot see.
 
 
 class Codebook(nn.Module):
@@ -240,7 +240,7 @@ class Codebook(nn.Module):
 
     def forward(self, x):
         if self.training and self.calls.add_(1) >= 6:
-            self.codes = 0.9 * self.codes + 0.1 * x.detach().mean(0)  # at: late_codebook
+            self.codes = 0.9 * self.codes + 0.1 * x.detach().mean(0)
         return x
 
 
@@ -258,7 +258,7 @@ def max_norm():
 def rare_mask():
     def loss(model, batch):
         counts = batch[1] != RARE
-        return (per_sample(model, batch) * counts).sum() / counts.sum().clamp(min=1)  # at: rare_mask
+        return (per_sample(model, batch) * counts).sum() / counts.sum().clamp(min=1)
 
     return make(loss=loss, val=None)
 
@@ -267,10 +267,19 @@ def late_batch_term():
     def loss(model, batch):
         logits = model(batch[0])
         if model.training and model.steps.add_(1) > 4:
-            logits = logits - 0.1 * logits.mean(0)  # at: late_batch_term
+            logits = logits - 0.1 * logits.mean(0)
         return F.cross_entropy(logits, batch[1], reduction="none")
 
     return make(with_step_counter(net()), loss=loss)
+
+
+def callback_on_one_rank():
+    class Shrink:
+        def on_step_end(self, model, step, is_main):
+            if step == 6 and is_main:
+                model[0].weight.mul_(0.5)
+
+    return make(callbacks=[Shrink()])
 
 
 def own_generator(seed=0):
@@ -325,8 +334,8 @@ def batch_norm_that_only_some_ranks_use():
 
 def all_reduce_in_a_branch():
     def loss(model, batch):
-        if (batch[1] == RARE).any():
-            torch.distributed.all_reduce(torch.ones(3))  # at: all_reduce_in_a_branch
+        if (batch[1] == RARE).any() and torch.distributed.is_initialized():
+            torch.distributed.all_reduce(torch.ones(3))
         return per_sample(model, batch)
 
     return make(loss=loss)

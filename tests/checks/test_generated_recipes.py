@@ -1,10 +1,11 @@
-"""A seeded property test: a recipe of awkward pieces is the same on 1 and 2 processes, or its run says why not."""
+"""A seeded property test: a recipe of awkward pieces is the same on 1 and 2 processes, or its run is refused."""
 
 import math
 import random
 from dataclasses import dataclass
 
 import awkward_recipes as recipes
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,15 @@ import anyrank
 from anyrank.checks.hooks import guards
 
 SOUND_PIECES = ["batch norm", "dropout", "shared", "complex", "branch", "rare term", "double backward", "checkpoint"]
-FAULTY_PIECES = ["late codebook", "late coupling", "rare mask", "batch norm in a branch"]
+COUPLING_PIECES = [
+    "late codebook",
+    "late coupling",
+    "rare mask",
+    "contrast",
+    "class weights",
+    "noise",
+    "batch norm in a branch",
+]
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,7 @@ class Case:
     @classmethod
     def draw(cls, seed):
         rng = random.Random(seed)
-        pieces = rng.sample(SOUND_PIECES, rng.randint(2, 5)) + rng.sample(FAULTY_PIECES, rng.choice([0, 0, 1]))
+        pieces = rng.sample(SOUND_PIECES, rng.randint(2, 5)) + rng.sample(COUPLING_PIECES, rng.choice([0, 1, 2]))
         if "checkpoint" in pieces and "double backward" in pieces:
             pieces.remove("checkpoint")  # torch refuses the two together, even on one process.
         return cls(seed, tuple(pieces), rng.randint(20, 35), rng.randint(6, 11), rng.choice([1, 1, 2]))
@@ -71,7 +80,14 @@ def loss(model, batch):
     if "late coupling" in model.pieces and model.training and model.calls.add_(1) > 3:
         logits = logits - 0.1 * logits.mean(0)
 
+    if "noise" in model.pieces:
+        logits = logits + torch.as_tensor(np.random.randn(*logits.shape))
+
     terms = {"loss": F.cross_entropy(logits, labels, reduction="none")}
+    if "contrast" in model.pieces:
+        terms["loss"] = terms["loss"] + 0.1 * (logits @ logits.T).logsumexp(1)
+    if "class weights" in model.pieces:
+        terms["loss"] = terms["loss"] + F.cross_entropy(logits, labels, logits.new_tensor([1, 1, 5]))
     if "rare term" in model.pieces and is_rare.any():
         terms["rare"] = terms["loss"] * is_rare
     if has_penalty:
@@ -93,22 +109,19 @@ def train_cases(root, cases):
 @pytest.mark.parametrize(
     "seeds", [[0, 1, 2, 3, 29], *(pytest.param(range(n, n + 20), marks=pytest.mark.long) for n in (4, 24, 44))]
 )
-def test_agrees_or_says_that_it_does_not(seeds, tmp_path):
+def test_agrees_or_is_refused(seeds, tmp_path):
     cases = [Case.draw(seed) for seed in seeds]
-    ending = [case for case in cases if "batch norm in a branch" in case.pieces]
-    others = [case for case in cases if case not in ending]
-    for case in ending:
-        job = spawn(train_cases, tmp_path / "ending", [case], processes=2).wait(1, seconds=60)
-        assert "reached the layer norm (BatchNorm1d), at " in job.output, case
-    for processes in (1, 2):
-        spawn(train_cases, tmp_path / str(processes), others, processes=processes).wait(seconds=400)
+    spawn(train_cases, tmp_path / "1", cases).wait(seconds=400)
+    may_end = [case for case in cases if "batch norm in a branch" in case.pieces]
+    spawn(train_cases, tmp_path / "2", [case for case in cases if case not in may_end], processes=2).wait(seconds=400)
+    for case in may_end:
+        job = spawn(train_cases, tmp_path / "2", [case], processes=2)
+        if any(job.until(lambda job=job: None not in job.poll(), seconds=60).poll()):
+            assert "reached the layer norm (BatchNorm1d), at " in job.output, case
+            cases.remove(case)
 
-    for case in others:
+    for case in cases:
         alone, together = (anyrank.load(tmp_path / str(processes) / str(case.seed)) for processes in (1, 2))
-        assert together.summary["processes"] == 2
-        agrees = largest_gap(alone.weights, together.weights) < 1e-9
-        if set(case.pieces) <= set(SOUND_PIECES):
-            assert (agrees, together.summary["warnings"]) == (True, []), case
-            assert together.summary["val"] == pytest.approx(alone.summary["val"], abs=1e-9), case
-        else:
-            assert agrees or together.summary["warnings"], case
+        assert (together.summary["processes"], together.summary["warnings"]) == (2, []), case
+        assert largest_gap(alone.weights, together.weights) < 1e-9, case
+        assert together.summary["val"] == pytest.approx(alone.summary["val"], abs=1e-9), case

@@ -17,7 +17,8 @@ from anyrank.trainers.batching.rng import seeded_for_building
 from anyrank.trainers.batching.sampler import GlobalBatchSampler
 
 EXACT = {"precision": "fp64", "epochs": 2, "batch_size": 8, "lr": 0.01, "log_every": 2, "wandb": "disabled"}
-UNSOUND = [recipes.late_codebook, recipes.max_norm, recipes.rare_mask, recipes.late_batch_term, recipes.own_generator]
+COUPLED = [recipes.late_codebook, recipes.max_norm, recipes.rare_mask, recipes.late_batch_term]
+COUPLED += [recipes.all_reduce_in_a_branch]
 
 
 @pytest.fixture
@@ -36,7 +37,9 @@ def train_each(root, functions):
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("awkward")
     for processes in (1, 3):
-        spawn(train_each, root / str(processes), recipes.SOUND + UNSOUND, processes=processes).wait()
+        spawn(
+            train_each, root / str(processes), [*recipes.SOUND, *COUPLED, recipes.own_generator], processes=processes
+        ).wait()
 
     def load(function, processes):
         run = anyrank.load(root / str(processes) / function.__name__)
@@ -50,8 +53,8 @@ def scores(row):
     return {name: value for name, value in row.items() if name.startswith(("train/", "val/"))}
 
 
-@pytest.mark.parametrize("function", recipes.SOUND)
-def test_awkward_but_sound_code_is_the_same_on_three_processes_without_a_warning(function, runs):
+@pytest.mark.parametrize("function", recipes.SOUND + COUPLED)
+def test_awkward_code_is_the_same_on_three_processes_without_a_warning(function, runs):
     alone = runs(function, 1)
     together = runs(function, 3)
     assert alone.summary["warnings"] == together.summary["warnings"] == []
@@ -86,33 +89,6 @@ def test_complex_weights_equal_a_plain_loop(runs):
     assert largest_gap(run.weights, model.state_dict()) < 1e-12
 
 
-@pytest.mark.parametrize(
-    ("function", "text"),
-    [
-        (recipes.late_codebook, "1.codes differs between the ranks after step 6, and was still the same after step 5"),
-        (recipes.max_norm, "With max_norm"),
-    ],
-)
-def test_a_tensor_that_differs_between_the_ranks_is_named_once(function, text, runs):
-    (warning,) = [warning for warning in runs(function, 3).summary["warnings"] if "between the ranks" in warning]
-    assert text in warning
-
-
-@pytest.mark.parametrize("processes", [1, 3])
-@pytest.mark.parametrize(
-    ("function", "text"),
-    [
-        (recipes.late_codebook, "first seen at step 6"),
-        (recipes.late_batch_term, "first seen at step 5"),
-        (recipes.rare_mask, "the loss changes with the number of processes. This was first seen at step"),
-    ],
-)
-def test_what_the_dry_run_cannot_see_is_reported_with_its_line_when_it_first_matters(function, text, processes, runs):
-    (warning,) = [warning for warning in runs(function, processes).summary["warnings"] if "first seen" in warning]
-    assert f"{line_of(function.__name__)}: " in warning
-    assert text in warning
-
-
 def test_a_datasets_own_generator_is_named_and_the_run_still_resumes(runs):
     run = runs(recipes.own_generator, 3)
     (warning,) = run.summary["warnings"]
@@ -131,27 +107,35 @@ def test_the_guards_leave_no_trace_in_the_run(function, at_every_step, tmp_path)
     torch.testing.assert_close(guarded.weights, unguarded.weights, rtol=0, atol=0, equal_nan=True)
 
 
-def test_strict_stops_with_a_checkpoint_and_the_finding_goes_everywhere(at_every_step, tmp_path, capsys):
-    with pytest.raises(anyrank.RunError, match="--strict stopped the run after step 4, with a checkpoint"):
-        anyrank.train(recipes.late_batch_term, out=tmp_path, strict=True, **EXACT | {"wandb": "offline"})
+def test_strict_stops_with_a_checkpoint_and_the_finding_goes_everywhere(tmp_path, capsys):
+    with pytest.raises(anyrank.RunError, match="--strict stopped the run after step 0, with a checkpoint"):
+        anyrank.train(recipes.own_generator, out=tmp_path, strict=True, **EXACT | {"wandb": "offline"})
     (warning,) = summary(tmp_path)["warnings"]
     assert summary(tmp_path)["status"] == "failed"
     assert capsys.readouterr().err.count(warning) == 1
     assert warning in unescape((tmp_path / "report.html").read_text())
     (wandb_file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert json.dumps(["coupling"]).encode() in wandb_file.read_bytes()
+    assert json.dumps(["unrepeatable-data"]).encode() in wandb_file.read_bytes()
     assert b"awkward_recipes.py" not in wandb_file.read_bytes()
 
-    resumed = anyrank.train(recipes.late_batch_term, out=tmp_path, resume=True, strict=False, wandb="disabled")
+    resumed = anyrank.train(recipes.own_generator, out=tmp_path, resume=True, strict=False, wandb="disabled")
     assert (resumed.summary["status"], resumed.summary["warnings"]) == ("done", [warning])
 
 
 @pytest.mark.slow
 def test_with_its_real_time_budget_the_command_finds_a_late_fault(tmp_path):
-    flags = ["--model", f"{recipes.__file__}:late_codebook", "--batch-size", 8, "--wandb", "disabled", "--strict"]
+    flags = [
+        "--model",
+        f"{recipes.__file__}:callback_on_one_rank",
+        "--batch-size",
+        8,
+        "--wandb",
+        "disabled",
+        "--strict",
+    ]
     output = command(*ANYRANK, "train", *flags, "--processes", 2, "--out", tmp_path).wait(1).output
-    assert f"{line_of('late_codebook')}: " in output
-    assert 5 <= summary(tmp_path)["steps"] < 20
+    assert "0.weight differs between the ranks" in output
+    assert 6 <= summary(tmp_path)["steps"] < 40
 
 
 def start(function, out, *flags, processes=2):
@@ -161,12 +145,13 @@ def start(function, out, *flags, processes=2):
 
 def test_the_ranks_are_compared_before_a_checkpoint_even_when_the_guards_have_no_time_left(tmp_path):
     job = spawn(train_without_time_for_guards, tmp_path, processes=2).wait()
-    assert job.output.count("1.codes differs between the ranks after step 7") == 1
+    assert job.output.count("0.weight differs between the ranks after step 7") == 1
+    assert "Steps 1 to 7 may have been affected. All ranks now have rank 0's values" in job.output
 
 
 def train_without_time_for_guards(out):
     guards.BUDGET_SHARE = 0
-    anyrank.train(recipes.late_codebook, out=out, checkpoint_every=7, threads=1, **EXACT | {"epochs": 3})
+    anyrank.train(recipes.callback_on_one_rank, out=out, checkpoint_every=7, threads=1, **EXACT | {"epochs": 3})
 
 
 @pytest.mark.parametrize(
@@ -175,7 +160,6 @@ def train_without_time_for_guards(out):
         (recipes.batch_norm_in_a_branch, "the layer norm (BatchNorm1d)"),
         (recipes.another_batch_norm_in_each_branch, "the layer other_norm (BatchNorm1d)"),
         (recipes.batch_norm_that_only_some_ranks_use, "the backward pass of the layer norm (BatchNorm1d)"),
-        (recipes.all_reduce_in_a_branch, "torch.distributed.all_reduce"),
     ],
 )
 def test_a_collective_that_only_some_ranks_reach_ends_the_job_in_seconds(function, collective, tmp_path):

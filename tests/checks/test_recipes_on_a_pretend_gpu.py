@@ -107,32 +107,7 @@ def in_loss(line, imports="pass"):
     """
 
 
-def on_text(result, padded_row="[]", order="tokens"):
-    """A loss over 40 texts of 4 tokens. As in a language model, the last label of each is ignored."""
-    return f"""
-    def loss(model, tokens):
-        tokens = {order}
-        labels = tokens.masked_fill(tokens == 0, -100).flatten()
-        count = (labels != -100).sum()
-        logits = model(tokens).flatten(0, 1)
-        return {result}
-    def recipe():
-        texts = torch.randint(1, 5, (40, 4))
-        texts[:, 3] = texts[{padded_row}, 1:] = 0
-        return anyrank.Recipe(model=nn.Embedding(5, 5), train=list(texts), loss=loss)
-    """
-
-
-TOKEN_MEAN = "F.cross_entropy(logits, labels)"
 CASES = {
-    "text without padding": on_text(TOKEN_MEAN),
-    "text without padding, time first": on_text(TOKEN_MEAN, order="tokens.T"),
-    "one padded text": on_text(f"{TOKEN_MEAN}  # fault: coupling", padded_row=9),
-    "one padded text outside the first five": on_text(f"{TOKEN_MEAN}  # fault: coupling", padded_row=5),
-    "a mean times its count": on_text(f"anyrank.Mean({TOKEN_MEAN} * count, count)", padded_row=9),
-    "a mean times another count": on_text(
-        f"anyrank.Mean({TOKEN_MEAN} * len(tokens), count)  # fault: coupling", padded_row=9
-    ),
     "modules that never run": in_forward(
         "x = self.chosen(x)", "self.choices = dict(a=nn.PReLU(), b=nn.Linear(4, 4)); self.chosen = self.choices['a']"
     ),
@@ -177,16 +152,16 @@ CASES = {
     "mapped to the cpu": loading("torch.load(file, map_location='cpu')"),
     "mapped by a function": loading("torch.load(file, map_location=lambda storage, _: storage)"),
     "saved from the cpu": loading("torch.load(file)", saved_on="cpu"),
-    "all_reduce": in_loss("dist.all_reduce(y)  # fault: collective"),
-    "all_reduce of a subclass": in_loss("dist.all_reduce(y.as_subclass(Tagged))  # fault: collective"),
+    "all_reduce": in_loss("dist.all_reduce(y)  # fault: process group"),
+    "all_reduce of a subclass": in_loss("dist.all_reduce(y.as_subclass(Tagged))  # fault: process group"),
     "all_gather if there are ranks": in_loss(
-        "if is_initialized() and dist.get_world_size() > 1: all_gather([y, y], y)  # fault: collective",
+        "if is_initialized() and dist.get_world_size() > 1: all_gather([y, y], y)",
         "from torch.distributed import all_gather, is_initialized",
     ),
     "a collective with a gradient": in_loss(
-        "all_gather(y)  # fault: collective", "from torch.distributed.nn.functional import all_gather"
+        "all_gather(y)  # fault: process group", "from torch.distributed.nn.functional import all_gather"
     ),
-    "a collective without tensors": in_loss("dist.barrier()  # fault: collective"),
+    "a collective without tensors": in_loss("dist.barrier()  # fault: process group"),
     "the rank without a group": in_loss("dist.get_rank()  # fault: process group"),
     "the rank if there is a group": in_loss("dist.is_initialized() and dist.get_rank()"),
     "ddp if there is a group": """
@@ -240,17 +215,20 @@ CASES = {
         "x = x * self.p", "self.p = nn.Parameter(torch.ones(4)).cuda()  # fault: plain attribute"
     ),
     "unused attribute": in_forward("pass", "self.grid = torch.ones(4)  # warning: plain attribute"),
-    "counter": in_forward("self.step += 1; x = x * self.step  # fault: state", "self.step = 0"),
+    "counter": in_forward("self.step += 1; x = x * self.step", "self.step = 0"),
     "counter in a buffer": in_forward(
         "self.n += 1; x = x * self.n.item()", "self.register_buffer('n', torch.tensor(0))"
     ),
     "hebbian in forward": in_forward(
-        "self.weight.data += x.mean()  # fault: state\n            x = 0 * x; return x[:, :3] + self.bias"
+        "self.weight.data += x.mean()\n            x = 0 * x; return x[:, :3] + self.bias"
     ),
     "keyed for you": in_forward("x = x + torch.randn_like(x)  # warning: randomness"),
     "own generator": in_forward(
-        "x = x + x.new_tensor(self.g.normal(size=x.shape))  # fault: randomness or state",
+        "x = x + x.new_tensor(self.g.normal(size=x.shape))",
         "self.g = np.random.default_rng(0)",
+    ),
+    "noise from the system": in_forward(
+        "x = x + x.new_tensor(np.random.default_rng().normal(size=x.shape))  # fault: randomness or state"
     ),
     "fixed batch size": in_forward("x = x.view(32, 4)  # fault: crash"),
     "in a custom backward": """
@@ -273,18 +251,18 @@ CASES = {
             return torch.max(torch.zeros(grad.shape), grad)  # fault: made on the CPU
     def recipe(): return make(nn.Linear(4, 3), lambda model, batch: Spike.apply(model(batch[0])))
     """,
-    "behind a rare coin flip": in_forward("x = x + x.flip(0) if random.random() < 0.15 else x  # fault: coupling"),
-    "faint": in_forward("x = x + 1e-6 * x.sum(0)  # fault: coupling"),
+    "behind a rare coin flip": in_forward("x = x + x.flip(0) if random.random() < 0.15 else x"),
+    "faint": in_forward("x = x + 1e-6 * x.sum(0)"),
     "a rare class's weight": """
     def loss(model, batch):
-        return F.cross_entropy(model(batch[0]), batch[1], batch[0].new_tensor([1, 1, 1, 20]))  # fault: coupling
+        return F.cross_entropy(model(batch[0]), batch[1], batch[0].new_tensor([1, 1, 1, 20]))
     def recipe(): return make(nn.Linear(4, 4), loss)
     """,
     "a layer's own statistics": in_forward(
-        "self.norm(x[:, None])", "self.norm = nn.InstanceNorm1d(1, track_running_stats=True)  # fault: state"
+        "self.norm(x[:, None])", "self.norm = nn.InstanceNorm1d(1, track_running_stats=True)"
     ),
     "random collate": """
-    def collate(samples):  # fault: coupling
+    def collate(samples):
         inputs, labels = torch.utils.data.default_collate(samples)
         return inputs * torch.rand_like(inputs), labels
     def recipe(): return make(nn.Linear(4, 3), collate=collate)
@@ -296,7 +274,7 @@ CASES = {
     """,
     "summed loss": """
     def loss(model, batch):
-        return F.cross_entropy(model(batch[0]), batch[1], reduction="sum")  # fault: coupling
+        return F.cross_entropy(model(batch[0]), batch[1], reduction="sum")
     def recipe(): return make(nn.Linear(4, 3), loss)
     """,
     "data kept on the gpu": """
@@ -314,7 +292,7 @@ CASES = {
     """,
     "unmasked padding": """
     def loss(model, x):
-        return model(x).square().mean(1)  # fault: coupling
+        return model(x).square().mean(1)
     def recipe():
         pad = lambda samples: nn.utils.rnn.pad_sequence(samples, batch_first=True)
         sequences = [torch.rand(n, 4) for n in range(1, 9)]
@@ -332,54 +310,14 @@ def test_finds_exactly_the_marked_lines(case, tmp_path):
     assert not torch.is_autocast_enabled("cuda")
 
 
-@pytest.mark.parametrize("split", ["train", "val"])
-@pytest.mark.parametrize("result", ["inputs * torch.rand_like(inputs)", "inputs - inputs.mean(0)"])
-def test_a_faulty_collate_is_blamed_for_its_own_split(result, split, tmp_path):
-    text = f"""
-    from torch.utils.data import DataLoader
-    def collate(samples):  # fault: coupling
-        inputs = torch.stack(samples)
-        return {result}
-    def recipe():
-        loaders = dict(train=DataLoader(list(torch.rand(12, 4)), 4), val=DataLoader(list(torch.rand(12, 4)), 4))
-        loaders["{split}"].collate_fn = collate
-        return anyrank.Recipe(model=nn.Linear(4, 1), loss=lambda model, x: model(x).square(), **loaders)
-    """
-    file = tmp_path / "case.py"
-    file.write_text(PREAMBLE + textwrap.dedent(text))
-    findings = check("--model", file)
-    assert located(findings) == marked(file), findings
-    assert ("held-out data" in findings[0].problem) == (split == "val")
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("is_padded", [False, True])
-def test_the_loss_of_gpt2_itself_is_a_fault_only_on_padded_text(is_padded, tmp_path):
-    pytest.importorskip("transformers")
-    text = f"""
-    from transformers import GPT2Config, GPT2LMHeadModel
-    def loss(model, batch): return model(batch[0], labels=batch[1]).loss  {"# fault: coupling" * is_padded}
-    def recipe():
-        tokens = torch.randint(20, (12, 8))
-        labels = tokens.clone()
-        labels[::2, {4 if is_padded else 8}:] = -100
-        model = GPT2LMHeadModel(GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2))
-        return anyrank.Recipe(model=model, train=(tokens, labels), loss=loss)
-    """
-    file = tmp_path / "case.py"
-    file.write_text(PREAMBLE + textwrap.dedent(text))
-    assert located(check("--model", file)) == marked(file)
-
-
-@pytest.mark.slow
-def test_a_collective_on_monai_tensors_is_blamed_on_the_user_and_offered_a_coupled_loss(tmp_path):
+def test_a_collective_on_monai_tensors_is_blamed_on_the_user(tmp_path):
     pytest.importorskip("monai")
-    text = in_loss("dist.all_reduce(MetaTensor(y))  # fault: collective", "from monai.data import MetaTensor")
+    text = in_loss("dist.all_reduce(MetaTensor(y))  # fault: process group", "from monai.data import MetaTensor")
     file = tmp_path / "case.py"
     file.write_text(PREAMBLE + textwrap.dedent(text))
     findings = check("--model", file)
     assert located(findings) == marked(file)
-    assert "anyrank.CoupledLoss" in findings[0].fix
 
 
 @pytest.mark.long

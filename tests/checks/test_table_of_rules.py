@@ -16,6 +16,7 @@ from anyrank.trainers.locations import SourceLocation
 
 FILES = [file for folder in ("anyrank", "trainers") for file in (ROOT / folder).rglob("*.py")]
 SOURCE = "\n".join(file.read_text() for file in FILES if file.name not in ("rules.py", "migrations.py"))
+STILL_GIVEN = RULES.keys() - {"unrepeatable-result"}  # That one is now refused, in other words.
 ID = "([a-z]+(?:-[a-z]+)*)"
 
 
@@ -62,7 +63,9 @@ def test_a_report_shows_the_id_and_keeps_the_error_of_a_line():
     assert "on the GPU at net.py:9" in format_json(result)
 
 
-@pytest.mark.parametrize("name", [name for ids in migrations.IDS_OF_KINDS.values() for name in ids.values()])
+@pytest.mark.parametrize(
+    "name", [name for ids in migrations.IDS_OF_KINDS.values() for name in ids.values() if name in STILL_GIVEN]
+)
 def test_a_finding_of_version_1_gets_its_id(name):
     finding = Finding.of(name, SourceLocation("net.py", 3), **dict.fromkeys(fields_of(RULES[name]), ""))
     assert migrations._key_with_id(f"{finding.kind} at net.py:3", str(finding)) == f"{name} at net.py:3"

@@ -6,11 +6,9 @@ import sys
 
 import pytest
 import torch
-from gpus import SHARING_ONE_GPU, on_gpus, over_gloo
-from jobs import ROOT, command, free_port, largest_gap, spawn, start_training, summary, weights
+from gpus import on_gpus
+from jobs import ROOT, command, free_port, spawn, start_training, summary
 from scripts import marked
-
-import anyrank
 
 pytestmark = pytest.mark.gpu(1)
 
@@ -30,7 +28,6 @@ CRASHING_RECIPES = [
     ("augmenting_in_the_dataset", 1, ["--workers", 2], IN_A_WORKER),
     ("default_device", 1, ["--workers", 2], f"{IN_A_WORKER}|to numpy"),
     ("cuda_as_the_default_type", 1, ["--workers", 2], f"{IN_A_WORKER}|to numpy"),
-    ("state_between_batches", 1, ["--batch-size", 5], "must match the size"),
     ("loss_on_gpu_0", 2, [], DEVICES_DIFFER),
 ]
 CRASHING_SCRIPTS = [
@@ -49,10 +46,6 @@ CRASHING_SCRIPTS = [
     ("small/loss_from_each_gpu", 2, None, "only for scalar outputs"),
     ("small/output_cannot_be_gathered", 2, None, "not iterable"),
 ]
-# The others do not crash. They learn something else on two ranks than on one, or need a model that moves.
-CRASHING = {name for name, *_ in CRASHING_RECIPES}
-NOT_SILENT = {*CRASHING, "toy", "prior_on_a_global_device", "squeezing_the_batch"}
-SILENT = sorted(file.stem for file in RECIPES.glob("*.py") if file.stem not in NOT_SILENT)
 
 
 def cases(table):
@@ -75,33 +68,6 @@ def test_a_recipe_crashes_and_its_twin_trains(name, gpus, flags, message, tmp_pa
     assert_crashed(start("broken"), message)
     start("mended").wait()
     assert summary(tmp_path / "mended")["warnings"] == []
-
-
-def train_both_twins(name, root, join=None):
-    if join:
-        join()
-    options = {"epochs": 2, "batch_size": 6, "precision": "fp64", "optimizer": "sgd", "lr": 0.1, "wandb": "disabled"}
-    for function in ("broken", "mended"):
-        anyrank.train(f"{RECIPES / name}.py:{function}", out=root / function, threads=1, **options)
-
-
-@pytest.mark.parametrize("name", SILENT)
-def test_a_recipe_learns_something_else_on_two_ranks_and_its_twin_does_not(name, tmp_path):
-    spawn(train_both_twins, name, tmp_path / "one", env=on_gpus(1)).wait()
-    spawn(train_both_twins, name, tmp_path / "two", over_gloo(), processes=2, env=SHARING_ONE_GPU).wait()
-
-    def gap(function):
-        return largest_gap(weights(tmp_path / "one" / function), weights(tmp_path / "two" / function))
-
-    assert gap("broken") > 1e-6
-    assert gap("mended") < 1e-9
-
-
-def test_a_squeeze_fails_on_the_rank_that_has_one_sample(tmp_path):
-    flags = ["--model", f"{RECIPES}/squeezing_the_batch.py:broken", "--epochs", 1, "--batch-size", 3]
-    job = start_training(tmp_path, *flags, processes=2, env=SHARING_ONE_GPU, hook=over_gloo()).wait(1)
-    ((_, line, _, _),) = marked(RECIPES / "squeezing_the_batch.py")
-    assert f'squeezing_the_batch.py", line {line}' in job.output
 
 
 def run_on_the_cpu_after_building_on_a_gpu(function):

@@ -60,7 +60,7 @@ class Statistics(NamedTuple):
 
     mean: Tensor
     var: Tensor
-    count: Tensor
+    number: Tensor
 
 
 class CrossRankBatchNorm(TorchFunctionMode):

@@ -53,7 +53,7 @@ def test_a_language_models_own_loss_keeps_the_plain_step(processes, accumulate, 
 
 def test_a_run_resumes_on_another_number_of_processes(tmp_path):
     chosen = [cases.info_nce, cases.late_codebook, cases.queue, cases.own_generator, cases.late_term]
-    spawn(train_each, tmp_path, chosen, {"max_steps": 4}, processes=2).wait()
+    spawn(train_each, tmp_path, chosen, {"max_steps": 3}, processes=2).wait()
     spawn(train_each, tmp_path, chosen, {"resume": True}, processes=3).wait()
     for case in chosen:
         assert_equals_plain_loop(case, tmp_path, processes=3)

@@ -3,7 +3,6 @@
 import math
 import os
 from dataclasses import replace
-from functools import partial
 
 import coupled_losses as cases
 import numpy as np
@@ -130,7 +129,8 @@ RECIPES += [mean_over_few_samples]
 
 def train_recipes(root, recipes, options):
     for recipe in recipes:
-        anyrank.train(recipe, out=root / recipe.__name__, **OPTIONS | {"lr": 0.05, "optimizer": "sgd"} | options)
+        sgd = {} if recipe is normalized_statistics else {"optimizer": "sgd"}  # Adam would hide a wrong factor.
+        anyrank.train(recipe, out=root / recipe.__name__, lr=0.05, **OPTIONS | sgd | options)
 
 
 @pytest.fixture(scope="module")
@@ -261,17 +261,33 @@ def test_what_cannot_be_exact_is_refused_before_training_with_its_line(tmp_path)
     assert not rows(tmp_path)
 
 
+def denoiser():
+    def loss(model, batch):
+        return (batch[0] + 1e-4 * model(batch[0]) - batch[1]).square().mean(1)
+
+    def metrics(model, batch):
+        return {"psnr": -10 * loss(model, batch).mean().log10()}
+
+    clean = torch.rand(48, 6)
+    data = (clean + 0.02 * torch.randn(48, 6), clean)
+    return anyrank.Recipe(model=nn.Linear(6, 6), train=data, val=data, loss=loss, metrics=metrics)
+
+
+def with_thresholds():
+    def loss(model, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            outputs = model(batch[0])
+        return (outputs > 0).float().mean() + outputs.square().mean()
+
+    return anyrank.Recipe(model=Encoder(nn.Linear(8, 512), nn.ReLU(), nn.Linear(512, 8)), train=labelled(), loss=loss)
+
+
 def train_in_float32(root):
-    train_each(root, [cases.psnr, cases.class_weights], {"precision": "fp32"})
-    separable = partial(
-        replace, cases.recipe_of(cases.summed), loss=lambda m, b: (m(b[0]) > 0).float().mean(1) + m(b[0])[:, 0]
-    )
-    anyrank.train(separable, out=root / "separable", **OPTIONS | {"precision": "bf16", "guards": True})
+    train_recipes(root, [denoiser, with_thresholds], {"precision": "fp32", "guards": True})
 
 
 def test_in_float32_a_score_of_the_batch_is_still_seen_and_rounding_is_not_taken_for_coupling(tmp_path):
     for processes in (1, 2):
         spawn(train_in_float32, tmp_path / str(processes), processes=processes).wait()
-    for name in ("psnr", "class_weights"):
-        assert summary(tmp_path / "2" / name)["val"] == pytest.approx(summary(tmp_path / "1" / name)["val"], rel=1e-5)
-    assert summary(tmp_path / "2/separable")["split"].startswith("all of the work")
+    assert summary(tmp_path / "2/denoiser")["val"] == pytest.approx(summary(tmp_path / "1/denoiser")["val"], rel=1e-6)
+    assert summary(tmp_path / "2/with_thresholds")["split"].startswith("all of the work")

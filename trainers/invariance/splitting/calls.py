@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial, wraps
+from functools import partial, reduce, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -194,7 +194,7 @@ class SplitCalls:
         """Return each piece's result, and a checksum of their shapes if those are alike."""
         count = call.count_rows(split.axes)
         pieces = self._pieces(count)
-        results = []
+        results: list[Any] = []
         checksums = set()
         for piece in pieces:
             if results:
@@ -239,7 +239,7 @@ class SplitCalls:
                 own = among_zeros(parts, count * size, join)
             else:
                 shares = [0 if p.is_padding else len(p.rows) / count if join == MEAN else 1 for p in pieces]
-                own = sum(value * share for value, share in zip(values, shares, strict=True))
+                own = reduce(torch.add, map(torch.mul, values, shares))
             joined.append(self._sum(own, f"the outputs of {name}"))
         return joined
 

@@ -114,7 +114,7 @@ class Examination:
             different = self._differences(whole.sums, self._add_up(pieces, new_plan))
             if different and self.call.role in ("loss", "metrics"):
                 names = {name for name in different if not name.startswith(GRADIENT_PREFIX)}
-                names -= set(filter(MEAN_PART.fullmatch, names))
+                names = {name for name in names if not MEAN_PART.fullmatch(name)}
                 with_sums = new_plan._replace(sums=new_plan.sums | names)
                 still_different = self._differences(whole.sums, self._add_up(pieces, with_sums))
                 new_plan = new_plan._replace(sums=new_plan.sums | (names - still_different))
