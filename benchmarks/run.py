@@ -19,6 +19,7 @@ BENCHMARKS = (
     "overhead",
     "guards",
     "shards",
+    "coupled",
     "growth",
 )
 

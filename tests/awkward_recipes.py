@@ -443,3 +443,8 @@ def state_in_an_iterator():
     model = net()
     model.ramp = itertools.count(1)
     return make(model, loss=lambda model, batch: per_sample(model, batch) * min(next(model.ramp), 1))
+
+
+def centred():
+    """Without calibration, each rank centres its own samples."""
+    return make(loss=lambda model, batch: per_sample(model, (batch[0] - batch[0].mean(0), batch[1])))

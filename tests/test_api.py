@@ -127,10 +127,10 @@ def test_a_plain_script_needs_no_main_guard_and_may_be_launched(launched, tmp_pa
 
 @pytest.mark.slow
 def test_verify_names_the_first_step_and_tensor_of_a_model_that_depends_on_the_ranks():
-    model = "examples/faults/contrastive_loss.py:broken"
-    output = command(*ANYRANK, "verify", "--model", model, "--processes", 1, 2, "--batch-size", 4).wait(1).output
+    flags = ["--model", "tests/awkward_recipes.py:centred", "--no-calibrate", "--batch-size", 4]
+    output = command(*ANYRANK, "verify", *flags, "--processes", 1, 2).wait(1).output
     assert (output.count("DIFFERS"), output.count(" same     largest gap")) == (1, 1)
-    assert "With 2 processes, the run first differs at step 1, in 1.weight" in output
+    assert "With 2 processes, the run first differs at step 1, in 0.weight" in output
 
 
 @pytest.mark.slow

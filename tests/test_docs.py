@@ -36,7 +36,7 @@ def without_indentation(code):
 
 def test_the_loop_page_explains_the_lines_of_the_step_in_their_order():
     positions = [STEP.index(code) for code in re.findall(r"(?m)^### `(.*)`$", LOOP_PAGE)]
-    assert len(positions) == 13
+    assert len(positions) == 14
     assert positions == sorted(positions)
 
 

@@ -116,7 +116,7 @@ class Options(BaseModel):
     compile: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
     """Run the model and its loss through torch.compile."""
     calibrate: bool = True
-    """Start with a dry run on a few samples, to make dropout per-sample and to give mixup the global batch."""
+    """Start with a dry run on a few samples, to make dropout per-sample and to find what needs the global batch."""
     rehearse: Annotated[bool, Tag.MAY_CHANGE] = True
     """Before training, check on a few samples what would depend on the ranks. This does not change the result."""
     guards: Annotated[bool, Tag.MAY_CHANGE] = True

@@ -1,8 +1,8 @@
 """The places where training changes another library. Each change lasts only as long as its context.
 
-Two more belong to the code that needs them. `distributed/collective_log.py` logs a recipe's own calls to
-torch.distributed, and `invariance/randomness/interception.py` registers kernels for per-sample dropout. Elsewhere,
-`replacing` changes only single objects of the recipe, such as its BatchNorm layers.
+Three more belong to the code that needs them. `distributed/collective_log.py` notes where a stream asks for its rank,
+`invariance/label_means.py` takes cross-entropy's mean apart, and `invariance/randomness/interception.py` registers
+kernels for per-sample dropout. Elsewhere, `replacing` changes only single objects, such as a BatchNorm layer.
 """
 
 import functools
