@@ -5,6 +5,7 @@ all-reduce the codebook's statistics. The networks have no BatchNorm, which plai
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,9 @@ BATCH_SIZES = {"language_model": 16, "simclr": 128, "vq_vae": 64}
 def language_model() -> anyrank.Recipe:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    config = GPT2Config(vocab_size=8000, n_positions=64, n_embd=128, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0)
+    config = GPT2Config(
+        vocab_size=8000, n_positions=64, n_embd=128, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0
+    )
     tokens = torch.randint(8000, (SAMPLES, 64))
     labels = tokens.masked_fill(torch.arange(64) >= torch.randint(8, 65, (SAMPLES, 1)), -100)
 
@@ -52,7 +55,7 @@ def _sum_over_tokens(model: nn.Module, batch: list[Tensor]) -> Tensor:
 
 def _blocks(*widths: int) -> list[nn.Module]:
     layers: list[nn.Module] = []
-    for before, after in zip(widths, widths[1:], strict=False):
+    for before, after in pairwise(widths):
         layers += [nn.Conv2d(before, after, 4, 2, 1), nn.GroupNorm(8, after), nn.ReLU()]
         layers += [nn.Conv2d(after, after, 3, 1, 1), nn.GroupNorm(8, after), nn.ReLU()]
     return layers
@@ -67,7 +70,9 @@ def _nt_xent(first: Tensor, second: Tensor) -> Tensor:
 def simclr() -> anyrank.Recipe:
     model = nn.Sequential(*_blocks(3, 32, 64, 128), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 64))
     views = (torch.rand(SAMPLES, 3, 32, 32), torch.rand(SAMPLES, 3, 32, 32))
-    return anyrank.Recipe(model=model, train=views, loss=lambda model, batch: _nt_xent(model(batch[0]), model(batch[1])))
+    return anyrank.Recipe(
+        model=model, train=views, loss=lambda model, batch: _nt_xent(model(batch[0]), model(batch[1]))
+    )
 
 
 class Codebook(nn.Module):
@@ -107,7 +112,9 @@ class VQVAE(nn.Module):
 
 
 def vq_vae() -> anyrank.Recipe:
-    return anyrank.Recipe(model=VQVAE(), train=(torch.rand(SAMPLES, 3, 32, 32),), loss=lambda model, batch: model(*batch))
+    return anyrank.Recipe(
+        model=VQVAE(), train=(torch.rand(SAMPLES, 3, 32, 32),), loss=lambda model, batch: model(*batch)
+    )
 
 
 def _loss_for_ddp(name: str, model: nn.Module, batch: list[Tensor]) -> Tensor:

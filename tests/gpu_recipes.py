@@ -149,3 +149,14 @@ def clipping_its_weights():
         return classify(model, batch)
 
     return recipe(nn.Linear(8, 2), rows(), loss)
+
+
+def late_coupling():
+    model = nn.Linear(8, 2)
+    model.calls = 0
+
+    def loss(model, batch):
+        model.calls += model.training
+        return classify(model, batch) + (model(batch[0]).std() if model.calls > 2 else 0)
+
+    return recipe(model, rows(), loss)

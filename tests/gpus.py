@@ -50,3 +50,8 @@ def _join_over_gloo(hook):
 def assert_ran_on_a_gpu(summary):
     assert summary["device"] != "cpu"
     assert ("Simulated" in summary["device"]) == IS_SIMULATED
+
+
+def left_to_long_run(*values, unless=False, marks=(), **others):
+    """A parameter of a test, which `make test-sim` leaves to `make test-long`. Real cards run them all."""
+    return pytest.param(*values, marks=[*marks, *([] if unless else [pytest.mark.long])], **others)

@@ -244,7 +244,8 @@ ESCAPING = [
 def own_collective():
     def loss(model, batch):
         mean = batch[0].mean()
-        dist.all_reduce(mean)  # at: own_collective
+        if dist.is_initialized():
+            dist.all_reduce(mean)
         return cross_entropy(model, (batch[0] - mean, batch[1]))
 
     return make(loss=loss)

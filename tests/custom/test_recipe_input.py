@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import torch
 import toys
-from jobs import largest_gap, start_training, summary, train
+from jobs import largest_gap, start_training, train, weights
 from own_recipes import mean_loss, mlp, samples, simple
 from torch import nn
 from torch.optim import lr_scheduler
@@ -150,19 +150,24 @@ def test_a_bad_file_is_named(function, more, message, file):
         anyrank.train(f"{file}:{function}", **QUICK)
 
 
-def test_one_warning_names_the_line_of_a_draw_that_cannot_be_keyed(file, tmp_path):
+def test_a_draw_that_cannot_be_keyed_is_that_of_one_process(file, tmp_path):
     file.write_text(FILE + "SHUFFLE = True")
-    job = train(tmp_path / "run", "--model", file, "--batch-size", 4, "--epochs", 2, processes=2)
-    line = next(number for number, text in enumerate(FILE.splitlines(), 1) if "randperm" in text)
-    assert job.output.count("warning:") == job.output.count(f"toys.py:{line}: This random draw") == 1
-    assert "anyrank.rand(keys, shape)" in summary(tmp_path / "run")["warnings"][0]
+    for processes in (1, 2):
+        flags = ["--model", file, "--batch-size", 4, "--epochs", 2, "--precision", "fp64"]
+        assert "warning:" not in train(tmp_path / str(processes), *flags, processes=processes).output
+    assert largest_gap(weights(tmp_path / "1"), weights(tmp_path / "2")) < 1e-9
 
 
-def test_a_draw_that_starts_late_is_named_too(tmp_path):
+def test_so_is_a_draw_that_starts_late(tmp_path):
     def loss(model, batch):
         late = model.training and model.steps.add_(1) > 2
         return mean_loss(model, (batch[0] + torch.rand_like(batch[0]) if late else batch[0], batch[1]))
 
-    (model := mlp()).register_buffer("steps", torch.tensor(0))
-    (warning,) = anyrank.train(simple(model, loss=loss), out=tmp_path, **QUICK | {"epochs": 3}).summary["warnings"]
-    assert f"test_recipe_input.py:{loss.__code__.co_firstlineno + 2}: This random draw did not come up" in warning
+    def recipe():
+        (model := mlp()).register_buffer("steps", torch.tensor(0))
+        return simple(model, loss=loss)
+
+    options = QUICK | {"epochs": 3, "precision": "fp64", "guards": False}
+    whole, split = (anyrank.train(recipe, out=tmp_path / str(n), accumulate=n, **options) for n in (1, 2))
+    assert split.summary["warnings"] == []
+    assert largest_gap(whole.weights, split.weights) < 1e-9

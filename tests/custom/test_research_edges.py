@@ -172,16 +172,20 @@ def test_an_augment_of_inputs_and_targets_is_told_how_to_take_a_batch(tmp_path):
 
 
 @pytest.mark.parametrize("probability", [1.0, 0.1])
-def test_mixup_in_a_collate_function_gets_a_warning_however_rarely_it_mixes(probability, tmp_path):
+def test_mixup_in_a_collate_function_gets_the_global_batch_however_rarely_it_mixes(probability, tmp_path):
     mix = v2.RandomApply([v2.MixUp(num_classes=3)], p=probability)
 
-    def collate(samples):  # line: collate
+    def collate(samples):
         return mix(*data.default_collate(samples))
 
-    run = anyrank.train(lambda: classifier(collate=collate), out=tmp_path, **BRIEF | {"guards": False})
-    (warning,) = run.summary["warnings"]
-    assert line_marked("collate") in warning
-    assert "augment=lambda batch: mixup(*batch)" in warning
+    options = BRIEF | {"guards": False}
+    whole, split = (
+        anyrank.train(lambda: classifier(collate=collate), out=tmp_path / str(steps), accumulate=steps, **options)
+        for steps in (1, 2)
+    )
+    assert split.summary["warnings"] == []
+    assert "on every rank" in split.summary["split"]
+    assert largest_gap(whole.weights, split.weights) < 1e-9
 
 
 def test_a_collate_whose_random_numbers_change_nothing_gets_no_warning(tmp_path):
@@ -217,11 +221,11 @@ def byol(teacher_in_model: bool = True):
     return Recipe(model=model, train=images(10), val=images(6), loss=loss, callbacks=[FollowStudent()])
 
 
-def test_a_teacher_outside_the_model_is_named_as_the_cause(tmp_path, capsys):
-    run = anyrank.train(byol, teacher_in_model=False, out=tmp_path / "fp32", **BRIEF | {"precision": "fp32"})
-    assert run.summary["warnings"]
-    for warning in run.summary["warnings"]:
-        assert "teacher.2 lies outside the model, so it is not synchronized" in warning
+def test_a_teacher_outside_the_model_runs_on_the_global_batch_or_is_named_as_the_cause(tmp_path, capsys):
+    options = BRIEF | {"precision": "fp32", "accumulate": 2}
+    run = anyrank.train(byol, teacher_in_model=False, out=tmp_path / "fp32", **options)
+    assert run.summary["warnings"] == []
+    assert "on every rank" in run.summary["split"]
 
     with pytest.raises(RuntimeError, match="dtype"):
         anyrank.train(byol, teacher_in_model=False, out=tmp_path / "fp64", **BRIEF)

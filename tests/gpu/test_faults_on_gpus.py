@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from gpus import on_gpus
+from gpus import left_to_long_run, on_gpus
 from jobs import ROOT, command, free_port, spawn, start_training, summary
 from scripts import marked
 
@@ -48,8 +48,10 @@ CRASHING_SCRIPTS = [
 ]
 
 
-def cases(table):
-    return [pytest.param(*row, id=row[0], marks=[TWO_GPUS] if row[1] == 2 else []) for row in table]
+def cases(table, quick):
+    return [
+        left_to_long_run(*row, unless=row[0] in quick, id=row[0], marks=[TWO_GPUS] * (row[1] == 2)) for row in table
+    ]
 
 
 def assert_crashed(job, message):
@@ -58,7 +60,10 @@ def assert_crashed(job, message):
     assert re.search(message, job.output), job.output
 
 
-@pytest.mark.parametrize(("name", "gpus", "flags", "message"), cases(CRASHING_RECIPES))
+@pytest.mark.parametrize(
+    ("name", "gpus", "flags", "message"),
+    cases(CRASHING_RECIPES, ["sigmoid_and_bce", "collating_on_the_gpu", "loss_on_gpu_0"]),
+)
 def test_a_recipe_crashes_and_its_twin_trains(name, gpus, flags, message, tmp_path):
     def start(function):
         model = f"{RECIPES / name}.py:{function}"
@@ -81,7 +86,7 @@ def test_a_prior_stays_behind_when_its_model_moves():
     spawn(run_on_the_cpu_after_building_on_a_gpu, "mended", env=on_gpus(1)).wait()
 
 
-@pytest.mark.parametrize(("name", "gpus", "ranks", "message"), cases(CRASHING_SCRIPTS))
+@pytest.mark.parametrize(("name", "gpus", "ranks", "message"), cases(CRASHING_SCRIPTS, ["hebbian_trainer"]))
 def test_a_script_crashes_and_a_small_one_runs_when_mended(name, gpus, ranks, message, tmp_path):
     script = SCRIPTS / f"{name}.py"
     assert any(is_error for *_, is_error in marked(script))

@@ -7,7 +7,7 @@ import compiled_recipes
 import own_recipes
 import pytest
 import torch
-from gpus import SHARING_ONE_GPU, assert_ran_on_a_gpu, needs_real_card, on_gpus, over_gloo
+from gpus import SHARING_ONE_GPU, assert_ran_on_a_gpu, left_to_long_run, needs_real_card, on_gpus, over_gloo
 from jobs import largest_gap, spawn, start_training, summary, train, weights
 from torch import nn
 from toys import TOY, toy, toy_loss
@@ -35,11 +35,11 @@ def train_each(recipes, root, options, join=None):
 @pytest.mark.parametrize(
     "ranks",
     [
-        pytest.param(SHARED, id="gloo"),
+        left_to_long_run(SHARED, id="gloo"),
         pytest.param({"processes": 2, "env": on_gpus(2)}, id="nccl", marks=pytest.mark.gpu(2)),
     ],
 )
-@pytest.mark.parametrize("group", range(4))
+@pytest.mark.parametrize("group", [left_to_long_run(group, unless=group == 1) for group in range(4)])
 def test_sound_recipes_agree_on_one_rank_and_on_two(group, ranks, tmp_path):
     recipes = RECIPES[group::4]
     exact = {"precision": "fp64"}
@@ -70,6 +70,7 @@ def with_deep_batch_norm(recipe):
     return replace(recipe, model=nn.Sequential(*layers, nn.BatchNorm1d(8), nn.Linear(8, 2)))
 
 
+@pytest.mark.long
 def test_fp16_takes_padding_samples_batch_norm_without_statistics_and_an_overflow_in_sgds_first_step(tmp_path):
     flags = [*TOY, "--precision", "fp16", "--optimizer", "sgd", "--epochs", 8]
     hook = over_gloo(toy(with_deep_batch_norm))

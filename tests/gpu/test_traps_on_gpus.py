@@ -2,7 +2,9 @@
 
 import sys
 
+import coupled_losses
 import gpu_recipes
+import plain_loop
 import pytest
 import torch
 import torch.distributed as dist
@@ -88,21 +90,47 @@ def test_medium_matmul_precision_outlasts_the_guards(tmp_path):
 
 
 def train_berts(root):
-    train_each(["bert"], root, strict=True)
-    train_each(["contrastive_bert"], root)
+    train_each(["bert", "contrastive_bert"], root, strict=True, epochs=1)
 
 
 def test_dropout_inside_fused_attention_is_no_fault_and_hides_no_coupling(tmp_path):
     pytest.importorskip("transformers")
     spawn(train_berts, tmp_path, **TWO_GPUS).wait()
     assert summary(tmp_path / "bert")["warnings"] == []
-    assert list(summary(tmp_path / "contrastive_bert")["findings"].values()) == ["coupling"]
+    assert summary(tmp_path / "bert")["split"].startswith("all of the work")
+    assert summary(tmp_path / "contrastive_bert")["warnings"] == []
+    assert summary(tmp_path / "contrastive_bert")["split"].startswith("bert; on every rank: the loss's own code")
 
 
 def test_a_dry_run_puts_back_the_weights_that_it_has_not_copied_beforehand(tmp_path):
     train(tmp_path / "cpu", *model("clipping_its_weights"), "--precision", "fp64")
     train(tmp_path / "gpu", *model("clipping_its_weights"), "--precision", "fp64", **TWO_GPUS)
     assert largest_gap(weights(tmp_path / "cpu"), weights(tmp_path / "gpu")) < 1e-9
+
+
+ALL_LOSSES = [*coupled_losses.PLAIN, *coupled_losses.GLOBAL, *coupled_losses.LATE]
+SOME_LOSSES = ["ignored_labels", "info_nce", "late_codebook", "mixup_in_the_collate", "batch_norm"]
+
+
+@pytest.mark.parametrize(
+    ("cases", "accumulate"),
+    [
+        pytest.param([getattr(coupled_losses, name) for name in SOME_LOSSES], 1, id="some"),
+        pytest.param(ALL_LOSSES, 1, id="all", marks=pytest.mark.long),
+        pytest.param(ALL_LOSSES[:-5], 2, id="accumulating", marks=pytest.mark.long),  # That leaves BatchNorm out.
+    ],
+)
+def test_coupled_losses_equal_a_plain_loop_on_the_cpu(cases, accumulate, tmp_path):
+    spawn(plain_loop.train_each, tmp_path, cases, {"accumulate": accumulate}, **TWO_GPUS).wait(seconds=500)
+    for case in cases:
+        assert_ran_on_a_gpu(summary(tmp_path / case.__name__))
+        plain_loop.assert_equals_plain_loop(case, tmp_path, 2, accumulate)
+
+
+def test_fp16_takes_a_step_again_after_it_has_unscaled_its_gradients(tmp_path):
+    train(tmp_path, *model("late_coupling"), "--precision", "fp16", "--clip", 1, "--no-guards", **TWO_GPUS)
+    assert summary(tmp_path)["warnings"] == []
+    assert "on every rank" in summary(tmp_path)["split"]
 
 
 def compare_checksums():

@@ -1,9 +1,10 @@
 """The zoo on GPUs: in every precision, beside the CPU, on two ranks, and through a stop."""
 
 import math
+from itertools import product
 
 import pytest
-from gpus import SHARING_ONE_GPU, assert_ran_on_a_gpu, on_gpus, over_gloo
+from gpus import SHARING_ONE_GPU, assert_ran_on_a_gpu, left_to_long_run, on_gpus, over_gloo
 from jobs import ACCELERATE, command, free_port, largest_gap, rows, summary, train, wandb_rows, weights
 from toys import SMALL_ZOO, small
 
@@ -12,9 +13,13 @@ pytestmark = pytest.mark.gpu(1)
 PRECISIONS = ["fp32", "bf16", "fp16"]
 ONE_RANK = {"env": on_gpus(1)}
 TWO_RANKS = [
-    pytest.param({"processes": 2, "env": SHARING_ONE_GPU, "hook": over_gloo()}, id="gloo"),
+    left_to_long_run({"processes": 2, "env": SHARING_ONE_GPU, "hook": over_gloo()}, id="gloo"),
     pytest.param({"processes": 2, "env": on_gpus(2)}, id="nccl", marks=pytest.mark.gpu(2)),
 ]
+
+
+def each_precision(quick):
+    return [left_to_long_run(*pair, unless=pair in quick) for pair in product(SMALL_ZOO, PRECISIONS)]
 
 
 def assert_memory_readings(out):
@@ -25,6 +30,7 @@ def assert_memory_readings(out):
         assert last[f"memory/rank{rank}_mib"] <= last[f"memory/rank{rank}_reserved_mib"]
 
 
+@pytest.mark.long
 def test_the_readmes_launch_trains(tmp_path):
     flags = ["--model", "uvae", "--max-steps", 10, "--wandb", "disabled", "--out", tmp_path, "--profile"]
     job = command(*ACCELERATE, "train.py", *flags, **ONE_RANK).wait()
@@ -35,7 +41,7 @@ def test_the_readmes_launch_trains(tmp_path):
 @pytest.mark.gpu(2)
 def test_a_launch_on_two_gpus_logs_each_ones_memory_and_their_balance_to_wandb(tmp_path):
     launch = [*ACCELERATE, "--multi_gpu", "--num_processes", 2, "--main_process_port", free_port()]
-    flags = ["--model", "uvae", "--max-steps", 4, "--log-every", 2, "--out", tmp_path]
+    flags = ["--model", "uvae", "--size", 32, "--max-steps", 4, "--log-every", 2, "--out", tmp_path]
     command(*launch, "train.py", *flags, env=on_gpus(2)).wait()
     assert (summary(tmp_path)["processes"], summary(tmp_path)["warnings"]) == (2, [])
     assert_memory_readings(tmp_path)
@@ -48,8 +54,7 @@ def test_a_launch_on_two_gpus_logs_each_ones_memory_and_their_balance_to_wandb(t
         assert row["memory/imbalance"] < 1.5
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("model", SMALL_ZOO)
+@pytest.mark.parametrize(("model", "precision"), each_precision(quick=[("uvae", "fp16"), ("hebbian", "bf16")]))
 def test_trains_and_resumes(model, precision, tmp_path):
     job = train(tmp_path, *small(model), "--precision", precision, "--clip", 1, "--max-steps", 11, **ONE_RANK)
     paused = weights(tmp_path)
@@ -62,7 +67,7 @@ def test_trains_and_resumes(model, precision, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", TWO_RANKS)
-@pytest.mark.parametrize("model", SMALL_ZOO)
+@pytest.mark.parametrize("model", [left_to_long_run(model, unless=model == "uvae") for model in SMALL_ZOO])
 def test_one_rank_and_then_two_end_where_the_cpu_does(model, ranks, tmp_path):
     flags = [*small(model), "--precision", "fp64"]
     train(tmp_path / "cpu", *flags, "--max-steps", 20)
@@ -74,8 +79,7 @@ def test_one_rank_and_then_two_end_where_the_cpu_does(model, ranks, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", TWO_RANKS)
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("model", SMALL_ZOO)
+@pytest.mark.parametrize(("model", "precision"), each_precision(quick=[("hebbian", "fp32")]))
 def test_shards_give_one_hash_on_one_rank_and_on_two(model, precision, ranks, tmp_path):
     flags = [*small(model), "--precision", precision, "--shards", 4, "--batch-size", 8]
     train(tmp_path / "whole", *flags, **ONE_RANK)

@@ -56,10 +56,11 @@ def calls_on_two_ranks(folder, *flags, hook=None):
 
 
 PLAIN = {"prepare_model": 1, "prepare_optimizer": 1, "forward": 2, "backward": 2, "clip_grad_norm_": 2, "step": 2}
+PLAIN |= {"register_comm_hook": 1}  # It sums the gradients, and keeps them apart from other collectives.
 
 
 @pytest.mark.parametrize("flags", [[], ["--precision", "bf16"]])
-def test_a_default_run_goes_through_accelerate_and_ddp_without_a_hook(flags, tmp_path):
+def test_a_default_run_goes_through_accelerate_and_ddp(flags, tmp_path):
     assert calls_on_two_ranks(tmp_path, *small("snn"), *flags) == PLAIN
 
 

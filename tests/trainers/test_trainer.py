@@ -194,7 +194,7 @@ def print_reads_in_steps():
 
 
 def test_a_step_reads_from_the_device_once(tmp_path):
-    flags = [*TOY, "--max-steps", 4, "--accumulate", 2, "--clip", 1]
+    flags = [*TOY, "--max-steps", 4, "--accumulate", 2, "--clip", 1, "--no-calibrate"]  # As the zoo runs.
     assert train(tmp_path, *flags, processes=2, hook=print_reads_in_steps).output.count("host read") == 2 * 4
 
 

@@ -27,9 +27,14 @@ from ..patches import replacing
 @contextmanager
 def sync_batch_norm(model: nn.Module, distributed: DistributedContext) -> Iterator["CrossRankBatchNorm"]:
     """Synchronize the model's BatchNorm layers until the context ends. All ranks must enter it together."""
-    # gloo aborts if two different collectives meet. In a group of their own, these wait and are explained instead.
-    group = dist.new_group() if distributed.device.type == "cpu" and _batch_norm_layers(model) else distributed.group
-    with CrossRankBatchNorm(group, distributed.collectives).installed(model) as layers:
+    batch_norm = CrossRankBatchNorm(distributed.group, distributed.collectives)
+    widths = [layer.num_features for layer in _batch_norm_layers(model).values()]
+    if distributed.device.type == "cpu" and widths:
+        # gloo aborts if two different collectives meet. With a group and a size of their own, these all-reduces can
+        # meet only each other, and ranks that have taken different branches are told so.
+        batch_norm.group = dist.new_group()
+        batch_norm.common_size = 3 * distributed.world_size * max(widths)
+    with batch_norm.installed(model) as layers:
         yield layers
 
 
@@ -73,6 +78,7 @@ class CrossRankBatchNorm(TorchFunctionMode):
         super().__init__()
         self.group: Any = group or dist.group.WORLD
         self.collectives = collectives or CollectiveLog()
+        self.common_size = 0  # A smaller tensor is padded to this for its all-reduce.
         self.enabled = True
         self.is_padding = False  # A padding sample must not count in the statistics.
         # While calls are split, these are the layers that last ran on a piece. The others run on the whole batch.
@@ -136,13 +142,16 @@ class CrossRankBatchNorm(TorchFunctionMode):
 
         def sum_over_ranks(tensor: Tensor) -> Tensor:
             self.collectives.record(description, location)
-            total = tensor.clone(memory_format=torch.contiguous_format)
-            dist.all_reduce(total, group=self.group)
-            return total
+            return self._all_reduce(tensor)
 
         return _Normalize.apply(kernel_input, weight, bias, statistics, eps, self.is_padding, sum_over_ranks).to(
             x.dtype
         )
+
+    def _all_reduce(self, tensor: Tensor) -> Tensor:
+        total = F.pad(tensor.flatten(), (0, max(0, self.common_size - tensor.numel())))  # This is always a copy.
+        dist.all_reduce(total, group=self.group)
+        return total[: tensor.numel()].view_as(tensor).detach()
 
     def _global_statistics(self, x: Tensor) -> Statistics:
         # Each rank fills its own row of a table of zeros, so the all-reduce gathers the rows.
@@ -152,7 +161,7 @@ class CrossRankBatchNorm(TorchFunctionMode):
             rank = self.group.rank()
             means[rank], variances[rank] = torch.batch_norm_update_stats(x, None, None, 0.0)
             counts[rank].fill_(x.numel() // x.shape[1])
-        dist.all_reduce(table, group=self.group)
+        means, variances, counts = self._all_reduce(table)
 
         count = counts.sum(0).clamp(min=1)
         mean = (means * counts).sum(0) / count

@@ -18,11 +18,16 @@ def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
 
     The numbers differ between a CPU and a GPU. What is stored needs `tensor_checksum` instead.
     """
-    on_gpu = {name: _weighted_sum(tensor) for name, tensor in tensors.items() if tensor.is_cuda}
+    on_gpu = {name: _weighted_sum(tensor) for name, tensor in tensors.items() if is_on_gpu(tensor)}
     device = next(iter(on_gpu.values())).device if on_gpu else None
     sums = torch.stack([each.to(device) for each in on_gpu.values()]).tolist() if on_gpu else []
     results = dict(zip(on_gpu, sums, strict=True))
-    return {name: results[name] if each.is_cuda else tensor_checksum(each) for name, each in tensors.items()}
+    return {name: results[name] if name in results else tensor_checksum(each) for name, each in tensors.items()}
+
+
+def is_on_gpu(tensor: Tensor) -> bool:
+    """Under `anyrank check`, a tensor only claims to be."""
+    return tensor.is_cuda and torch.cuda.is_initialized()
 
 
 def checksum(tensor: Tensor) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .checksums import checksum
+from .checksums import checksum, is_on_gpu
 from .fingerprint import fingerprint, is_iterator
 from .scopes import (
     COLLECTIONS,
@@ -91,7 +91,7 @@ class Snapshot:
                     self._mutables[variable].append(item)
                     if id(item) in self._copies:
                         continue
-                    if during and isinstance(item, nn.Parameter) and item.is_cuda:
+                    if during and isinstance(item, nn.Parameter) and is_on_gpu(item):
                         aliases.append(item.detach())
                         self._copies[id(item)] = aliases[-1]
                     else:

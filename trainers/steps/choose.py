@@ -33,8 +33,9 @@ def make_train_step(recipe: Recipe, phase: Phase, options: Options, splitter: Sp
 def make_splitter(runner: DryRunner, options: Options, distributed: DistributedContext, cleanup: ExitStack) -> Splitter:
     """`runner` is that of the calibration. `cleanup` undoes what is done to the model's layers."""
     is_split = (distributed.world_size > 1 or options.accumulate > 1) and not options.shards
-    planner = Planner(runner, distributed) if is_split and options.calibrate else None
-    return Splitter(_make_context(runner, options, distributed, cleanup), distributed, planner, cleanup)
+    context = _make_context(runner, options, distributed, cleanup)
+    planner = Planner(runner, distributed, context) if is_split and options.calibrate else None
+    return Splitter(context, distributed, planner, cleanup)
 
 
 def _make_context(

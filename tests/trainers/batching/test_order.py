@@ -37,11 +37,11 @@ def test_the_pieces_join_to_the_whole_order(samples, start, key, at_once):
 def test_batches_may_span_several_pieces(samples, size, start, training):
     sampler = GlobalBatchSampler(samples, size, seed=3, training=training)
     sampler.seek(1, start)
-    expected = list(sampler)
+    expected = [spec._replace(whole=None) for spec in sampler]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(order, "MAX_SORTED_AT_ONCE", 4)
         patch.setattr(order, "HASHED_AT_ONCE", 7)
-        assert list(sampler) == expected
+        assert [spec._replace(whole=None) for spec in sampler] == expected
 
 
 def test_the_first_batches_of_many_samples_need_less_memory_than_their_indices(monkeypatch):

@@ -41,21 +41,17 @@ def train_own_collective(out):
     anyrank.train(recipes.own_collective, out=out, **QUICK)
 
 
-def test_so_is_a_collective(tmp_path):
-    spawn(train_own_collective, tmp_path, processes=2).wait()
-    assert summary(tmp_path)["processes"] == 2
-    assert line_of(recipes.own_collective) + "This collective" in summary(tmp_path)["warnings"][0]
+def test_a_collective_sees_one_rank_and_so_changes_no_bit(tmp_path):
+    for processes in (1, 2):
+        spawn(train_own_collective, tmp_path / str(processes), processes=processes).wait()
+    assert (summary(tmp_path / "2")["processes"], summary(tmp_path / "2")["warnings"]) == (2, [])
+    assert summary(tmp_path / "2")["weights_sha256"] == summary(tmp_path / "1")["weights_sha256"]
 
 
-def test_shards_are_offered_where_they_help_and_then_silence_the_findings():
-    findings = [finding for finding in check(recipes.like_ddp) if finding.is_error]
-    assert findings
-    assert all("train with --shards K" in finding.fix for finding in findings)
+def test_only_what_escapes_the_shards_is_a_finding():
     assert check(recipes.like_ddp, "--shards", "4") == []
-
-    for flags in ([], ["--shards", "4"]):
-        (finding,) = check(recipes.own_generator, *flags)
-        assert "--shards" not in finding.fix
+    (finding,) = check(recipes.own_generator, "--shards", "4")
+    assert finding.id == "shard-changes-variable"
 
 
 def test_more_processes_than_shards_are_refused_before_anything_is_written(tmp_path):

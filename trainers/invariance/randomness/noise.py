@@ -72,7 +72,7 @@ def draw_dropout_mask(spec: NoiseSpec, operator: Any, args: Any) -> Any:
     x, p, *_ = args
     if operator is aten.native_dropout.default:
         mask = _fill(torch.empty_like(x, dtype=torch.bool), spec, _noise_dtype(x), below=1 - p)
-        return aten.native_dropout_backward(x, mask, 1 / (1 - p)), mask  # This is x * mask * scale, in one kernel.
+        return (x * mask).div_(1 - p), mask
     mask = x if operator is aten.bernoulli_.float else torch.empty_like(x)
     return _fill(mask, spec, _noise_dtype(x), below=p)
 

@@ -115,7 +115,7 @@ class CallProbe:
 
         for variable in whole.effects.dependent_variables(first.effects, second.effects):
             return Obstacle(f"it keeps something of the batch in `{variable.name}`", _location_of(variable))
-        self.steady_state.include(whole.effects.steady_variables())
+        self.steady_state.include(whole.effects.steady_variables(first.effects, second.effects))
 
         reason = None
         joins = [self._join(*values) for values in zip(whole.outputs, first.outputs, second.outputs, strict=False)]

@@ -18,6 +18,7 @@ State = Mapping[Variable, Any]  # A fingerprint of each variable that has change
 class Effects(NamedTuple):
     state: State
     size_logs: set[Variable]  # Those of the variables that hold nothing but a list of sizes.
+    lengths: dict[Variable, int]  # How many items those hold that have nothing but Python's numbers and texts.
     generators: tuple[int, ...]
     unkeyed_draws: int
     batch_norm_calls: int
@@ -26,7 +27,9 @@ class Effects(NamedTuple):
     def since(cls, snapshot: Snapshot, unkeyed_draws: int, batch_norm_calls: int) -> "Effects":
         state = snapshot.changed()
         size_logs = {variable for variable in state if _is_list_of_sizes(variable)}
-        return cls(state, size_logs, generator_checksums(), unkeyed_draws, batch_norm_calls)
+        leaves = {variable: tree_leaves(variable.value) for variable in state}
+        lengths = {variable: len(items) for variable, items in leaves.items() if all(map(_is_number_or_text, items))}
+        return cls(state, size_logs, lengths, generator_checksums(), unkeyed_draws, batch_norm_calls)
 
     def draws_like(self, other: "Effects") -> bool:
         """If a smaller batch draws fewer numbers, every rank would give the same ones to different samples."""
@@ -41,8 +44,13 @@ class Effects(NamedTuple):
         by_size = [variable for variable in self.differing_variables(first_half) if variable not in self.size_logs]
         return first_half.differing_variables(second_half) + by_size
 
-    def steady_variables(self) -> list[Variable]:
-        return [variable for variable in self.state if variable not in self.size_logs]
+    def steady_variables(self, first_half: "Effects", second_half: "Effects") -> list[Variable]:
+        others = self.size_logs.union(self.dependent_variables(first_half, second_half))
+        return [variable for variable in self.state if variable not in others]
+
+
+def _is_number_or_text(value: Any) -> bool:
+    return isinstance(value, int | float | str)
 
 
 def _is_list_of_sizes(variable: Variable) -> bool:

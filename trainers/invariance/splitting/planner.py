@@ -11,6 +11,7 @@ from ...state.scopes import recipe_scopes
 from ...state.snapshot import Snapshot
 from ..calibration import Trial
 from ..dry_run import DryRunner, RecipeCall
+from ..micro_batch import MicroBatchContext
 from .effects import SteadyState
 from .separability import Examination, Plan
 
@@ -27,8 +28,11 @@ def key_of(call: RecipeCall) -> Key:
 class Planner:
     """`runner` is that of the calibration. With `distributed`, every method but `plan_for` is a collective."""
 
-    def __init__(self, runner: DryRunner, distributed: DistributedContext | None = None) -> None:
+    def __init__(
+        self, runner: DryRunner, distributed: DistributedContext | None = None, context: MicroBatchContext | None = None
+    ) -> None:
         self.runner = runner
+        self.context = context  # That of training.
         self.distributed = distributed
         self.plans: dict[Key, Plan] = {}
         self.calls: dict[Key, RecipeCall] = {}
@@ -129,6 +133,7 @@ class Planner:
             is_global=len(ways) > 1 or any(plan.is_global for plan in plans),
             splits_calls=all(plan.splits_calls for plan in plans),
             has_state=any(plan.has_state for plan in plans),
+            has_logs=any(plan.has_logs for plan in plans),
         )
         return (new.is_global, new.counts_labels) != (old.is_global, old.counts_labels)
 
@@ -141,6 +146,8 @@ class Planner:
         with ExitStack() as stack:
             if self.distributed:
                 stack.enter_context(self.distributed.alone())
+            if self.context:  # --recompute would replay the noise of training, and not that of the dry run.
+                stack.enter_context(self.context.suspended())
             stack.enter_context(runner.isolated())
             return stack.pop_all()
 

@@ -41,6 +41,7 @@ class Plan(NamedTuple):
     is_global: bool = False  # Every rank runs it on the global batch.
     splits_calls: bool = True  # Whether the calls of modules are then split.
     has_state: bool = False  # Whether it keeps something of its samples, as a codebook or a queue does.
+    has_logs: bool = False  # Whether it appends to a list of numbers that nothing has been seen to read.
 
 
 class Observation(NamedTuple):
@@ -57,6 +58,7 @@ class Examination:
         self.call = call
         self.steady_state = steady_state
         self.watch = PrecisionWatch()
+        self.has_logs = False
         self.halves = [runner.first_half, runner.second_half]
 
     def revise(self, plan: Plan, *, is_thorough: bool) -> Plan:
@@ -84,7 +86,8 @@ class Examination:
 
         if self._keeps_state(whole, first, second):
             return plan._replace(is_global=True, has_state=True)
-        self.steady_state.include(whole.effects.steady_variables())
+        plan = plan._replace(has_logs=plan.has_logs or self.has_logs)
+        self.steady_state.include(whole.effects.steady_variables(first.effects, second.effects))
         draws_alike = whole.effects.draws_like(first.effects) and whole.effects.draws_like(second.effects)
         needs_all_ranks = len({each.effects.batch_norm_calls for each in (whole, first, second)}) > 1
         if not draws_alike or needs_all_ranks or (is_thorough and self._has_random_collate()):
@@ -163,8 +166,12 @@ class Examination:
         one, other = self.halves
         histories = [[one], [other], [one + other]]
         expected, *others = (self._observe(one, after=history) for history in histories)
+        # Or it may be a log, which only grows. A callback might act on that, and would then need all ranks' entries.
+        lengths = first.effects.lengths.items() if not self.runner.recipe.callbacks else ()
+        logs = {variable for variable, length in lengths if expected.effects.lengths.get(variable, 0) > length}
+        self.has_logs = not logs.isdisjoint(variables)
         for each in others:
-            carried = set(expected.effects.differing_variables(each.effects)).intersection(variables)
+            carried = set(expected.effects.differing_variables(each.effects)).intersection(variables) - logs
             if any(map(_is_plain_data, carried)) or self._differences(expected.sums, each.sums):
                 return True
         return False

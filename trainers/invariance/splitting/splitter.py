@@ -64,7 +64,7 @@ class Splitter:
         self._batch: GlobalBatch | None = None
         self._key: Key | None = None  # That of the function which is running in the plain way, under a plan.
         self._plan = Plan()
-        self._steady_state = Snapshot([])  # As it was when this batch began.
+        self._steady_state: Snapshot | None = None  # As it was when this batch began.
         self._has_run = False  # Whether some micro-batch of this batch has run.
 
     @contextmanager
@@ -156,13 +156,14 @@ class Splitter:
             yield
         finally:
             self._key = None
+            self._steady_state = None
             self.label_counts.begin_batch(None)
             self.context.around_forward = nullcontext
 
     @contextmanager
     def _around_plain_forward(self, micro_batch: MicroBatch) -> Iterator[None]:
         assert self._key
-        if self._has_run:
+        if self._has_run and self._steady_state:
             self._steady_state.restore()
         self._has_run = True
 
@@ -204,7 +205,8 @@ class Splitter:
         if not has_changed:
             return False
 
-        if not has_cue:
+        plan = self.planner.plans[key]
+        if not has_cue or (plan.has_logs and plan.has_state):  # A log that is now read has only this rank's entries.
             self.on_late_coupling(self.planner.calls[key])
         self._undo_forward()
         self._batch.load_again()  # The function may have changed its data.
@@ -216,7 +218,8 @@ class Splitter:
         _, training = self._key
         if training and self._buffers:
             self._buffers.restore()
-        self._steady_state.restore()
+        if self._steady_state:
+            self._steady_state.restore()
 
     def _runner_of_whole_batches(self) -> "WholeBatchRunner":
         if not self._whole_batch:
