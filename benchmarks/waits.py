@@ -6,7 +6,7 @@ more. Beside anyrank stands the same model in a plain Accelerate loop with SyncB
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest.mock import patch
 
@@ -19,13 +19,15 @@ import anyrank
 from anyrank import job
 from anyrank.checks.hooks.guards import DUE_VOTE, Guards
 from anyrank.trainers.batching.loader import Batch
+from anyrank.trainers.errors import Pause
 from anyrank.trainers.hooks import Hook
+from anyrank.trainers.invariance.splitting.planner import Planner
 from anyrank.trainers.progress import Scores
 from anyrank.trainers.recipe import RecipeFunction
 from anyrank.trainers.trainer import Trainer
 
 STEADY_STEP = 12  # DDP times its first ten steps, and then every hundredth. That takes eight more waits.
-OPTIONS = {"batch_size": 2, "max_steps": STEADY_STEP + 2, "log_every": 1000, "workers": 0, "log_with": ["none"]}
+OPTIONS = {"batch_size": 2, "log_every": 1000, "workers": 0, "log_with": ["none"]}
 
 
 def transformer() -> anyrank.Recipe:
@@ -47,13 +49,14 @@ WORK: dict[str, tuple[Any, dict[str, Any]]] = {
 
 
 class Counting(Hook):
-    """Counts one step from the end of the one before it, so that loading is included. Then a guard and a save."""
+    """Counts a step from the end of the one before it, so that loading is included. Then a guard and a save."""
 
     def __init__(self) -> None:
-        self.results: dict[str, Counter[str]] = {}
+        self.results: dict[str, Counter[str]] = {"dry runs": Counter()}
         self._totals: Counter[str] = Counter()
 
     def on_start(self, trainer: Trainer) -> None:
+        self.trainer = trainer
         self.guards = next(hook for hook in trainer.hooks if isinstance(hook, Guards))
         self.model_bytes = sum(tensor.nbytes for tensor in trainer.model.state_dict().values())
 
@@ -62,34 +65,41 @@ class Counting(Hook):
 
     def before_step(self, trainer: Trainer, batch: Batch) -> None:
         self.batch = batch
+        if "save" in self.results:
+            raise Pause
 
     def after_step(self, trainer: Trainer, totals: Scores, samples: int) -> None:
-        before, self._totals = self._totals, counts.totals()
+        counted = counts.totals() - self._totals
         is_steady = trainer.progress.step >= STEADY_STEP and trainer.progress.batch > 1  # No validation came before.
         if is_steady and "step" not in self.results:
-            self.results["step"] = self._totals - before
-            self.guards.count_votes({DUE_VOTE: 1})
-            with counts.counting() as self.results["guard"]:
-                self.guards.before_step(trainer, self.batch)
+            self.results["step"] = counted
+        elif is_steady:
+            self.results["guard"] = counted - self.results["step"]
             with counts.counting() as self.results["save"]:
                 trainer.save()
-            self.trainer = trainer
+        self.guards.count_votes({DUE_VOTE: float("step" in self.results)})
+        self._totals = counts.totals()
 
 
 def count_in_anyrank(model: Any, **options: Any) -> Counting:
     """Call this on every rank."""
     hook = Counting()
     make_hooks = job.make_hooks
-    prepare_recipe = job.prepare_recipe
 
-    def prepare_and_count(*args: Any) -> Any:
-        with counts.counting() as hook.results["dry runs"]:
-            return prepare_recipe(*args)
+    def counted(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            with counts.counting() as own:
+                result = function(*args)
+            hook.results["dry runs"] += own
+            return result
+
+        return call
 
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(job, "make_hooks", lambda *args: [*make_hooks(*args), hook]),
-        patch.object(job, "prepare_recipe", prepare_and_count),
+        patch.object(job, "prepare_recipe", counted(job.prepare_recipe)),
+        patch.object(Planner, "examine_trials", counted(Planner.examine_trials)),
     ):
         anyrank.train(model, out=f"{folder}/run", **OPTIONS | options)
     return hook

@@ -70,7 +70,6 @@ def with_deep_batch_norm(recipe):
     return replace(recipe, model=nn.Sequential(*layers, nn.BatchNorm1d(8), nn.Linear(8, 2)))
 
 
-@pytest.mark.long
 def test_fp16_takes_padding_samples_batch_norm_without_statistics_and_an_overflow_in_sgds_first_step(tmp_path):
     flags = [*TOY, "--precision", "fp16", "--optimizer", "sgd", "--epochs", 8]
     hook = over_gloo(toy(with_deep_batch_norm))

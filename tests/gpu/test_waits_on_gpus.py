@@ -5,7 +5,7 @@ import os
 import sys
 
 import pytest
-from gpus import ONLY_SIMULATED, left_to_long_run, on_gpus
+from gpus import ONLY_SIMULATED, on_gpus
 from jobs import ROOT, spawn
 from toys import SMALL_DATA
 
@@ -33,9 +33,7 @@ def counts_of(model, folder, **options):
     return json.loads((folder / "counts.json").read_text())
 
 
-@pytest.mark.parametrize(
-    ("model", "precision"), [*((model, "fp32") for model in SMALL), left_to_long_run("uvae", "fp16")]
-)
+@pytest.mark.parametrize(("model", "precision"), [*((model, "fp32") for model in SMALL), ("uvae", "fp16")])
 def test_a_steady_step_of_the_zoo_waits_once(model, precision, tmp_path):
     step = counts_of(model, tmp_path, data=str(SMALL_DATA[model]), precision=precision, **SMALL[model])["step"]
     assert step["waits"] == 1
@@ -45,7 +43,9 @@ def test_a_steady_step_of_the_zoo_waits_once(model, precision, tmp_path):
 def test_a_transformer_crosses_to_the_host_once_for_a_save_and_never_for_a_check(tmp_path):
     pytest.importorskip("transformers")
     counts = counts_of("transformer", tmp_path)
-    copies = {part: counts[part]["bytes_to_host"] / counts["model_bytes"] for part in ("guard", "dry runs", "save")}
+    copies = {
+        part: counts[part].get("bytes_to_host", 0) / counts["model_bytes"] for part in ("guard", "dry runs", "save")
+    }
     assert counts["step"]["waits"] == 1
     assert copies["guard"] < 0.02
     assert copies["dry runs"] < 0.02

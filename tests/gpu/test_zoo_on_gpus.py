@@ -54,7 +54,10 @@ def test_a_launch_on_two_gpus_logs_each_ones_memory_and_their_balance_to_wandb(t
         assert row["memory/imbalance"] < 1.5
 
 
-@pytest.mark.parametrize(("model", "precision"), each_precision(quick=[("uvae", "fp16"), ("hebbian", "bf16")]))
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    each_precision(quick=[("uvae", "fp16"), ("hebbian", "bf16"), ("snn", "fp32"), ("barlow", "bf16")]),
+)
 def test_trains_and_resumes(model, precision, tmp_path):
     job = train(tmp_path, *small(model), "--precision", precision, "--clip", 1, "--max-steps", 11, **ONE_RANK)
     paused = weights(tmp_path)
@@ -67,7 +70,7 @@ def test_trains_and_resumes(model, precision, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", TWO_RANKS)
-@pytest.mark.parametrize("model", [left_to_long_run(model, unless=model == "uvae") for model in SMALL_ZOO])
+@pytest.mark.parametrize("model", SMALL_ZOO)
 def test_one_rank_and_then_two_end_where_the_cpu_does(model, ranks, tmp_path):
     flags = [*small(model), "--precision", "fp64"]
     train(tmp_path / "cpu", *flags, "--max-steps", 20)
