@@ -170,7 +170,7 @@ def measure(setup: Setup) -> Iterator[Row]:
             "anyrank": anyrank_with(*flags, processes=2),
             "DDP by hand": Contender("coupled.by_hand", (name,), processes=2),
         }
-        seconds = take_turns(contenders, 4, setup.rounds, GUARDS_WARMUP_SECONDS)
+        seconds = take_turns(contenders, 8, setup.rounds, GUARDS_WARMUP_SECONDS)
         yield from compare_turns(f"`{name}`, 2 processes", seconds)
     own_loss, with_mean = map(_peak_mib, ["language_model", "language_model_with_mean"])
     yield compare_memory("`language_model`, batch 64, peak memory", own_loss, "`anyrank.Mean`", with_mean)

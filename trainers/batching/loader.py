@@ -92,6 +92,7 @@ class MicroBatchDataset(Dataset):
         self.split = split  # Its name, for messages.
         self.dtype = dtype
         self.collate = collate
+        self.is_tensors = type(dataset) is TensorDataset
         self.seedable = seedable_transforms(dataset)
         self.sends_samples = False  # Whether each rank will collate the global batch from all ranks' samples.
         self.remembered: dict[tuple[int, int], Any] | None = None  # With this, each sample is loaded only once.
@@ -138,7 +139,7 @@ class MicroBatchDataset(Dataset):
 
     def _load(self, spec: MicroBatchSpec, known: Mapping[int, Any] | None) -> tuple[Any, bytes | None]:
         """Return the collated data, and perhaps the pickled samples."""
-        if type(self.dataset) is TensorDataset and not self.collate:
+        if self.is_tensors and not self.collate:
             indices = np.array(spec.indices)
             return tuple(_take_rows(tensor, indices) for tensor in self.dataset.tensors), None
         if hasattr(self.dataset, "unseeded_batch") and not self.collate:

@@ -74,6 +74,8 @@ class GlobalBatch:
         if first.source.collate:  # It may pad or mix, so it has to see all samples.
             whole = first.source.fetch(spec, self.distributed.device, self._gather_samples())
             first.source.sends_samples = True
+        elif first.source.is_tensors and self.distributed.device.type == "cpu":
+            whole = first.source.fetch(spec, self.distributed.device)  # Taking rows is faster than sending them.
         else:
             columns = zip(*(columns_of(each.data) for each in self._loaded), strict=True)
             gathered = iter([self._gather_column(parts) for parts in columns])
