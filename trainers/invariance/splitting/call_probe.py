@@ -122,7 +122,7 @@ class CallProbe:
         if whole.changes_arguments:
             reason = "it changes its arguments"
         elif not whole.effects.draws_like(first.effects) or not whole.effects.draws_like(second.effects):
-            reason = "its random numbers cannot follow the samples"
+            reason = "its noise cannot follow the samples. Use `keys`, or --recompute for gradient checkpointing"
         elif len({(len(each.outputs), each.effects.batch_norm_calls) for each in (whole, first, second)}) > 1:
             reason = "its path depends on the batch"
         elif None in joins or (whole.has_label_means and MEAN in joins):  # Other rows may have fewer labels.

@@ -27,7 +27,8 @@ class Work:
 
     def add(self, function: Any, args: Any, result: Any) -> None:
         output = result[0] if isinstance(result, tuple) and result else result
-        if self.is_paused or not isinstance(output, Tensor) or output._base is not None:
+        is_view = type(output) is Tensor and output._base is not None  # A subclass is always a view of a plain tensor.
+        if self.is_paused or not isinstance(output, Tensor) or is_view:
             return
         units = output.numel() * _units_for_each_value(getattr(function, "__name__", ""), args)
         if self.factor:
