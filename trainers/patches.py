@@ -7,6 +7,7 @@ kernels for per-sample dropout. Elsewhere, `replacing` changes only single objec
 
 import functools
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -16,7 +17,7 @@ import accelerate.optimizer
 import accelerate.utils
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import checkpoint, data
 
 
@@ -33,6 +34,29 @@ def replacing(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, original)
         else:
             delattr(owner, name)
+
+
+class _StandInForward(functools.partial[Any]):
+    """A copy or a pickle of the module gets the original `forward` in place of this one."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.__wrapped__], 0)  # Loading this needs nothing but the standard library.
+
+
+@contextmanager
+def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Give one module another `forward` for a while. Its signature stays, and `copy.deepcopy` gives a plain module."""
+    attributes = vars(module)  # A TorchScript module would pass `setattr` on.
+    own_forward = attributes.get("forward")
+    attributes["forward"] = functools.update_wrapper(_StandInForward(forward), module.forward, updated=())
+    try:
+        yield
+    finally:
+        del attributes["forward"]
+        if own_forward is not None:
+            attributes["forward"] = own_forward
 
 
 def without_searches_for_lomo() -> AbstractContextManager[None]:

@@ -122,9 +122,15 @@ def gpu_generator() -> torch.Generator | None:
 
 def generator_checksums() -> tuple[int, ...]:
     """Return a number for the state of each global generator on the host: torch's, NumPy's and Python's."""
-    _, words, position, *_ = np.random.get_state()
-    numpy_checksum = zlib.crc32(np.asarray(words).data, int(position))
-    return zlib.crc32(torch.get_rng_state().numpy().data), numpy_checksum, hash(random.getstate()[1])
+    return zlib.crc32(torch.get_rng_state().numpy().data), *host_generator_checksums()
+
+
+def host_generator_checksums() -> tuple[int, int]:
+    """Return the numbers for NumPy's and Python's alone. Each keeps a second normal draw for later, which counts."""
+    _, words, position, has_normal, _ = np.random.get_state()
+    _, python_words, normal = random.getstate()
+    numpy_checksum = zlib.crc32(np.asarray(words).data, 2 * int(position) + int(has_normal))
+    return numpy_checksum, hash((python_words, normal is None))
 
 
 class HostRNGState(NamedTuple):

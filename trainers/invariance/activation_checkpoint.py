@@ -18,6 +18,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils.checkpoint import checkpoint
 
 from ..batching.rng import HostRNGState, fork_global_rngs
+from ..patches import replacing_forward
 from .micro_batch import MicroBatchContext
 from .randomness.plain import Tape
 
@@ -38,13 +39,10 @@ def activation_checkpointing(model: nn.Module, context: MicroBatchContext) -> It
     if not has_blocks:
         new_forwards[model] = partial(_run_block, model.forward, [model], context)
 
-    for module, forward in new_forwards.items():
-        vars(module)["forward"] = forward
-    try:
+    with ExitStack() as stack:
+        for module, forward in new_forwards.items():
+            stack.enter_context(replacing_forward(module, forward))
         yield has_blocks
-    finally:
-        for module in new_forwards:
-            del vars(module)["forward"]
 
 
 def _find_blocks(module: nn.Module, context: MicroBatchContext) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:

@@ -21,7 +21,7 @@ from ..distributed.collective_log import CollectiveLog
 from ..distributed.context import DistributedContext
 from ..distributed.joining import SumOverRanks
 from ..locations import user_location
-from ..patches import replacing
+from ..patches import replacing_forward
 
 
 @contextmanager
@@ -89,15 +89,17 @@ class CrossRankBatchNorm(TorchFunctionMode):
     def installed(self, model: nn.Module) -> Iterator[Self]:
         with ExitStack() as stack:
             for name, layer in _batch_norm_layers(model).items():
-                forward = partial(self._forward, layer, f"the layer {name} ({type(layer).__name__})")
-                stack.enter_context(replacing(layer, "forward", forward))
+                forward = partial(self._forward, layer, layer.forward, f"the layer {name} ({type(layer).__name__})")
+                stack.enter_context(replacing_forward(layer, forward))
             yield self
 
     @torch.compiler.disable
-    def _forward(self, layer: _BatchNorm, description: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(
+        self, layer: _BatchNorm, forward: Callable[..., Any], description: str, /, *args: Any, **kwargs: Any
+    ) -> Any:
         self._layer_description = description
         with self if self._spans_ranks(layer) else nullcontext():
-            return type(layer).forward(layer, *args, **kwargs)
+            return forward(*args, **kwargs)
 
     def _spans_ranks(self, layer: _BatchNorm) -> bool:
         in_pieces = self.layers_in_pieces

@@ -1,13 +1,11 @@
 """Watching which branches of the user's code run, and which of its lines draw from NumPy or `random`."""
 
-import random
 import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
+from ..batching.rng import host_generator_checksums
 from ..locations import SourceLocation, is_user_frame
 
 
@@ -20,7 +18,7 @@ class BranchCoverage:
 
     def __enter__(self) -> None:
         self._previous_line: SourceLocation | None = None
-        self._rng_state = comparable_host_rng_state()
+        self._rng_state = host_generator_checksums()
         self._outer_tracer = sys.gettrace()
         sys.settrace(self._trace)
 
@@ -33,15 +31,9 @@ class BranchCoverage:
             return None
         frame.f_trace_opcodes = True  # A branch may lie within one line.
         if event != "opcode":
-            rng_state = comparable_host_rng_state()
+            rng_state = host_generator_checksums()
             if rng_state != self._rng_state and self._previous_line:
                 self.host_rng_lines.append(self._previous_line)
             self._rng_state = rng_state
             self._previous_line = SourceLocation(frame.f_code.co_filename, frame.f_lineno)
         return self._trace
-
-
-def comparable_host_rng_state() -> tuple[Any, ...]:
-    """Return the states of NumPy's and Python's global generators, in a form that `==` can compare."""
-    _, words, *position = np.random.get_state()
-    return np.asarray(words).tobytes(), position, random.getstate()

@@ -43,11 +43,6 @@ class Variable(NamedTuple):
         return self.scope.module if isinstance(self.scope, ModuleScope) else None
 
     @property
-    def kind(self) -> tuple[type, str]:
-        """This is the same for the attribute in every module of one class."""
-        return type(self.module), self.name
-
-    @property
     def is_in_state_dict(self) -> bool:
         module = self.module
         if module is None or self.name in vars(module):

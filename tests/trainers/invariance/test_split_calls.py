@@ -1,5 +1,7 @@
 """The rule beyond one loss on one dataset: updates, streams, rules, predictions, memory, advice and refusals."""
 
+import copy
+import io
 import math
 import os
 from dataclasses import replace
@@ -206,13 +208,8 @@ def test_with_accumulation_a_split_call_keeps_no_activations(tmp_path):
     assert accumulated < whole / 50
 
 
-class Gate(nn.Module):
+class Gate(cases.LateCentring):
     """The same code runs in every step, so no cue shows that the gate opens."""
-
-    def __init__(self):
-        super().__init__()
-        self.encoder = Encoder()
-        self.register_buffer("calls", torch.tensor(0))
 
     def forward(self, x):
         x = self.encoder(x)
@@ -291,3 +288,37 @@ def test_in_float32_a_score_of_the_batch_is_still_seen_and_rounding_is_not_taken
         spawn(train_in_float32, tmp_path / str(processes), processes=processes).wait()
     assert summary(tmp_path / "2/denoiser")["val"] == pytest.approx(summary(tmp_path / "1/denoiser")["val"], rel=1e-6)
     assert summary(tmp_path / "2/with_thresholds")["split"].startswith("all of the work")
+
+
+class KeepsCopies:
+    """A user's way to keep the best model. The copies are set to zero, and must not run the model's weights."""
+
+    def on_step_end(self, model, log):
+        file = io.BytesIO()
+        torch.save(model, file)
+        assert b"trainers" not in file.getvalue()
+        loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+        outputs = []
+        for twin in (copy.deepcopy(model), loaded):
+            for parameter in twin.parameters():
+                nn.init.zeros_(parameter)
+            outputs.append(twin(torch.randn(4, 6, dtype=torch.float64)))
+        log("copies", torch.stack(outputs).abs().sum())
+
+
+def train_and_copy(out):
+    def recipe():
+        return anyrank.Recipe(
+            model=Encoder(nn.Linear(8, 8), nn.BatchNorm1d(8)),
+            train=two_views(),
+            loss=lambda model, batch: contrast(*map(model, batch)),
+            callbacks=[KeepsCopies()],
+        )
+
+    anyrank.train(recipe, out=out, gradient_checkpointing=True, **OPTIONS | {"max_steps": 2})
+
+
+def test_a_copy_of_the_model_that_is_made_during_training_is_a_plain_model(tmp_path):
+    spawn(train_and_copy, tmp_path, processes=2).wait()
+    assert [row["train/copies"] for row in rows(tmp_path) if "train/copies" in row] == [0, 0]

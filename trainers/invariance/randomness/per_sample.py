@@ -291,7 +291,6 @@ def _describe(operator: Any, output: Tensor, *, has_generator: bool) -> RandomOp
         location=user_location(),
         can_be_keyed=distribution_of(operator) in FROM_UNIFORM and not is_checkpointed and not has_generator,
         is_dropout=any(DROPOUT_FUNCTIONS.search(frame.f_code.co_name) for frame in frames),
-        has_own_generator=has_generator,
     )
 
 

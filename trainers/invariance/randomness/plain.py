@@ -29,7 +29,6 @@ class RandomOp(NamedTuple):
     location: SourceLocation | None
     can_be_keyed: bool
     is_dropout: bool
-    has_own_generator: bool
     sees_whole_batch: bool = False  # Then every rank draws all of it alike, and it needs no keys.
 
 

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial, reduce, wraps
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from ...batching.sampler import split_evenly
 from ...distributed.context import DistributedContext
 from ...distributed.joining import SumOverRanks, among_zeros
 from ...locations import user_location
-from ...patches import replacing
+from ...patches import replacing, replacing_forward
 from ...state.buffers import BufferPlace, SavedBuffers, buffer_places
 from ...state.scopes import Scope
 from ..activation_checkpoint import run_checkpointed
@@ -99,7 +99,7 @@ class SplitCalls:
                 # For a norm or an activation, joining the rows would cost more than computing them.
                 has_matrix = any(parameter.dim() > 1 for parameter in module.parameters())
                 if has_matrix and not isinstance(module, torch.jit.ScriptModule):
-                    stack.enter_context(replacing(module, "forward", self._wrap(module, name or "the model")))
+                    stack.enter_context(replacing_forward(module, self._wrap(module, name or "the model")))
             yield
 
     @contextmanager
@@ -121,7 +121,6 @@ class SplitCalls:
         forward = module.forward
         submodules = list(module.modules())[1:]
 
-        @wraps(forward)
         def split_forward(*args: Any, **kwargs: Any) -> Any:
             if not self._batch_size or torch.compiler.is_compiling():
                 return forward(*args, **kwargs)
