@@ -12,15 +12,19 @@ from anyrank.trainers.batching.nested import map_tensors
 class Float64Mode(TorchFunctionMode):
     """Wherever the code asks for float32, by name or by default, it gets float64."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._outer_dtypes: list[torch.dtype] = []  # Activation checkpointing enters a running mode once more.
+
     @torch.compiler.disable  # It would put the default dtype back.
     def __enter__(self) -> Self:
-        self._default_dtype = torch.get_default_dtype()
+        self._outer_dtypes.append(torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
         return super().__enter__()
 
     @torch.compiler.disable
     def __exit__(self, *exception: Any) -> None:
-        torch.set_default_dtype(self._default_dtype)
+        torch.set_default_dtype(self._outer_dtypes.pop())
         super().__exit__(*exception)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -133,6 +133,7 @@ def train_recipes(root, recipes, options):
     for recipe in recipes:
         sgd = {} if recipe is normalized_statistics else {"optimizer": "sgd"}  # Adam would hide a wrong factor.
         anyrank.train(recipe, out=root / recipe.__name__, lr=0.05, **OPTIONS | sgd | options)
+        assert torch.get_default_dtype() == torch.float32, recipe  # The next recipe would get other initial weights.
 
 
 @pytest.fixture(scope="module")
