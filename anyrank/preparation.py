@@ -79,7 +79,7 @@ def prepare_recipe(
         context = splitter.context
         shard_buffers = context.buffers if isinstance(context, ShardContext) else None
         probe = SplitProbe(calibration, shard_buffers, options.micro_batch_size)
-        with distributed.alone():
+        with distributed.alone(), context.suspended():  # A rank whose code fails would miss BatchNorm's all-reduce.
             findings = _find_faults(probe, options)
 
     recipe = calibration.runner.recipe

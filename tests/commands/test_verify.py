@@ -83,7 +83,7 @@ def test_a_fault_of_one_in_a_million_fails_at_the_first_step():
 
 def rule_that_depends_on_the_ranks_after_a_sound_phase():
     def statistics(model, batch):
-        inputs = batch[0] + 1e-6 * batch[0].mean(0)
+        inputs = batch[0] + 1e-6 * int(os.environ.get("RANK", "0"))
         return {"hebb": model(inputs).T @ inputs}
 
     def change(model, sums, batch_size):

@@ -89,7 +89,12 @@ def sharded_sampler():
     return classifier(train=data.DataLoader(images(12), batch_size=4, sampler=ShardedSampler()))
 
 
-SHARDED = [("sharded_stream", "stream"), ("sharded_sampler", "sampler")]
+def sharded_batch_sampler():
+    batches = data.BatchSampler(ShardedSampler(), 4, drop_last=False)
+    return classifier(train=data.DataLoader(images(12), batch_sampler=batches))
+
+
+SHARDED = [("sharded_stream", "stream"), ("sharded_sampler", "sampler"), ("sharded_batch_sampler", "sampler")]
 
 
 @pytest.mark.slow

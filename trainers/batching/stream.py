@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..distributed.world import among_all_ranks
 from ..errors import UsageError
 from ..locations import is_user_class
 from ..state.python_state import PythonState
@@ -62,7 +63,7 @@ class Stream:
     def _read(self, pass_number: int) -> Iterator[Any]:
         seeded = islice(self._seeded_samples(pass_number), self.limit)
         while True:
-            with fork_global_rngs():
+            with fork_global_rngs(), among_all_ranks():
                 samples = list(islice(seeded, READ_TOGETHER))
             yield from samples
             if len(samples) < READ_TOGETHER:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..distributed.world import among_all_ranks
 from ..errors import UsageError
 from ..state.encoding import tensor_checksum
 from .rng import fork_global_rngs, make_key, seed_global_rngs
@@ -69,7 +70,7 @@ class UserSampler:
         self._order = EpochOrder(state["indices"], state["batch_bounds"])
 
     def _draw(self, epoch: int) -> EpochOrder:
-        with fork_global_rngs():
+        with fork_global_rngs(), among_all_ranks():
             seed_global_rngs(make_key(self.seed, "sampler", epoch))
             for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):  # A BatchSampler holds another.
                 if hasattr(sampler, "set_epoch"):

@@ -3,8 +3,8 @@
 import inspect
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -30,6 +30,7 @@ from .collective_log import CollectiveLog, describe_mismatch
 from .gradient_sum import GradientSum
 from .named_tensors import Layout, specs_of
 from .ranks import launched_world_size, local_world_size
+from .world import as_the_world
 
 T = TypeVar("T")
 
@@ -113,22 +114,13 @@ class DistributedContext:
         self._layouts: defaultdict[str, Layout] = defaultdict(Layout)
         self._scalar_layout = Layout(dict.fromkeys(("loss", GRADIENT), (torch.Size(), torch.float64)))
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
+    def alone(self) -> AbstractContextManager[None]:
         """Run a recipe's code inside this context. It was written for one GPU, so torch.distributed shows it one rank.
 
         Code that would sum a codebook's statistics or gather negatives over the ranks then gives what it does on one
         GPU, and is made exact like any other.
         """
-        if self.world_size == 1:
-            yield
-            return
-        previous = dist.group.WORLD
-        dist.group.WORLD = self._own_group
-        try:
-            yield
-        finally:
-            dist.group.WORLD = previous
+        return as_the_world(self._own_group) if self.world_size > 1 else nullcontext()
 
     def configure_ddp(self, model: nn.Module, *, may_reuse_gradients: bool) -> None:
         """Call this before `accelerator.prepare`. `may_reuse_gradients` says that nobody keeps a `.grad` for later."""

@@ -249,9 +249,9 @@ def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Ten
     x = x.to(mean.dtype)
     grad = grad.to(mean.dtype)
     other_axes = [0, *range(2, x.dim())]
+    sample_weight = 0 if ctx.is_padding else 1  # Padding stays in the graph, so that its rank joins each all-reduce.
 
     def mean_over_ranks(local_sums: Tensor) -> Tensor:
-        sample_weight = 0 if ctx.is_padding else 1
         return SumOverRanks.apply(local_sums * sample_weight, ctx.sum_over_ranks) / count
 
     if torch.is_grad_enabled():  # The saved statistics are constants, so they are computed again from x.
@@ -264,7 +264,7 @@ def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Ten
 
     slope, offset = mean_over_ranks(torch.stack([grad_weight, grad_bias]))
     grad_x = (grad - _per_channel(offset, x) - x_hat * _per_channel(slope, x)) * _per_channel(weight * invstd, x)
-    return grad_x, grad_weight, grad_bias
+    return grad_x * sample_weight, grad_weight, grad_bias
 
 
 def _full_precision(x: Tensor) -> torch.dtype:
