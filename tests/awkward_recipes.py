@@ -116,7 +116,8 @@ def adversarial_examples():
     def loss(model, batch):
         inputs = batch[0].clone().requires_grad_()
         (slopes,) = torch.autograd.grad(per_sample(model, (inputs, batch[1])).sum(), inputs)
-        return per_sample(model, (batch[0] + 0.1 * slopes, batch[1]))
+        directions = slopes / slopes.norm(dim=1, keepdim=True)  # A padding sample's slopes must not be zero.
+        return per_sample(model, (batch[0] + 0.1 * (slopes + directions), batch[1]))
 
     return make(net(nn.BatchNorm1d(6, eps=0.1)), loss=loss)
 

@@ -209,6 +209,8 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # grad_x = weight * invstd * (grad - mean(grad) - x_hat * mean(grad * x_hat)), with both means over all ranks.
+        # Padding has no part in the means, so it gets only the first term. That is zero in the step's own backward
+        # pass, and not in one that the loss takes, which may go on to divide by the gradient's norm.
         # The other two gradients are sums over this rank's samples. DDP adds them up like any other parameter's.
         # A rank joins the all-reduce even if its own x needs no gradient, since that of another rank may.
         needs_second_derivative = torch.is_grad_enabled()  # This is so under `create_graph=True`.
@@ -231,7 +233,7 @@ def _fused_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tens
         return None, grad_weight, grad_bias
 
     if ctx.is_padding:
-        grad_x = torch.zeros_like(x)
+        grad_x = (grad * _per_channel(weight * invstd, x)).to(x.dtype)
     elif x.is_cuda:  # This is SyncBatchNorm's kernel, which takes a single pass.
         counts = count[:1].int()
         grad_x = torch.batch_norm_backward_elemt(grad, x, mean, invstd, weight, sums[1], sums[0] / invstd, counts)
@@ -262,9 +264,9 @@ def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Ten
     grad_weight = (grad * x_hat).sum(other_axes)
     grad_bias = grad.sum(other_axes)
 
-    slope, offset = mean_over_ranks(torch.stack([grad_weight, grad_bias]))
+    slope, offset = mean_over_ranks(torch.stack([grad_weight, grad_bias])) * sample_weight
     grad_x = (grad - _per_channel(offset, x) - x_hat * _per_channel(slope, x)) * _per_channel(weight * invstd, x)
-    return grad_x * sample_weight, grad_weight, grad_bias
+    return grad_x, grad_weight, grad_bias
 
 
 def _full_precision(x: Tensor) -> torch.dtype:
