@@ -47,10 +47,10 @@ def stats_columns(all_stats: Sequence[RankStats], seconds: float) -> dict[str, f
     """Return the columns for a row of metrics that covers `seconds` of training."""
     columns = {}
     for rank, stats in enumerate(all_stats):
-        columns[f"memory/rank{rank}_mib"] = round(stats.memory_mib, 2)
+        columns[f"memory/rank{rank}_mib"] = stats.memory_mib
         if stats.reserved_mib is not None:
-            columns[f"memory/rank{rank}_reserved_mib"] = round(stats.reserved_mib, 2)
-        columns[f"memory/rank{rank}_peak_mib"] = round(stats.peak_mib, 2)
+            columns[f"memory/rank{rank}_reserved_mib"] = stats.reserved_mib
+        columns[f"memory/rank{rank}_peak_mib"] = stats.peak_mib
 
     memory = [stats.memory_mib for stats in all_stats]
     columns["memory/imbalance"] = max(memory) / max(min(memory), 1e-3)
