@@ -28,10 +28,14 @@ def train_killed_and_moved(out, flags, steps, env=CPU_ONLY):
     kill = during_step(steps // 3, signal.raise_signal, signal.SIGKILL, on_rank=1, after=None)
     start_training(out, *flags, processes=2, hook=kill, env=env).wait([1, -signal.SIGKILL], DEADLINE)
 
+    # A job is also saved before its first validation.
+    newest = max(int(file.stem.removeprefix("step-")) for file in out.glob("checkpoints/step-*.safetensors"))
+    assert steps // 5 <= newest < steps // 3
+
     resume = ["--resume", "--max-steps", steps]
     stop = during_step(2 * steps // 3, signal.raise_signal, signal.SIGTERM, after=None)
     job = start_training(out, *resume, processes=3, hook=stop, env=env).wait(128 + signal.SIGTERM, DEADLINE)
-    assert f"resumed at step {steps // 5}" in job.output
+    assert f"resumed at step {newest}" in job.output
     assert summary(out)["processes"] == 3
 
     job = start_training(out, *resume, env=env).wait(seconds=DEADLINE)

@@ -62,10 +62,18 @@ def test_a_compiled_run_ends_where_an_eager_one_does(recipe, processes, flags, d
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("recipe", "warning"), [("gradient_penalty", "--compile has no effect"), ("own_checkpoint", "cannot be keyed")]
-)
-def test_what_cannot_be_compiled_or_keyed_still_trains_and_says_so(recipe, warning, tmp_path):
-    flags = ["--model", f"{compiled_recipes.__file__}:{recipe}", "--epochs", 1, "--batch-size", 11, "--compile"]
+def test_what_cannot_be_compiled_still_trains_and_says_so(tmp_path):
+    flags = ["--model", f"{compiled_recipes.__file__}:gradient_penalty", "--epochs", 1, "--batch-size", 11, "--compile"]
     start_training(tmp_path, *flags).wait(seconds=550)
-    assert [warning in each for each in summary(tmp_path)["warnings"]] == [True]
+    assert ["--compile has no effect" in each for each in summary(tmp_path)["warnings"]] == [True]
+
+
+@pytest.mark.long
+def test_dropout_in_a_recipes_own_checkpoint_is_the_same_on_two_processes(tmp_path):
+    flags = ["--model", f"{compiled_recipes.__file__}:own_checkpoint", "--epochs", 1, "--batch-size", 11]
+    flags += ["--precision", "fp64", "--compile"]
+    for processes in (1, 2):
+        out = tmp_path / str(processes)
+        start_training(out, *flags, processes=processes).wait(seconds=550)
+        assert (summary(out)["processes"], summary(out)["warnings"]) == (processes, [])
+    assert largest_gap(weights(tmp_path / "1"), weights(tmp_path / "2")) < 1e-9
