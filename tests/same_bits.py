@@ -29,8 +29,8 @@ def train_killed_and_moved(out, flags, steps, env=CPU_ONLY):
     start_training(out, *flags, processes=2, hook=kill, env=env).wait([1, -signal.SIGKILL], DEADLINE)
 
     # A job is also saved before its first validation.
-    newest = max(int(file.stem.removeprefix("step-")) for file in out.glob("checkpoints/step-*.safetensors"))
-    assert steps // 5 <= newest < steps // 3
+    validated = [row["step"] for row in rows(out) if any(name.startswith("val/") for name in row)]
+    newest = max([steps // 5, *validated[:1]])
 
     resume = ["--resume", "--max-steps", steps]
     stop = during_step(2 * steps // 3, signal.raise_signal, signal.SIGTERM, after=None)

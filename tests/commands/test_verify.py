@@ -81,17 +81,31 @@ def test_a_fault_of_one_in_a_million_fails_at_the_first_step():
         anyrank.verify(faintly_coupled, processes=[1, 2], batch_size=4)
 
 
-def rule_that_depends_on_the_ranks_after_a_sound_phase():
+def rule_after_a_sound_phase(shift):
     def statistics(model, batch):
-        inputs = batch[0] + 1e-6 * int(os.environ.get("RANK", "0"))
+        inputs = batch[0] + 1e-6 * shift(batch[0])
         return {"hebb": model(inputs).T @ inputs}
 
     def change(model, sums, batch_size):
         return {"weight": sums["hebb"] / batch_size}
 
     rule = LocalRule(statistics=statistics, change=change)
-    phases = [Phase(name="sound", loss=cross_entropy), Phase(name="faulty", rule=rule)]
+    phases = [Phase(name="sound", loss=cross_entropy), Phase(name="rule", rule=rule)]
     return replace(classifier(), loss=None, phases=phases)
+
+
+def rule_that_depends_on_the_ranks_after_a_sound_phase():
+    return rule_after_a_sound_phase(lambda _inputs: int(os.environ.get("RANK", "0")))
+
+
+def faintly_coupled_rule():
+    return rule_after_a_sound_phase(lambda inputs: inputs.mean(0))
+
+
+@pytest.mark.slow
+def test_a_faintly_coupled_local_rule_is_exact(capsys):
+    anyrank.verify(faintly_coupled_rule, processes=[1, 2], batch_size=4)
+    assert capsys.readouterr().out.count(" same ") == 2
 
 
 @pytest.mark.slow
