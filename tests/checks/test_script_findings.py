@@ -316,6 +316,21 @@ DISTRIBUTED = {
     if __name__ == "__main__":
         mp.spawn(work, nprocs=2)
     """,
+    "spawned processes that end while gloo's thread is busy": """
+    class SlowToFree:
+        def __del__(self, sleep=time.sleep):
+            sleep(1)
+    def work(index):
+        dist.init_process_group("nccl", "tcp://localhost:1", rank=index, world_size=2)
+        torch.cuda.set_device(index)
+        train(DDP(nn.Linear(4, 3).cuda()))
+        sys.slow_to_free = SlowToFree()
+        sending = dist.all_reduce(torch.ones(10**7).cuda(), async_op=True)
+        sending.get_future().then(lambda _: [time.sleep(0.01) for _ in range(300)])
+        time.sleep(0.5)
+    if __name__ == "__main__":
+        mp.spawn(work, nprocs=2)
+    """,
     "shares that are made by hand": """
     rank = join()
     train(DDP(nn.Linear(4, 3).cuda()), DataLoader(TensorDataset(*make_data()[rank::2]), batch_size=10))

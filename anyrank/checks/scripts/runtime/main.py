@@ -1,5 +1,6 @@
 """Where each process of a checked script begins: those that `check` starts, and those that the script starts."""
 
+import atexit
 import itertools
 import multiprocessing
 import multiprocessing.spawn
@@ -7,6 +8,7 @@ import os
 import sys
 import threading
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -122,7 +124,19 @@ def _run_thread(real: Any, thread: threading.Thread) -> None:
 
 def _run_process(real: Any, process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
     process.run = endings.recording_the_end()(process.run)  # type: ignore[method-assign]
-    return real(process, *args, **kwargs)
+    _exit_statuses.append(real(process, *args, **kwargs))
+    return _exit_statuses[-1]
+
+
+def _exit_before_python_shuts_down(real_exit: Callable[[int], object]) -> None:
+    """gloo's threads may still be letting go of a tensor. One that needs Python after its shutdown aborts the process.
+
+    A forked process ends in this way by itself.
+    """
+    if _exit_statuses and process_group.world_size > 1:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        real_exit(_exit_statuses[-1])
 
 
 def _after_fork() -> None:
@@ -145,8 +159,11 @@ class _SetUpWhenUnpickled:
 
 
 def _set_up_spawned_process(settings: Settings, plan: Plan, seed: int) -> None:
+    # The script's own handlers are registered later, and so run earlier.
+    atexit.register(_exit_before_python_shuts_down, os._exit)
     route_sockets()
     set_up(settings, plan, seed)
 
 
 _spawned_count = itertools.count(1)
+_exit_statuses: list[int] = []
