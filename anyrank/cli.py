@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from argparse import ArgumentTypeError
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -179,6 +179,13 @@ def compare(args: Sequence[str]) -> int:
     return 0
 
 
+def run(args: Sequence[str]) -> Callable[[], None]:
+    """Run a script that was written for one GPU on all of them, unchanged and with the same result."""
+    from .commands.run_script import prepare_run
+
+    return prepare_run(args, run.__doc__, _positive_int)
+
+
 def check(args: Sequence[str]) -> int:
     """Find the multi-GPU faults of a training script, a notebook or a recipe, without a GPU."""
     from .commands.check import run_check
@@ -210,7 +217,8 @@ def _positive_int(text: str) -> int:
     return int(text)
 
 
-COMMANDS = {
+COMMANDS: dict[str, Callable[[Sequence[str]], int | Callable[[], None]]] = {
+    "run": run,
     "train": train,
     "inspect": inspect,
     "eval": evaluate,
@@ -240,7 +248,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         with bad_input_as_usage_error():
             status = command(args[1:])
         sys.stdout.flush()
-        sys.exit(status)
     except BrokenPipeError:  # The output goes to a program that has read enough, such as `head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
@@ -248,6 +255,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         exit_with_error(str(error), error.status)
     except KeyboardInterrupt:
         sys.exit(130)
+    if callable(status):  # This is a user's script. However it ends, it ends as it would under Python.
+        status()
+        sys.exit(0)
+    sys.exit(status)
 
 
 def train_command() -> NoReturn:

@@ -57,7 +57,7 @@ def configure_process(threads: int) -> None:
     # In channels_last, a one-channel convolution's gradient has other strides than DDP expects, but the same layout.
     warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     if uses_gpu():
-        _avoid_unsupported_nccl_transports()
+        avoid_unsupported_nccl_transports()
 
 
 def _set_flush_denormal(enabled: bool) -> None:
@@ -154,7 +154,7 @@ def _destroy_process_group() -> None:
         dist.destroy_process_group()
 
 
-def _avoid_unsupported_nccl_transports() -> None:
+def avoid_unsupported_nccl_transports() -> None:
     """With older drivers, NCCL hangs on RTX 40 cards. Of all launchers, only `accelerate launch` sees to that."""
     if not check_cuda_p2p_ib_support():
         os.environ.setdefault("NCCL_P2P_DISABLE", "1")

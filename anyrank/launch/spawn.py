@@ -30,15 +30,7 @@ Process = subprocess.Popen[bytes]
 def start_processes(python_args: Sequence[str], world_size: int) -> int:
     """Run `python PYTHON_ARGS` once for each rank. Returns the exit status of the first that fails, or 0."""
     refuse_on_windows("Starting processes, as --processes and verify do,")
-    shared_env = os.environ | {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(_free_port()),
-        "WORLD_SIZE": str(world_size),
-        "LOCAL_WORLD_SIZE": str(world_size),
-        "ANYRANK_LAUNCHER": str(os.getpid()),
-        "TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR"),
-        "PYTHONPATH": os.pathsep.join(sys.path),  # With this, the ranks also find a clone that is not installed.
-    }
+    shared_env = os.environ | variables_for_ranks(world_size)
     # A notebook shows only what goes through `sys.stdout`, which is not the stream that child processes inherit.
     pipe = None if sys.stdout is sys.__stdout__ else subprocess.PIPE
     if pipe and can_show_progress_bar():
@@ -68,6 +60,19 @@ def start_processes(python_args: Sequence[str], world_size: int) -> int:
             for process in processes:
                 process.kill()
                 process.wait()
+
+
+def variables_for_ranks(world_size: int) -> dict[str, str]:
+    """Return what all ranks that this process starts need in their environment."""
+    return {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(_free_port()),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
+        "ANYRANK_LAUNCHER": str(os.getpid()),
+        "TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR"),
+        "PYTHONPATH": os.pathsep.join(sys.path),  # With this, the ranks also find a clone that is not installed.
+    }
 
 
 def _free_port() -> int:

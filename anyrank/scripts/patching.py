@@ -11,7 +11,7 @@ from importlib.machinery import SourceFileLoader
 from types import FrameType, ModuleType
 from typing import Any
 
-_waiting_for_import: dict[str, Callable[[ModuleType], object]] = {}
+_waiting_for_import: dict[str, list[Callable[[ModuleType], object]]] = {}
 
 
 def replace(owner: Any, /, **replacements: Any) -> ExitStack:
@@ -54,10 +54,10 @@ def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
         return
     if not _waiting_for_import:
         wrap(SourceFileLoader, "exec_module", _run_callback_after_import)
-    _waiting_for_import[name] = callback
+    _waiting_for_import.setdefault(name, []).append(callback)
 
 
 def _run_callback_after_import(real: Any, loader: SourceFileLoader, module: ModuleType) -> None:
     real(loader, module)
-    if module.__name__ in _waiting_for_import:
-        _waiting_for_import[module.__name__](module)
+    for callback in _waiting_for_import.get(module.__name__, []):
+        callback(module)

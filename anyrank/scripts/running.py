@@ -5,9 +5,10 @@ import builtins
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, ModuleType, TracebackType
 from typing import Any
 
 from .source import Cell, read_cells
@@ -33,6 +34,45 @@ def run_script(
 
     for cell in read_cells(script):
         exec(compile_cell(cell), vars(module))
+
+
+def run_as_python_would(script: Path, arguments: Sequence[str]) -> None:
+    """Run it as `python SCRIPT ARGUMENTS` would."""
+    sys.argv = [str(script), *arguments]
+    if not sys.flags.safe_path:
+        del sys.path[0]  # This is the folder of anyrank's own command.
+    sys.path.insert(0, str(script.resolve().parent))
+
+    def compile_cell(cell: Cell) -> CodeType:
+        return compile(cell.code, cell.filename, "exec", dont_inherit=True)
+
+    def on_skipped(magic: str) -> None:
+        print(f"anyrank: skipped {magic}", file=sys.stderr)
+
+    run_script(script.absolute(), script.absolute(), "__main__", compile_cell, on_skipped)
+
+
+def without_plumbing(error: BaseException) -> BaseException:
+    """Take anyrank's own frames out of the error's traceback, and out of those of its causes."""
+    entries = []
+    entry = error.__traceback__
+    while entry:
+        module = entry.tb_frame.f_globals.get("__name__") or ""
+        is_before_script = not entries and entry.tb_frame.f_globals is not vars(sys.modules["__main__"])
+        if not module.startswith("anyrank.") and not (is_before_script and module in ("__main__", "runpy")):
+            entries.append(entry)
+        entry = entry.tb_next
+    trimmed = None
+    for entry in reversed(entries):
+        trimmed = TracebackType(trimmed, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    if cause := error.__cause__ or error.__context__:
+        without_plumbing(cause)
+    return error.with_traceback(trimmed)
+
+
+def showing_only_the_script(_type: type[BaseException], error: BaseException, _traceback: TracebackType | None) -> None:
+    """This serves as `sys.excepthook`. Unlike Python's own, it can quote a notebook's lines."""
+    traceback.print_exception(without_plumbing(error))
 
 
 class NotebookShell:

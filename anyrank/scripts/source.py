@@ -53,7 +53,7 @@ def _translate_magics(text: str) -> str:
     try:
         from IPython.core.inputtransformer2 import TransformerManager
     except ImportError as error:
-        raise UsageError("Checking a notebook needs IPython. Run: pip install 'anyrank[notebook]'") from error
+        raise UsageError("A notebook needs IPython. Run: pip install 'anyrank[notebook]'") from error
 
     lines = text.splitlines(keepends=True)
     skipped = 0

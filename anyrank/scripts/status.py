@@ -98,13 +98,13 @@ class Reporter(Generic[RecordType]):
         while True:
             time.sleep(SECONDS_BETWEEN_SAVES)
             if self.record.ending is None:
-                self.record.location = _main_thread_location()
+                self.record.location = main_thread_location()
                 self.record.idle_seconds = time.monotonic() - self.last_operation_time
                 with suppress(RuntimeError, OSError):  # The script may change a dict while it is being saved.
                     self.save()
 
 
-def _main_thread_location() -> SourceLocation | None:
+def main_thread_location() -> SourceLocation | None:
     innermost = sys._current_frames().get(threading.main_thread().ident or 0)
     for frame, line in traceback.walk_stack(innermost):
         if is_user_frame(frame) and frame.f_code.co_filename != "<string>":

@@ -80,7 +80,7 @@ def _attention_weights(query, key, bias, dropout, is_causal, scale, seed):
     if is_causal:
         scores = scores.masked_fill(scores.new_ones(scores.shape[-2:]).triu(1).bool(), -torch.inf)
     noise = torch.rand(scores.shape, generator=torch.Generator().manual_seed(int(seed)), device="cpu")
-    return aten._safe_softmax(scores, -1), (noise >= dropout) / (1 - dropout), scale
+    return aten._safe_softmax(scores, -1), (noise >= dropout).to(scores.dtype) / (1 - dropout), scale
 
 
 def efficient_attention(query, key, value, bias, _wants_logsumexp, dropout=0.0, is_causal=False, *, scale=None):

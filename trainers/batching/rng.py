@@ -164,7 +164,17 @@ class RNGState(NamedTuple):
         self.host.restore()
         torch.set_rng_state(self.cpu)
         if self.cuda is not None:
-            torch.cuda.set_rng_state(self.cuda)
+            _set_gpu_state(self.cuda)
+
+
+def _set_gpu_state(state: Tensor) -> None:
+    """Setting a whole state would make cuDNN seed an RNN's dropout anew, so the same seed gets only its offset."""
+    generator = gpu_generator()
+    seed, offset = state.numpy().view(np.uint64).tolist()
+    if generator and generator.initial_seed() == seed:
+        generator.set_offset(offset)
+    else:
+        torch.cuda.set_rng_state(state)
 
 
 @contextmanager

@@ -36,3 +36,12 @@ def among_zeros(parts: Sequence[tuple[Tensor, int]], length: int, axis: int = 0)
         chunks += [zeros(start - end), part]
         end = start + part.shape[axis]
     return torch.cat([*chunks, zeros(length - end)], axis)
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """Return the axes from the one with the longest stride to the one with the shortest."""
+    axes = range(tensor.dim())
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return tuple(axes)
+    strides = torch.empty_like(tensor).stride()  # This leaves out the gaps of a slice, and the zeros of `expand`.
+    return tuple(sorted(axes, key=lambda axis: -strides[axis]))

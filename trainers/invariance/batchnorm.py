@@ -5,7 +5,7 @@ backward pass. torch's SyncBatchNorm does the same, but it refuses CPU tensors, 
 cannot leave a padding sample out, and has no second derivative.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableSet
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -82,19 +82,19 @@ class CrossRankBatchNorm(TorchFunctionMode):
         self.enabled = True
         self.is_padding = False  # A padding sample must not count in the statistics.
         # While calls are split, these are the layers that last ran on a piece. The others run on the whole batch.
-        self.layers_in_pieces: set[_BatchNorm] | None = None
+        self.layers_in_pieces: MutableSet[_BatchNorm] | None = None
         self._layer_description = ""  # Of the layer that is running.
 
     @contextmanager
     def installed(self, model: nn.Module) -> Iterator[Self]:
         with ExitStack() as stack:
             for name, layer in _batch_norm_layers(model).items():
-                forward = partial(self._forward, layer, layer.forward, f"the layer {name} ({type(layer).__name__})")
+                forward = partial(self.run_layer, layer, layer.forward, f"the layer {name} ({type(layer).__name__})")
                 stack.enter_context(replacing_forward(layer, forward))
             yield self
 
     @torch.compiler.disable
-    def _forward(
+    def run_layer(
         self, layer: _BatchNorm, forward: Callable[..., Any], description: str, /, *args: Any, **kwargs: Any
     ) -> Any:
         self._layer_description = description

@@ -43,8 +43,7 @@ def read_rank_stats(device: torch.device, data_seconds: float = 0.0) -> RankStat
     )
 
 
-def stats_columns(all_stats: Sequence[RankStats], seconds: float) -> dict[str, float]:
-    """Return the columns for a row of metrics that covers `seconds` of training."""
+def memory_columns(all_stats: Sequence[RankStats]) -> dict[str, float]:
     columns = {}
     for rank, stats in enumerate(all_stats):
         columns[f"memory/rank{rank}_mib"] = stats.memory_mib
@@ -54,6 +53,12 @@ def stats_columns(all_stats: Sequence[RankStats], seconds: float) -> dict[str, f
 
     memory = [stats.memory_mib for stats in all_stats]
     columns["memory/imbalance"] = max(memory) / max(min(memory), 1e-3)
+    return columns
+
+
+def stats_columns(all_stats: Sequence[RankStats], seconds: float) -> dict[str, float]:
+    """Return the columns for a row of metrics that covers `seconds` of training."""
+    columns = memory_columns(all_stats)
     columns["data/wait_s"] = _longest_wait(all_stats)
     columns["data/wait_share"] = min(1.0, columns["data/wait_s"] / seconds) if seconds else 0.0
     return columns

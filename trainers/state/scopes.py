@@ -130,13 +130,14 @@ def recipe_scopes(recipe: Recipe) -> list[Scope]:
 def scopes_under(roots: Mapping[str, Any], recipe: Recipe) -> list[Scope]:
     """Return the scopes that some of a recipe's objects lead to, other than those of its datasets."""
     datasets = [recipe.train, recipe.val, recipe.test]
+    return find_scopes(roots, lambda value: may_hold_state(value) and not any(value is each for each in datasets))
 
-    def may_enter(value: Any) -> bool:
-        if isinstance(value, Dataset | torch.optim.Optimizer) or any(value is dataset for dataset in datasets):
-            return False
-        return isinstance(value, nn.Module | SimpleNamespace | Namespace) or is_user_class(type(value))
 
-    return find_scopes(roots, may_enter)
+def may_hold_state(value: Any) -> bool:
+    """Whether a forward pass may keep something in this object."""
+    if isinstance(value, Dataset | torch.optim.Optimizer):
+        return False
+    return isinstance(value, nn.Module | SimpleNamespace | Namespace) or is_user_class(type(value))
 
 
 def find_scopes(roots: Mapping[str, Any], may_enter: Callable[[Any], bool]) -> list[Scope]:

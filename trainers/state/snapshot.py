@@ -112,6 +112,10 @@ class Snapshot:
                 changed[variable] = checksum(value) if isinstance(value, nn.Parameter) else fingerprint(value)
         return changed
 
+    def is_replaced(self, variable: Variable) -> bool:
+        """Whether it now holds another object, and its old one is as it was."""
+        return variable.value is not self._values.get(variable) and not self._changed_in_place(variable)
+
     def restore(self, only: Collection[Scope] | None = None, *, keep: Collection[Variable] = ()) -> None:
         """Put everything back, or what belongs to the scopes in `only`. The variables in `keep` stay as they are."""
         current = self._read()

@@ -1,21 +1,19 @@
-"""Entering a `TorchDispatchMode` only around random operators.
+"""Intercepting only the random operators.
 
-A mode sends every operator through Python, which takes about 15 microseconds each time. That would halve the speed of
-a model with many small operators, and on a GPU most are small. So torch's dispatcher does the choosing instead: the
-random operators get a kernel under a dispatch key that torch leaves unused, and all others fall through that key.
-The kernels take effect only in a thread that has turned the key on.
+A `TorchDispatchMode` sends every operator through Python, which takes about 15 microseconds each time. That would
+halve the speed of a model with many small operators, and on a GPU most are small. So torch's dispatcher does the
+choosing instead: the random operators get a kernel under a dispatch key that torch leaves unused, and all others fall
+through that key. The kernels take effect only in a thread that has turned the key on.
 """
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.library import Library, fallthrough_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .noise import is_random
 from .traced_sites import is_being_traced, note_traced_site
@@ -28,8 +26,8 @@ _running = threading.local()
 
 
 @contextmanager
-def around_random_ops(mode: TorchDispatchMode) -> Iterator[None]:
-    """Like `with mode:`, except that the mode sees only random operators. It must have a method `draw` for them."""
+def around_random_ops(mode: Any) -> Iterator[None]:
+    """Inside this context, `mode.intercept(operator, args, kwargs)` runs in place of each random operator."""
     _register_kernels()
     previous = getattr(_running, "mode", None)
     _running.mode = mode
@@ -81,14 +79,4 @@ def _run_in_mode(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
             note_traced_site()
             return operator(*args, **kwargs)
         mode = getattr(_running, "mode", None)  # autograd's own threads inherit the key, but have no mode.
-        if mode and _is_plain_mask(operator, args):
-            return mode.draw(operator, args, kwargs)
-        with mode or nullcontext():
-            return operator(*args, **kwargs)
-
-
-def _is_plain_mask(operator: Any, args: Any) -> bool:
-    """Dropout's mask on a CPU needs nothing from autograd, so it can skip the way through the dispatcher."""
-    if operator is not torch.ops.aten.bernoulli_.float:
-        return False
-    return type(args[0]) is Tensor and not args[0].requires_grad and not torch._C._are_functorch_transforms_active()
+        return mode.intercept(operator, args, kwargs) if mode else operator(*args, **kwargs)

@@ -186,6 +186,12 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
         with self._temporarily("_replay", iter(tape)), self._intercepting() if tape else nullcontext():
             yield
 
+    def intercept(self, operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        if _is_plain_mask(operator, args):
+            return self.draw(operator, args, kwargs)
+        with self:
+            return operator(*args, **kwargs)
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.has_seen_backward |= self.is_recording and torch._C._current_graph_task_id() >= 0
         if not self._drops_in_fused_kernels and not self.is_recording and is_fused_kernel(operator):
@@ -279,6 +285,13 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
             yield
         finally:
             setattr(self, attribute, previous)
+
+
+def _is_plain_mask(operator: Any, args: Any) -> bool:
+    """Dropout's mask on a CPU needs nothing from autograd, so it can skip the way through the dispatcher."""
+    if operator is not torch.ops.aten.bernoulli_.float:
+        return False
+    return type(args[0]) is Tensor and not args[0].requires_grad and not torch._C._are_functorch_transforms_active()
 
 
 def _describe(operator: Any, output: Tensor, *, has_generator: bool) -> RandomOp:

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +45,8 @@ class SitePlan:
 class PlainRandomness:
     """Leaves every random op alone. `PerSampleRNGMode` explains each method."""
 
+    advice = "Use `keys`, or --recompute for gradient checkpointing"  # For noise that cannot follow the samples.
+
     def __init__(self) -> None:
         super().__init__()
         self.plans: dict[CallSite, SitePlan] = {}
@@ -79,6 +81,12 @@ class PlainRandomness:
 
     def trying_rows(self, rows: range, count: int) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def forget_trials(self) -> None:
+        """These two serve `WholeBatchNoise`, which learns from a probe's trials and not from calibration."""
+
+    def learn_from_trials(self) -> tuple[Any, ...]:
+        return ()
 
     def position(self) -> Counter[int]:
         return Counter()

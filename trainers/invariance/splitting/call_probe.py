@@ -1,26 +1,29 @@
 """Does one call of a module treat each row alone? Some of its real rows show it, run whole and in two halves."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...batching.rng import fork_global_rngs
+from ...distributed.joining import memory_order
 from ...locations import SourceLocation, attribute_location, definition_location, error_location, user_location
 from ...state.scopes import Scope
 from ...state.snapshot import Snapshot, Variable
 from ..batchnorm import PerSampleNorm
-from ..label_means import LabelMeans
+from ..label_means import Divisor, LabelMeans
 from ..precision import HALF_DTYPES, has_half_weights, without_tf32
 from ..randomness.plain import PlainRandomness
+from .deferred import take_rows
 from .effects import Effects, SteadyState, rescales_its_weights
 from .leaves import leaves_of, with_leaves
 from .rounding import PrecisionWatch, is_close
 from .tracing import TensorTrace
 
 SAME, SUM, MEAN = "same", "sum", "mean"
+COUPLED = "its rows depend on each other"
 Join = int | str  # How the pieces' values of one output are joined: along this axis, or in one of those three ways.
 Axes = tuple[int | None, ...]  # The axis along which each argument is cut, or None for one that all pieces get whole.
 
@@ -36,12 +39,15 @@ class Call(NamedTuple):
 
     def leaves_for(self, axes: Axes, rows: range) -> list[Any]:
         pairs = zip(self.leaves, axes, strict=True)
-        return [leaf if axis is None else leaf.narrow(axis, rows.start, len(rows)) for leaf, axis in pairs]
+        return [leaf if axis is None else take_rows(leaf, axis, rows) for leaf, axis in pairs]
 
 
 class Split(NamedTuple):
     axes: Axes
     joins: tuple[Join, ...]
+    orders: tuple[tuple[int, ...], ...]  # Each output's axes as they lie in memory. Noise is drawn in that order.
+    counts_labels: bool  # Whether its means over labels need the count of all rows.
+    draws: tuple[Any, ...]  # What the trials have taught about its random operators.
 
 
 class Obstacle(NamedTuple):
@@ -49,21 +55,37 @@ class Obstacle(NamedTuple):
 
     reason: str
     location: SourceLocation | None
+    attributes: tuple[
+        tuple[str, str], ...
+    ] = ()  # The modules' names and the attributes that keep rows, if that is all.
+    is_failure: bool = False  # Whether the code has raised an exception.
+
+
+class CannotSplit(Exception):
+    """The code of a module does something that must happen once, and for all rows. The argument says what."""
 
 
 class Trial(NamedTuple):
+    arguments: list[Any]
     outputs: list[Any]
     effects: Effects
     changes_arguments: bool
-    has_label_means: bool
+    label_counts: list[Tensor]
 
 
 class CallProbe:
     """It runs on one rank by itself, without gradients, and leaves no trace."""
 
     def __init__(
-        self, call: Call, scopes: Sequence[Scope], rng_mode: PlainRandomness, steady_state: SteadyState
+        self,
+        call: Call,
+        scopes: Sequence[Scope],
+        rng_mode: PlainRandomness,
+        steady_state: SteadyState,
+        *,
+        may_count_labels: bool,
     ) -> None:
+        self.may_count_labels = may_count_labels
         self.call = call
         self.scopes = scopes
         self.rng_mode = rng_mode
@@ -72,8 +94,11 @@ class CallProbe:
         self.norm = PerSampleNorm()
         self.keeps_half_precision = has_half_weights(call.module)
 
-    def judge(self, batch_size: int, windows_for: Callable[[int], Sequence[range]]) -> Split | Obstacle:
-        """`windows_for(count)` says which of so many rows to try. Each window has an even length."""
+    def judge(self, counts: Sequence[int], windows_for: Callable[[int], Sequence[range]]) -> Split | Obstacle:
+        """`counts` are the lengths that may be the number of rows.
+
+        `windows_for(count)` says which of so many rows to try. Each window has an even length.
+        """
         module = self.call.module
         hook = _hook_inside(module)
         if hook:
@@ -87,15 +112,17 @@ class CallProbe:
             stack.callback(self.snapshot.restore)
             for context in self._isolation():
                 stack.enter_context(context)
-            for axes in _ways_to_cut(self.call.leaves, batch_size) if self.snapshot.is_complete else []:
+            for axes in _ways_to_cut(self.call.leaves, counts) if self.snapshot.is_complete else []:
                 verdicts = [self._judge_rows(axes, rows) for rows in windows_for(self.call.count_rows(axes))]
                 verdict = combine_verdicts(verdicts)
                 if isinstance(verdict, Split):
                     return verdict
                 obstacles.append(verdict)
+        obstacles.sort(key=lambda obstacle: not obstacle.attributes)
         return obstacles[0] if obstacles else Obstacle("it cannot be tried without a trace", user_location())
 
     def _isolation(self) -> Iterator[AbstractContextManager[Any]]:
+        yield torch.inference_mode(False)  # Its tensors would not count their changes.
         yield torch.no_grad()
         yield without_tf32()
         yield torch.compiler.set_stance("force_eager")
@@ -109,47 +136,83 @@ class CallProbe:
     def _judge_rows(self, axes: Axes, rows: range) -> Split | Obstacle:
         halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
         try:
-            whole, first, second = (self._run(axes, each, self.watch) for each in (rows, *halves))
+            self.rng_mode.forget_trials()
+            whole, first, second = self._run_all(axes, rows, halves)
+            draws = self.rng_mode.learn_from_trials()
+            if draws:
+                whole, first, second = self._run_all(axes, rows, halves)
         except Exception as error:
-            return Obstacle(f"a part of the batch fails with {type(error).__name__}", error_location(error))
+            return obstacle_from(error)
 
-        for variable in whole.effects.dependent_variables(first.effects, second.effects):
-            return Obstacle(f"it keeps something of the batch in `{variable.name}`", _location_of(variable))
+        kept = whole.effects.dependent_variables(first.effects, second.effects)
+        if kept:
+            keeps = f"it keeps something of the batch in `{kept[0].name}`"
+            return Obstacle(keeps, _location_of(kept[0]), self._attributes_with_rows(kept))
         self.steady_state.include(whole.effects.steady_variables(first.effects, second.effects))
 
         reason = None
         joins = [self._join(*values) for values in zip(whole.outputs, first.outputs, second.outputs, strict=False)]
+        counts_labels = bool(whole.label_counts) and MEAN in joins
         if whole.changes_arguments:
             reason = "it changes its arguments"
         elif not whole.effects.draws_like(first.effects) or not whole.effects.draws_like(second.effects):
-            reason = "its noise cannot follow the samples. Use `keys`, or --recompute for gradient checkpointing"
-        elif len({(len(each.outputs), each.effects.batch_norm_calls) for each in (whole, first, second)}) > 1:
+            reason = f"its noise cannot follow the samples. {self.rng_mode.advice}"
+        elif not _path_of(whole) == _path_of(first) == _path_of(second):
             reason = "its path depends on the batch"
-        elif None in joins or (whole.has_label_means and MEAN in joins):  # Other rows may have fewer labels.
-            reason = "its rows depend on each other"
+        elif None in joins or (counts_labels and not self.may_count_labels):  # Other rows may have fewer labels.
+            reason = COUPLED
         if reason:
-            return Obstacle(reason, self._first_coupling(axes, rows, halves))
-        return Split(axes, tuple(join for join in joins if join is not None))
+            return Obstacle(reason, self._first_coupling(axes, rows, halves) or user_location())
+        if self._may_hide_a_coupling(first, second) and (location := self._first_coupling(axes, rows, halves)):
+            return Obstacle(COUPLED, location)
+        orders = tuple(memory_order(each) if isinstance(each, Tensor) else () for each in whole.outputs)
+        return Split(axes, tuple(join for join in joins if join is not None), orders, counts_labels, draws)
 
-    def _run(self, axes: Axes, rows: range, tracer: AbstractContextManager[Any] | None = None) -> Trial:
+    def _attributes_with_rows(self, variables: Sequence[Variable]) -> tuple[tuple[str, str], ...]:
+        """Return these variables by name, if each is a module's attribute that has been given a new tensor."""
+        names = {module: name for name, module in self.call.module.named_modules()}
+        attributes = []
+        for variable in variables:
+            leaves = leaves_of(variable.value)
+            has_rows = all(type(leaf) is Tensor and leaf.dim() for leaf in leaves)
+            if variable.module not in names or not has_rows or not self.snapshot.is_replaced(variable):
+                return ()
+            attributes.append((names[variable.module], variable.name))
+        return tuple(dict.fromkeys(attributes))
+
+    def _may_hide_a_coupling(self, first: Trial, second: Trial) -> bool:
+        """The outputs prove little if they are the same for any rows, or if a layer starts out as zeros."""
+        pairs = [pair for pair in zip(first.outputs, second.outputs, strict=True) if isinstance(pair[0], Tensor)]
+        if any(one.numel() > 1 and torch.equal(one, other) for one, other in pairs[:1]):
+            return True
+        weights = [each for name, each in self.call.module.named_parameters() if "bias" not in name]
+        return bool(weights) and not torch.stack([each.any().to(weights[0].device) for each in weights]).all()
+
+    def _run_all(self, axes: Axes, rows: range, halves: Sequence[range]) -> list[Trial]:
+        whole = self._run(axes, rows, self.watch)
+        return [whole, *(self._run(axes, each, self.watch, half_of(whole.label_counts)) for each in halves)]
+
+    def _run(
+        self, axes: Axes, rows: range, tracer: AbstractContextManager[Any], divisor: Divisor | None = None
+    ) -> Trial:
         self.snapshot.restore()
-        leaves = [self._copy(leaf) for leaf in self.call.leaves_for(axes, rows)]
+        leaves = list(map(self._copy, self.call.leaves_for(axes, rows), self.call.leaves))
         args, kwargs = arguments = with_leaves(self.call.arguments, leaves)
         before = _identities(arguments)
         draws = self.rng_mode.unkeyed_draws
         norms = self.norm.calls
-        label_means = LabelMeans()
+        label_means = LabelMeans(divisor)
         with fork_global_rngs(), self.rng_mode.trying_rows(rows, self.call.count_rows(axes)), label_means.watching():
-            with tracer or nullcontext():
+            with tracer:
                 outputs = leaves_of(self.call.forward(*args, **kwargs))
             effects = Effects.since(self.snapshot, self.rng_mode.unkeyed_draws - draws, self.norm.calls - norms)
-        return Trial(outputs, effects, _identities(arguments) != before, bool(label_means.counts))
+        return Trial(leaves, outputs, effects, _identities(arguments) != before, label_means.counts)
 
-    def _copy(self, leaf: Any) -> Any:
+    def _copy(self, leaf: Any, original: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
         is_cast = leaf.dtype in HALF_DTYPES and not self.keeps_half_precision
-        return leaf.to(torch.float32 if is_cast else leaf.dtype, copy=True)
+        return leaf.to(torch.float32 if is_cast else leaf.dtype, copy=True).requires_grad_(original.requires_grad)
 
     def _join(self, whole: Any, first: Any, second: Any) -> Join | None:
         if not all(isinstance(each, Tensor) for each in (whole, first, second)):
@@ -175,7 +238,23 @@ class CallProbe:
         whole, first, second = traces = [TensorTrace(torch.float32) for _ in range(3)]
         for each, trace in zip((rows, *halves), traces, strict=True):
             self._run(axes, each, trace)
-        return whole.first_coupling(first, second) or user_location()
+        return whole.first_coupling(first, second)
+
+
+def obstacle_from(error: Exception) -> Obstacle:
+    location = error_location(error) or user_location()
+    if isinstance(error, CannotSplit):
+        return Obstacle(str(error), location)
+    return Obstacle(f"a part of the batch fails with {type(error).__name__}", location, is_failure=True)
+
+
+def half_of(label_counts: Sequence[Tensor]) -> Divisor:
+    """A piece divides a sum over labels by its share of the count of all rows."""
+    return lambda number, _count: label_counts[number] / 2 if number < len(label_counts) else None
+
+
+def _path_of(trial: Trial) -> tuple[int, ...]:
+    return len(trial.outputs), trial.effects.batch_norm_calls, len(trial.label_counts)
 
 
 def combine_verdicts(verdicts: Sequence[Split | Obstacle]) -> Split | Obstacle:
@@ -194,7 +273,7 @@ def row_counts(leaves: Sequence[Any], batch_size: int) -> list[int]:
     return [count for count in counts if count > 1]
 
 
-def _ways_to_cut(leaves: Sequence[Any], batch_size: int) -> list[Axes]:
+def _ways_to_cut(leaves: Sequence[Any], counts: Sequence[int]) -> list[Axes]:
     """An axis may have the batch's length by chance, and in an RNN the batch is the second axis."""
 
     def axis_of(leaf: Any, count: int, choices: Sequence[int]) -> int | None:
@@ -202,7 +281,7 @@ def _ways_to_cut(leaves: Sequence[Any], batch_size: int) -> list[Axes]:
         return next((axis for axis in choices if shape[axis : axis + 1] == (count,)), None)
 
     ways = []
-    for count in row_counts(leaves, batch_size):
+    for count in counts:
         for choices in ((0,), (0, 1), (1, 0)):
             axes = tuple(axis_of(leaf, count, choices) for leaf in leaves)
             cut = [position for position, axis in enumerate(axes) if axis is not None]
@@ -217,7 +296,11 @@ def _identities(arguments: Any) -> list[Any]:
 
 
 def hooks_inside(modules: Sequence[nn.Module]) -> list[Callable[..., Any]]:
-    return [hook for each in modules for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values())]
+    hooks: list[Callable[..., Any]] = []
+    for each in modules:
+        for kind in (each._forward_pre_hooks, each._forward_hooks, each._backward_pre_hooks, each._backward_hooks):
+            hooks += kind.values()
+    return hooks
 
 
 def _hook_inside(module: nn.Module) -> Callable[..., Any] | None:

@@ -10,30 +10,54 @@ A module that is not separable runs its own code on every rank, and the rule goe
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from ...batching.rng import RNGState, generator_checksums
 from ...batching.sampler import split_evenly
-from ...distributed.context import DistributedContext
+from ...distributed.collective_log import CollectiveLog
 from ...distributed.joining import SumOverRanks, among_zeros
-from ...locations import user_location
+from ...locations import SourceLocation, user_location
 from ...patches import replacing, replacing_forward
 from ...state.buffers import BufferPlace, SavedBuffers, buffer_places
 from ...state.scopes import Scope
 from ..activation_checkpoint import run_checkpointed
+from ..label_means import LabelMeans
 from ..micro_batch import MicroBatchContext
 from ..randomness.plain import PlainRandomness
-from .call_probe import MEAN, SAME, Call, CallProbe, Obstacle, Split, combine_verdicts, hooks_inside, row_counts
+from .call_probe import MEAN, SAME, Call, CallProbe, Join, Obstacle, Split, combine_verdicts, hooks_inside, row_counts
 from .effects import SteadyState
 from .leaves import leaves_of, with_leaves
 from .whole_batch_mode import WholeBatchMode
 from .work import Work
+
+
+class Ranks(Protocol):
+    """What split calls need of the job's processes. `DistributedContext` explains each of these."""
+
+    rank: int
+    world_size: int
+    collectives: CollectiveLog
+
+    def all_agree(self, checksum: int | None) -> bool: ...
+
+    def all_gather_object(self, value: Any) -> list[Any]: ...
+
+    def sum_over_ranks(self, description: str, location: SourceLocation | None, tensor: Tensor) -> Tensor: ...
+
+
+class RowContext(Protocol):
+    """It makes BatchNorm and the random operators treat some rows as a part of the whole batch."""
+
+    rng_mode: PlainRandomness
+
+    def on_rows(self, rows: range, count: int, *, is_padding: bool) -> AbstractContextManager[None]: ...
 
 
 class Piece(NamedTuple):
@@ -50,7 +74,10 @@ class CallPlan:
     buffers: dict[str, BufferPlace]
     verdict: Split | Obstacle | None = None
     is_due: bool = True  # Whether the next call is probed first.
+    is_fresh: bool = False  # Whether the verdict was made on the very call that is about to run.
+    calls: int = 0
     paths: set[int] = field(default_factory=set)  # The numbers of calls to torch that a piece has been seen to make.
+    read_outputs: set[int] = field(default_factory=set)  # The positions of those that were deferred in vain.
     steady_state: SteadyState = field(default_factory=SteadyState)
 
 
@@ -76,9 +103,7 @@ class _Moment:
 class SplitCalls:
     """`scopes_of(module)` returns the variables that a module can reach. All ranks must make the same calls."""
 
-    def __init__(
-        self, context: MicroBatchContext, distributed: DistributedContext, scopes_of: Callable[[nn.Module], list[Scope]]
-    ) -> None:
+    def __init__(self, context: RowContext, distributed: Ranks, scopes_of: Callable[[nn.Module], list[Scope]]) -> None:
         self.context = context
         self.distributed = distributed
         self.scopes_of = scopes_of
@@ -86,19 +111,17 @@ class SplitCalls:
         self.late_obstacles: list[Obstacle] = []  # Those that only `probe_again` has shown.
         self.revisions = 0  # How often a verdict has changed.
         self.probe_seconds = 0.0
-        self._plans: dict[Any, CallPlan] = {}
+        self._plans: WeakKeyDictionary[nn.Module, dict[Any, CallPlan]] = WeakKeyDictionary()
         self._batch_size = 0  # While this is 0, nothing is split.
         self._steps = 1
-        self._ran_in_piece: set[nn.Module] = set()
+        self._ran_in_piece: WeakSet[nn.Module] = WeakSet()
 
     @contextmanager
     def installed(self, model: nn.Module) -> Iterator[None]:
         """Hooks on a module run outside of its `forward`, so they see all rows."""
         with ExitStack() as stack:
             for name, module in model.named_modules():
-                # For a norm or an activation, joining the rows would cost more than computing them.
-                has_matrix = any(parameter.dim() > 1 for parameter in module.parameters())
-                if has_matrix and not isinstance(module, torch.jit.ScriptModule):
+                if is_worth_splitting(module):
                     stack.enter_context(replacing_forward(module, self._wrap(module, name or "the model")))
             yield
 
@@ -114,46 +137,59 @@ class SplitCalls:
 
     def probe_again(self) -> None:
         """A gate that starts at zero can hide a coupling, and no path changes when it opens."""
-        for plan in self._plans.values():
-            plan.is_due = isinstance(plan.verdict, Split)
+        for plans in self._plans.values():
+            for plan in plans.values():
+                plan.is_due = isinstance(plan.verdict, Split)
 
     def _wrap(self, module: nn.Module, name: str) -> Callable[..., Any]:
         forward = module.forward
         submodules = list(module.modules())[1:]
 
         def split_forward(*args: Any, **kwargs: Any) -> Any:
-            if not self._batch_size or torch.compiler.is_compiling():
+            if not self._batch_size or torch.compiler.is_compiling() or not self._is_outermost(module):
                 return forward(*args, **kwargs)
-            if self.mode.is_in_piece:
-                self._ran_in_piece.add(module)
-                return forward(*args, **kwargs)
-            is_recomputed = torch._C._current_graph_task_id() >= 0
-            if (is_recomputed and module in self._ran_in_piece) or torch._C._are_functorch_transforms_active():
-                return forward(*args, **kwargs)
-            self._ran_in_piece.discard(module)
             call = Call(module, forward, (args, kwargs), leaves_of((args, kwargs)))
-            return self._run(call, name, len(hooks_inside(submodules)), is_recomputed=is_recomputed)
+            plan = self._plan_for(call, (module.training, len(hooks_inside(submodules))))
+            return self._run(call, plan, name) if plan else forward(*args, **kwargs)
 
         return split_forward
 
-    def _run(self, call: Call, name: str, hooks: int, *, is_recomputed: bool) -> Any:
-        counts = row_counts(call.leaves, self._batch_size)
-        if not counts:
-            return call.forward(*call.arguments[0], **call.arguments[1])
-        has_single_rows = any(self._has_single_rows(count) for count in counts)
-        key = (call.module, call.module.training, hooks, has_single_rows, *call.arguments[1], *_kinds(call, counts))
-        if key not in self._plans:
-            self._plans[key] = CallPlan(buffer_places(call.module))
-        plan = self._plans[key]
+    def _is_outermost(self, module: nn.Module) -> bool:
+        """Whether this call gets all rows. Activation checkpointing repeats calls that were inside a piece."""
+        if self.mode.is_in_piece:
+            self._ran_in_piece.add(module)
+            return False
+        if (is_recomputing() and module in self._ran_in_piece) or torch._C._are_functorch_transforms_active():
+            return False
+        self._ran_in_piece.discard(module)
+        return True
 
-        is_probed = plan.is_due and not is_recomputed
-        if is_probed:
+    def _row_counts(self, call: Call) -> list[int]:
+        return row_counts(call.leaves, self._batch_size)
+
+    def _plan_for(self, call: Call, circumstances: Any) -> CallPlan | None:
+        """Return the plan of the calls that are like this one, with a verdict. With None, it has no rows."""
+        counts = self._row_counts(call)
+        if not counts:
+            return None
+        has_single_rows = any(self._has_single_rows(count) for count in counts)
+        key = (circumstances, has_single_rows, *call.arguments[1], *_kinds(call, counts))
+        plans = self._plans.setdefault(call.module, {})
+        if key not in plans:
+            plans[key] = CallPlan(buffer_places(call.module))
+        plan = plans[key]
+        if plan.verdict is None or (plan.is_due and not is_recomputing()):
             self._probe(call, plan, has_cue=False)
+        return plan
+
+    def _run(self, call: Call, plan: CallPlan, name: str) -> Any:
+        plan.calls += 1
         while isinstance(split := plan.verdict, Split):
             before = _Moment(plan, self.context.rng_mode)
             known_paths = len(plan.paths)
+            is_probed, plan.is_fresh = plan.is_fresh, False
             results, checksum = self._run_pieces(call, plan, split, before)
-            has_new_path = len(plan.paths) > known_paths and not is_probed and not is_recomputed
+            has_new_path = len(plan.paths) > known_paths and not is_probed and not is_recomputing()
 
             # Nothing is joined until all ranks agree that it can be. If one has a doubt, these very rows are probed.
             self.distributed.collectives.record(f"the end of {name}", user_location())
@@ -164,10 +200,10 @@ class SplitCalls:
                 if plan.verdict == split and not self.distributed.all_agree(checksum):
                     self._decide(plan, Obstacle("its outputs have other shapes on other ranks", user_location()))
                 if plan.verdict != split:
-                    is_probed = True
                     continue
+                plan.is_fresh = False
                 after.restore()
-            return self._join(results, split, call.count_rows(split.axes), name)
+            return self._join(results, plan, call.count_rows(split.axes), name)
 
         assert isinstance(plan.verdict, Obstacle)
         with self._counting_as_unsplit(name, plan.verdict):
@@ -176,18 +212,24 @@ class SplitCalls:
     def _probe(self, call: Call, plan: CallPlan, *, has_cue: bool) -> None:
         started = time.perf_counter()
         with self._in_piece(work_factor=None):
-            probe = CallProbe(call, self.scopes_of(call.module), self.context.rng_mode, plan.steady_state)
-            own_verdict = probe.judge(self._batch_size, self._windows)
+            own_verdict = self._judge(call, plan)
         verdict = combine_verdicts(self.distributed.all_gather_object(own_verdict))
         if isinstance(plan.verdict, Split) and isinstance(verdict, Obstacle) and not has_cue:
             self.late_obstacles.append(verdict)
         self._decide(plan, verdict)
         self.probe_seconds += time.perf_counter() - started
 
+    def _judge(self, call: Call, plan: CallPlan, probe_class: type[CallProbe] = CallProbe) -> Split | Obstacle:
+        """A piece can count the labels of all rows only if the other pieces run at the same time."""
+        scopes = self.scopes_of(call.module)
+        probe = probe_class(call, scopes, self.context.rng_mode, plan.steady_state, may_count_labels=self._steps == 1)
+        return probe.judge(self._row_counts(call), self._windows)
+
     def _decide(self, plan: CallPlan, verdict: Split | Obstacle) -> None:
         self.revisions += plan.verdict not in (None, verdict)
         plan.verdict = verdict
         plan.is_due = False
+        plan.is_fresh = True
 
     def _run_pieces(self, call: Call, plan: CallPlan, split: Split, start: _Moment) -> tuple[list[Any], int | None]:
         """Return each piece's result, and a checksum of their shapes if those are alike."""
@@ -212,35 +254,50 @@ class SplitCalls:
         def forward(*leaves: Any) -> Any:
             args, kwargs = with_leaves(call.arguments, leaves)
             with self._in_piece(count / own_rows), context.on_rows(piece.rows, count, is_padding=piece.is_padding):
-                return call.forward(*args, **kwargs)
+                if not split.counts_labels:
+                    return call.forward(*args, **kwargs)
+                with LabelMeans(share_of_all_labels).watching():
+                    return call.forward(*args, **kwargs)
+
+        def share_of_all_labels(_number: int, own_count: Tensor) -> Tensor:
+            total = self._sum(own_count * (not piece.is_padding), "the count of a mean over labels")
+            return total * (len(piece.rows) / count)
 
         leaves = call.leaves_for(split.axes, piece.rows)
-        return run_checkpointed(forward, [call.module], context, *leaves) if is_checkpointed else forward(*leaves)
+        if not is_checkpointed:
+            return forward(*leaves)
+        assert isinstance(context, MicroBatchContext)
+        return run_checkpointed(forward, [call.module], context, *leaves)
 
-    def _join(self, results: Sequence[Any], split: Split, count: int, name: str) -> Any:
+    def _join(self, results: Sequence[Any], plan: CallPlan, count: int, name: str) -> Any:
         if self.mode.work:
             self.mode.work.split_names[name] = None
         with self._in_piece(work_factor=None):
-            return with_leaves(results[0], self._join_leaves(results, split, count, name))
+            return with_leaves(results[0], self._join_leaves(results, plan, count, name))
 
-    def _join_leaves(self, results: Sequence[Any], split: Split, count: int, name: str) -> list[Any]:
+    def _join_leaves(self, results: Sequence[Any], plan: CallPlan, count: int, name: str) -> list[Any]:
+        assert isinstance(plan.verdict, Split)
+        outputs = zip(plan.verdict.joins, plan.verdict.orders, *map(leaves_of, results), strict=True)
+        return [self._join_leaf(values, join, order, count, name) for join, order, *values in outputs]
+
+    def _join_leaf(self, values: Sequence[Any], join: Join, order: Sequence[int], count: int, name: str) -> Any:
+        """`values` has one output of each piece."""
+        if join == SAME:
+            return values[0]
         pieces = self._pieces(count)
-        joined = []
-        for join, *values in zip(split.joins, *map(leaves_of, results), strict=True):
-            pairs = list(zip(values, pieces, strict=True))
-            if join == SAME:
-                joined.append(values[0])
-                continue
-            if isinstance(join, int):
-                # A padding piece gives no row, but stays in the graph, so that it joins BatchNorm's backward pass.
-                size = values[0].shape[join] // len(pieces[0].rows)
-                parts = [(each.narrow(join, 0, 0) if p.is_padding else each, p.rows.start * size) for each, p in pairs]
-                own = among_zeros(parts, count * size, join)
-            else:
-                shares = [0 if p.is_padding else len(p.rows) / count if join == MEAN else 1 for p in pieces]
-                own = reduce(torch.add, map(torch.mul, values, shares))
-            joined.append(self._sum(own, f"the outputs of {name}"))
-        return joined
+        if not isinstance(join, int):
+            shares = [0 if p.is_padding else len(p.rows) / count if join == MEAN else 1 for p in pieces]
+            return self._sum(reduce(torch.add, map(torch.mul, values, shares)), f"the outputs of {name}")
+        if list(order) != sorted(order):
+            in_order = [each.permute(order) for each in values]
+            joined = self._join_leaf(in_order, order.index(join), (), count, name)
+            return joined.permute([order.index(axis) for axis in range(len(order))])
+
+        # A padding piece gives no row, but stays in the graph, so that it joins BatchNorm's backward pass.
+        size = values[0].shape[join] // len(pieces[0].rows)
+        pairs = zip(values, pieces, strict=True)
+        parts = [(each.narrow(join, 0, 0) if p.is_padding else each, p.rows.start * size) for each, p in pairs]
+        return self._sum(among_zeros(parts, count * size, join), f"the outputs of {name}")
 
     def _sum(self, tensor: Tensor, description: str) -> Tensor:
         if self.distributed.world_size == 1:
@@ -295,6 +352,16 @@ class SplitCalls:
             return nullcontext()
         work.unsplit_names[name] = None
         return replacing(work, "obstacle", obstacle)
+
+
+def is_worth_splitting(module: nn.Module) -> bool:
+    """For a norm or an activation, joining the rows would cost more than computing them."""
+    parameters = module.parameters()
+    return not isinstance(module, torch.jit.ScriptModule) and any(each.dim() > 1 for each in parameters)
+
+
+def is_recomputing() -> bool:
+    return torch._C._current_graph_task_id() >= 0
 
 
 def _kinds(call: Call, counts: Sequence[int]) -> Iterator[Any]:

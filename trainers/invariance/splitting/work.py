@@ -36,16 +36,27 @@ class Work:
         else:
             self._unsplit[self.obstacle or _outside_of_modules(user_location())] += units
 
+    def split_share(self) -> float:
+        return self._split / max(1, self._unsplit.total() + self._split)
+
+    def name_split(self) -> str:
+        return ", ".join(_some(self.split_names)) or "nothing"
+
+    def name_unsplit(self) -> str:
+        return ", ".join(_some(self.unsplit_names))
+
+    def advice(self) -> str:
+        """If much of the work runs on every rank, return the line that causes most of that, and how it does."""
+        if not self._unsplit or 1 - self.split_share() <= MUCH:
+            return ""
+        ((obstacle, _),) = self._unsplit.most_common(1)
+        return f"{obstacle.location or 'the loss'}: {obstacle.reason}"
+
     def describe(self) -> str:
-        unsplit = self._unsplit.total()
-        share = unsplit / max(1, unsplit + self._split)
         on_every_rank = ", ".join([*_some(self.unsplit_names), "the loss's own code"])
-        text = f"{', '.join(_some(self.split_names)) or 'nothing'}; on every rank: {on_every_rank}"
-        text += f" (about {share:.0%} of the work)"
-        if share > MUCH:
-            (((reason, location), _),) = self._unsplit.most_common(1)
-            text += f". For more speed, see {location or 'the loss'}: {reason}"
-        return text
+        share = 1 - self.split_share() if self._unsplit else 0
+        text = f"{self.name_split()}; on every rank: {on_every_rank} (about {share:.0%} of the work)"
+        return f"{text}. For more speed, see {self.advice()}" if self.advice() else text
 
 
 def _outside_of_modules(location: SourceLocation | None) -> Obstacle:

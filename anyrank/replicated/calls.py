@@ -1,0 +1,348 @@
+"""Splitting the calls of a script's modules. The rule and its code are those of recipes; this adds what a script needs.
+
+A script names no model and no batch size, its noise must come from torch's own generators, and a network may keep a
+membrane from one call to the next.
+"""
+
+import io
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from functools import partial
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
+
+from anyrank.trainers.distributed.joining import SumOverRanks
+from anyrank.trainers.invariance.batchnorm import CrossRankBatchNorm
+from anyrank.trainers.invariance.randomness.whole_batch_noise import WholeBatchNoise
+from anyrank.trainers.invariance.splitting.call_probe import (
+    MEAN,
+    SUM,
+    Call,
+    CallProbe,
+    CannotSplit,
+    Obstacle,
+    Split,
+    hooks_inside,
+    obstacle_from,
+    row_counts,
+)
+from anyrank.trainers.invariance.splitting.calls import CallPlan, SplitCalls, is_recomputing, is_worth_splitting
+from anyrank.trainers.invariance.splitting.deferred import Defer, Deferred, Rows
+from anyrank.trainers.invariance.splitting.gradient_probe import GradientProbe
+from anyrank.trainers.invariance.splitting.leaves import leaves_of
+from anyrank.trainers.locations import user_location
+from anyrank.trainers.patches import replacing, replacing_forward
+from anyrank.trainers.state.scopes import find_scopes, may_hold_state
+
+from .drift import drift
+from .meetings import meetings
+from .meter import Meter
+from .numbering import weights
+from .ranks import ranks
+from .state import RowState, add_attributes, attributes_with_rows
+
+MIN_DEFERRED_BYTES = 2**16  # Of several outputs, a larger one is joined only if something reads it.
+PROBED_CALLS = {2 * 4**power for power in range(20)}  # Weights change, and may open a gate that hid a coupling.
+WRAPPERS = ("DataParallel", "OptimizedModule")
+
+
+class ScriptRows:
+    """What a piece runs in."""
+
+    def __init__(self) -> None:
+        self.uses_compile = False
+        self.uses_inductor = False
+        self.rng_mode: Any = WholeBatchNoise(self._is_compiled_noise_different)
+        self.batch_norm: CrossRankBatchNorm
+
+    def _is_compiled_noise_different(self) -> bool:
+        return self.uses_inductor and not torch._inductor.config.fallback_random
+
+    @contextmanager
+    def on_rows(self, rows: range, count: int, *, is_padding: bool) -> Iterator[None]:
+        self.batch_norm.is_padding = is_padding
+        with replacing(self.batch_norm, "enabled", True), self.rng_mode.on_rows(rows, count):
+            yield
+
+
+class ScriptCalls(SplitCalls):
+    context: ScriptRows
+
+    def __init__(self) -> None:
+        super().__init__(ScriptRows(), ranks, lambda module: find_scopes({"module": module}, may_hold_state))
+        self.meter = Meter(self.mode)
+        self.batch_size = 0  # That of the latest batch from a DataLoader.
+        self.has_split = False
+        self.piece_bounds: list[int] = []  # autograd's numbers of the first node of each piece, and of the next one.
+        self.on_late_obstacle: Callable[[str, Obstacle], None] = lambda name, obstacle: None
+        self._state = RowState([])
+        self._layers: list[nn.Module] = []
+        self._failure: Exception | None = None
+        self._deferred: WeakValueDictionary[int, Rows] = WeakValueDictionary()
+        self._numbers = itertools.count()
+
+    def begin(self) -> None:
+        batch_norm = self.context.batch_norm = CrossRankBatchNorm(ranks.group(ranks.device), ranks.collectives)
+        batch_norm.enabled = False
+        batch_norm.layers_in_pieces = WeakSet()
+
+    @property
+    def is_running(self) -> bool:
+        """Whether this is a piece or a probe. The ranks run their own rows then, and cannot meet."""
+        return self.mode.is_in_piece
+
+    def call_module(self, real: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for `nn.Module.__call__`. A module's own hooks run outside of its `forward`, and see all rows."""
+        if isinstance(module, nn.TransformerEncoder) and not module.training:
+            real = partial(_without_modes, real)
+        if not meetings.is_in_step():
+            return real(module, *args, **kwargs)
+        if isinstance(module, _BatchNorm):
+            forward = partial(self.context.batch_norm.run_layer, module, module.forward, type(module).__name__)
+        elif self._is_outermost(module) and not torch.jit.is_tracing() and is_worth_splitting_now(module):
+            if module._compiled_call_impl:
+                return self._split(module, module._compiled_call_impl, *args, **kwargs)
+            forward = partial(self._split, module, module.forward)
+        else:
+            return real(module, *args, **kwargs)
+        with replacing_forward(module, forward):
+            return real(module, *args, **kwargs)
+
+    def note_compile(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stands in for `torch.compile`."""
+        self.context.uses_compile = True
+        self.context.uses_inductor |= kwargs.get("backend") in (None, "inductor")
+        return real(*args, **kwargs)
+
+    def before_saving(self) -> None:
+        """Rank 0 saves alone, so it must have all rows. And weights that have drifted must not be saved."""
+        alive = dict(self._deferred)
+        unjoined = {number for number, rows in alive.items() if rows.own is not None}
+        for number in sorted(set.intersection(*meetings.meet("torch.save", unjoined))):
+            alive[number].whole()
+        drift.compare()
+
+    def _split(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.meter.note_call(self.revisions)
+        name = _name_of(module)
+        leaves = leaves_of((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if not tensors or not all(map(_is_real, tensors)):
+            return forward(*args, **kwargs)
+        drift.meet(f"a call of {name}", [tensor.shape for tensor in tensors])
+
+        while True:
+            layers = self._layers = list(module.modules())
+            state = self._state = RowState(layers)
+            values = state.take()
+            try:
+                call = Call(module, forward, (args, kwargs), leaves)
+                if state.places:
+                    arguments = (args, kwargs | {"anyrank_state": values})
+                    call = Call(module, state.passing_through(forward), arguments, leaves_of(arguments))
+                plan = self._plan_for(call, _circumstances(layers))
+                if plan and self._has_found_state(call, plan):
+                    continue
+                if plan and isinstance(plan.verdict, Split):
+                    drift.note(f"arguments of {name}", tensors[:3])
+                    result = self._run_with_periodic_probes(call, plan, name)
+                    if not state.places:
+                        return result
+                    values, result = result
+                    return result
+            finally:
+                state.put(values)
+            obstacle = plan.verdict if plan else Obstacle("it gets a single row", user_location())
+            assert isinstance(obstacle, Obstacle)
+            with self._counting_as_unsplit(name, obstacle):
+                return forward(*args, **kwargs)
+
+    def _has_found_state(self, call: Call, plan: CallPlan) -> bool:
+        """If a probe has just stumbled over attributes with rows, the call is planned again with them."""
+        if not plan.is_fresh or not isinstance(plan.verdict, Obstacle):
+            return False
+        plan.is_fresh = False
+        attributes = list(plan.verdict.attributes)
+        if plan.verdict.is_failure:
+            attributes = attributes_with_rows(call.module, self._row_counts(call)[:1])
+        return add_attributes(call.module, attributes)
+
+    def _run_with_periodic_probes(self, call: Call, plan: CallPlan, name: str) -> Any:
+        try:
+            return self._run(call, plan, name)
+        finally:
+            plan.is_due = isinstance(plan.verdict, Split) and plan.calls + 1 in PROBED_CALLS
+            if isinstance(plan.verdict, Obstacle) and plan.verdict.is_failure:
+                plan.verdict = None  # The script may skip a bad batch, and the next one can be split again.
+
+    def _row_counts(self, call: Call) -> list[int]:
+        """Without a DataLoader to tell the batch's size, it may also be the second axis of the first argument."""
+        counts = row_counts(call.leaves, self.batch_size)
+        first = next(leaf for leaf in call.leaves if isinstance(leaf, Tensor))
+        if self.batch_size not in counts and first.dim() > 1 and first.shape[1] not in (1, *counts):
+            counts.append(first.shape[1])
+        return counts
+
+    def _probe(self, call: Call, plan: CallPlan, *, has_cue: bool) -> None:
+        weights.add(call.module.parameters())
+        for leaf in call.leaves:
+            if type(leaf) is Deferred:
+                leaf.share.whole()
+        super()._probe(call, plan, has_cue=has_cue)
+        while self.late_obstacles:
+            self.on_late_obstacle(_name_of(call.module), self.late_obstacles.pop())
+
+    def _judge(self, call: Call, plan: CallPlan, probe_class: type[CallProbe] = CallProbe) -> Split | Obstacle:
+        failure, self._failure = self._failure, None
+        if failure:
+            return obstacle_from(failure)
+        if any(map(_has_dropout_of_cudnn, self._layers)):
+            return Obstacle("cuDNN draws the dropout between an RNN's layers. Use nn.Dropout there", user_location())
+        if torch.is_grad_enabled() and (plan.calls <= min(PROBED_CALLS) or not plan.is_due):
+            probe_class = GradientProbe
+        with redirect_stdout(_NoOutput()), redirect_stderr(io.StringIO()):
+            verdict = super()._judge(call, plan, probe_class)
+        if isinstance(verdict, Split) and {SUM, MEAN} & set(verdict.joins[: self._state.leaf_count]):
+            return Obstacle("it keeps a sum or a mean of the batch", user_location())
+        return verdict
+
+    def _run_pieces(self, call: Call, plan: CallPlan, split: Split, start: Any) -> tuple[list[Any], int | None]:
+        """If the piece fails, the call is not split. It then fails on all ranks, and just as it would on one GPU."""
+        for leaf, axis in zip(call.leaves, split.axes, strict=True):
+            if type(leaf) is Deferred and axis is None:
+                leaf.share.whole()
+        noise = self.context.rng_mode
+        noise.draws = dict(split.draws)
+        unknown_draws = noise.unkeyed_draws
+        self._failure = None
+        self.has_split = True
+        self.piece_bounds.append(torch.autograd._get_sequence_nr())
+        try:
+            with self._around_piece(call, split):
+                results, checksum = super()._run_pieces(call, plan, split, start)
+        except Exception as error:
+            if is_recomputing():  # Activation checkpointing ends its second run with an exception.
+                raise
+            self._failure = error
+            return [], None
+        finally:
+            self.piece_bounds.append(torch.autograd._get_sequence_nr())
+            if len(self.piece_bounds) > 2**17:
+                del self.piece_bounds[: 2**16]
+        return results, checksum if noise.unkeyed_draws == unknown_draws else None
+
+    def _around_piece(self, call: Call, split: Split) -> AbstractContextManager[Any]:
+        widths = [each.num_features for each in self._layers if isinstance(each, _BatchNorm) and _uses_batch(each)]
+        if widths:
+            # gloo aborts if two different collectives meet, so these have a group and a size of their own.
+            device = next(call.module.parameters()).device
+            is_cpu = device.type == "cpu"
+            self.context.batch_norm.group = ranks.group(device, "BatchNorm" if is_cpu else "tensors")
+            self.context.batch_norm.common_size = 3 * ranks.world_size * max(widths) if is_cpu else 0
+
+        stack = ExitStack()
+        if self.context.uses_compile:
+            if not (widths or split.draws or split.counts_labels or self._state.places or self.meter.is_on):
+                if call.module._compiled_call_impl or any(type(each).__name__ == WRAPPERS[1] for each in self._layers):
+                    return stack
+            else:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))  # A graph would hide all of those.
+        stack.enter_context(nullcontext() if self.meter.is_on else self.mode)
+        return stack
+
+    def _join_leaves(self, results: Sequence[Any], plan: CallPlan, count: int, name: str) -> list[Any]:
+        assert isinstance(plan.verdict, Split)
+        values = leaves_of(results[0])
+        state_count = self._state.leaf_count
+        (piece,) = self._pieces(count)
+        has_several_outputs = sum(isinstance(value, Tensor) for value in values[state_count:]) > 1
+        joined = []
+        for position, (value, join, order) in enumerate(
+            zip(values, plan.verdict.joins, plan.verdict.orders, strict=True)
+        ):
+            join_value = partial(self._join_leaf, join=join, order=order, count=count, name=name)
+            may_be_unread = position < state_count
+            if isinstance(join, int) and has_several_outputs and position not in plan.read_outputs:
+                may_be_unread |= value.nbytes // len(piece.rows) * count >= MIN_DEFERRED_BYTES
+            if isinstance(join, int) and may_be_unread and type(value) is Tensor and count >= ranks.world_size:
+                joined.append(
+                    self._defer(value, join, order, count, join_value, partial(plan.read_outputs.add, position))
+                )
+            else:
+                joined.append(join_value([value]))
+        return joined
+
+    def _defer(
+        self, own: Tensor, axis: int, order: Any, count: int, join: Callable[..., Tensor], on_read: Callable[[], None]
+    ) -> Tensor:
+        ((rows, _),) = self._pieces(count)
+        size = own.shape[axis] // len(rows)
+        own_rows = range(rows.start * size, rows.stop * size)
+        number = next(self._numbers)
+
+        def join_now(own: Tensor) -> Tensor:
+            if not meetings.is_in_step():
+                meetings.abort(f"{user_location()}: Rank 0 alone reads a tensor whose rows are still on all ranks.")
+            meetings.meet(f"the first read of the split result {number}")
+            on_read()
+            return join([own])
+
+        def own_rows_of(gradient: Tensor) -> Tensor:
+            total = SumOverRanks.apply(gradient, partial(ranks.sum_over_ranks, "a gradient", None))
+            return total.narrow(axis, own_rows.start, len(own_rows))
+
+        share = self._deferred[number] = Rows(own, axis, own_rows, count * size, join_now)
+        return Defer.apply(own, share, order, own_rows_of)
+
+
+class _NoOutput(io.StringIO):
+    def write(self, text: str) -> int:
+        raise CannotSplit("it prints")
+
+
+def is_worth_splitting_now(module: nn.Module) -> bool:
+    """A lazy layer makes its weights in its first call, which no probe may be."""
+    return not any(map(is_lazy, module.parameters())) and is_worth_splitting(module)
+
+
+def _without_modes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Under a function mode, a TransformerEncoder leaves its fast path, which gives other values for padding."""
+    with torch._C.DisableTorchFunction():
+        return function(*args, **kwargs)
+
+
+def _circumstances(layers: Sequence[nn.Module]) -> tuple[Any, ...]:
+    kinds = hash(tuple((type(layer), layer.training) for layer in layers))
+    return kinds, len(hooks_inside(layers[1:])), torch.is_grad_enabled()
+
+
+def _name_of(module: nn.Module) -> str:
+    while type(module).__name__ in WRAPPERS:
+        module = next(module.children())
+    return type(module).__name__
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return (
+        not tensor.is_meta and not tensor.is_nested and type(tensor).__name__ not in ("FakeTensor", "FunctionalTensor")
+    )
+
+
+def _uses_batch(layer: _BatchNorm) -> bool:
+    return layer.training or layer.running_mean is None
+
+
+def _has_dropout_of_cudnn(layer: nn.Module) -> bool:
+    """cuDNN has a generator of its own, which can be neither put back after a probe nor drawn for more rows."""
+    if not isinstance(layer, nn.RNNBase) or not (layer.training and layer.dropout and layer.num_layers > 1):
+        return False
+    return torch.backends.cudnn.is_acceptable(next(layer.parameters()))
+
+
+calls = ScriptCalls()

@@ -1,0 +1,117 @@
+"""Noticing that ranks which take the same way through the script no longer compute the same."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anyrank.trainers.batching.rng import generator_checksums, gpu_generator
+from anyrank.trainers.invariance.splitting.deferred import Deferred
+from anyrank.trainers.locations import SourceLocation, user_location
+
+from .meetings import meetings
+from .numbering import weights
+
+SAMPLES = 32  # Of each tensor.
+MAX_NOTES = 128  # The ranks compare so many at a time, since that makes a GPU wait.
+# A GPU adds in another order each time, and two machines may have different processors.
+TOLERANCES = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+CAUSES = (
+    "Every rank runs the whole script, so something that differs between processes has got into this. `anyrank run` "
+    "shares the clock, the process id and fresh seeds, but not free memory, an object's address, or what another "
+    "thread or process draws."
+)
+
+
+class Note(NamedTuple):
+    what: str
+    location: SourceLocation | None
+    values: Tensor
+    tolerance: float
+
+
+def generator_positions() -> tuple[int, ...]:
+    generator = gpu_generator()
+    return *generator_checksums(), *((generator.initial_seed(), generator.get_offset()) if generator else ())
+
+
+class Drift:
+    def __init__(self) -> None:
+        self._notes: list[Note] = []
+        self._limit = 4  # An early difference is found at once.
+
+    def meet(self, what: str, shapes: object = None) -> None:
+        """Meet, and compare what costs nothing to compare."""
+        answers = meetings.meet(what, (generator_positions(), shapes), takes_signals=True)
+        if any(positions != answers[0][0] for positions, _ in answers):
+            self._abort("random generators", user_location())
+        if any(answer != answers[0] for answer in answers):
+            self._abort(f"shapes in {what}", user_location())
+        if len(self._notes) >= self._limit:
+            self._limit = min(2 * self._limit, MAX_NOTES)
+            self.compare()
+
+    def note(self, what: str, tensors: Iterable[object]) -> None:
+        location = user_location()
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and type(tensor) is not Deferred and _has_plain_values(tensor):
+                self._notes.append(Note(what, location, _sample(tensor), TOLERANCES.get(tensor.dtype, 0)))
+
+    def compare(self) -> None:
+        """This is a meeting."""
+        notes, self._notes = self._notes, []
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            own = [_to_host([note.values for note in notes]), self._weights()]
+        answers = meetings.meet("a comparison of the ranks", own)
+        (first_values, first_weights), *others = answers
+        for values, other_weights in others:
+            for note, expected, actual in zip(notes, first_values, values, strict=False):
+                if _differ(expected, actual, note.tolerance):
+                    self._abort(note.what, note.location)
+            for number, (tolerance, expected) in first_weights.items():
+                if number in other_weights and _differ(expected, other_weights[number][1], tolerance):
+                    self._abort("weights", user_location())
+
+    def _weights(self) -> dict[int, tuple[float, np.ndarray]]:
+        """Return them by their numbers, since the ranks need not free an old model at the same moment."""
+        alive = {number: each for number, each in weights.by_number.items() if _has_plain_values(each)}
+        samples = _to_host([_sample(each) for each in alive.values()])
+        pairs = zip(alive.items(), samples, strict=True)
+        return {number: (TOLERANCES.get(each.dtype, 0), sample) for (number, each), sample in pairs}
+
+    def _abort(self, what: str, location: SourceLocation | None) -> None:
+        meetings.abort(f"{location or 'At its end'}: The ranks have different {what}.\n{CAUSES}")
+
+
+def _has_plain_values(tensor: Tensor) -> bool:
+    is_plain = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    return is_plain and tensor.numel() > 0 and not tensor.is_complex()
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Return some of the values, which show another order, and their sum, which shows a change of any one."""
+    with torch._C.DisableTorchFunction():
+        flat = tensor.detach().reshape(-1)
+        some = flat[:: len(flat) // SAMPLES | 1].double()
+        total = flat.sum(0, keepdim=True, dtype=torch.float32 if flat.element_size() < 4 else None)
+        return torch.cat([some, total.double() / len(flat) ** 0.5])
+
+
+def _to_host(tensors: list[Tensor]) -> list[np.ndarray]:
+    device = next((each.device for each in tensors if not each.is_cpu), "cpu")
+    joined = torch.cat([each.to(device) for each in tensors]).cpu() if tensors else None
+    return [] if joined is None else np.split(joined.numpy(), np.cumsum([len(each) for each in tensors])[:-1])
+
+
+def _differ(expected: np.ndarray, actual: np.ndarray, tolerance: float) -> bool:
+    if expected.shape != actual.shape:
+        return True
+    if expected.tobytes() == actual.tobytes():
+        return False
+    size = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return not np.allclose(expected, actual, rtol=0, atol=tolerance * size, equal_nan=True)
+
+
+drift = Drift()

@@ -1,0 +1,97 @@
+"""Only rank 0 runs a DataLoader, with the script's own sampler, workers and transforms. The others get its batches."""
+
+import ctypes
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch.utils.data import DataLoader
+
+from anyrank.trainers.batching.nested import tensors_in
+from anyrank.trainers.locations import SourceLocation, user_location
+
+from .calls import calls
+from .meetings import meetings
+from .once import once
+
+PR_SET_PDEATHSIG = 1  # From Linux's prctl.h.
+
+
+class Loading:
+    """How long the ranks have waited for batches, by the line that takes them."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[SourceLocation | None, float] = {}
+        self.is_starting_workers = False
+
+    def end_worker_with_rank(self) -> None:
+        """Call this after a fork. By itself, a worker takes five seconds to notice that its rank has been killed."""
+        if self.is_starting_workers and sys.platform == "linux":
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+loading = Loading()
+
+
+def iterate(real: Callable[[DataLoader[Any]], Iterator[Any]], loader: DataLoader[Any]) -> Iterator[Any]:
+    """Stands in for `DataLoader.__iter__`."""
+    if not meetings.is_in_step() or calls.is_running:
+        return real(loader)
+    return SharedBatches(real, loader)
+
+
+class SharedBatches:
+    def __init__(self, real: Callable[[DataLoader[Any]], Iterator[Any]], loader: DataLoader[Any]) -> None:
+        self._loader = loader
+        self._batches: Any = None  # Only rank 0 has them.
+        # The script may draw from these too, so they must move on all ranks.
+        owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+        generators = [getattr(owner, "generator", None) for owner in owners]
+        self._generators = list(dict.fromkeys(each for each in generators if isinstance(each, torch.Generator)))
+        self._share("the start of a DataLoader", partial(self._start, real))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if meetings.has_ended:
+            return next(self._batches)
+        if not meetings.is_in_step():
+            meetings.abort(f"{user_location()}: Another thread takes batches from an iterator of the main thread.")
+        is_over, batch = self._share("the loading of a batch", self._load)
+        if is_over:
+            raise StopIteration
+        first = next((tensor for tensor in tensors_in(batch) if tensor.dim()), None)
+        calls.batch_size = 0 if first is None else len(first)
+        return batch
+
+    def _start(self, real: Callable[[DataLoader[Any]], Iterator[Any]]) -> None:
+        loading.is_starting_workers = True
+        try:
+            self._batches = real(self._loader)
+        finally:
+            loading.is_starting_workers = False
+
+    def _load(self) -> tuple[bool, Any]:
+        started = time.perf_counter()
+        try:
+            return False, next(self._batches)
+        except StopIteration:
+            return True, None
+        finally:
+            location = user_location()
+            loading.seconds[location] = loading.seconds.get(location, 0) + time.perf_counter() - started
+
+    def _share(self, what: str, function: Callable[[], Any]) -> Any:
+        result, states = once(what, lambda: (function(), [each.get_state() for each in self._generators]))
+        if not meetings.is_leader:
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)
+        return result
