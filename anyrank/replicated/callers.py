@@ -22,12 +22,11 @@ def module_of(frame: FrameType) -> str:
 def frames_of_caller() -> Iterator[FrameType]:
     """Yield the frames from the caller outwards, up to the first of the user's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame:
-        if not module_of(frame).startswith(PLUMBING):
-            yield frame
-            if is_user_frame(frame):
-                return
+    while frame and module_of(frame).startswith(PLUMBING):
         frame = frame.f_back
+    while frame:
+        yield frame
+        frame = None if is_user_frame(frame) else frame.f_back
 
 
 def is_called_through(packages: tuple[str, ...]) -> bool:

@@ -20,7 +20,7 @@ from typing import Any
 
 from anyrank.trainers.invariance.splitting.call_probe import CannotSplit
 
-from .callers import SELF_SUFFICIENT, is_called_through
+from .callers import SELF_SUFFICIENT, is_called_by_script, is_called_through
 from .calls import calls
 from .meetings import meetings
 from .once import once
@@ -52,6 +52,15 @@ def save(real: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) 
     if _may_meet():
         calls.before_saving()
     return change("torch.save", real, obj, f, *args, **kwargs)
+
+
+def wait(what: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a function that waits for a thread or a process. Only that of rank 0 has really written."""
+    result = real(*args, **kwargs)
+    has_timeout = what.endswith(("join", "result")) and (len(args) > 1 or bool(kwargs))
+    if not has_timeout and is_called_by_script() and _may_meet():
+        meetings.meet(what)
+    return result
 
 
 def _is_a_meeting(what: str) -> bool:

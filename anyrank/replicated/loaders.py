@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from anyrank.trainers.batching.nested import tensors_in
 from anyrank.trainers.locations import SourceLocation, user_location
+from anyrank.trainers.patches import replacing
 
 from .calls import calls
 from .meetings import meetings
@@ -28,8 +29,9 @@ class Loading:
         self.seconds: dict[SourceLocation | None, float] = {}
         self.is_starting_workers = False
 
-    def end_worker_with_rank(self) -> None:
-        """Call this after a fork. By itself, a worker takes five seconds to notice that its rank has been killed."""
+    def after_fork(self) -> None:
+        """By itself, a worker takes five seconds to notice that its rank has been killed."""
+        calls.meter.switch(is_wanted=False)
         if self.is_starting_workers and sys.platform == "linux":
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -82,7 +84,8 @@ class SharedBatches:
     def _load(self) -> tuple[bool, Any]:
         started = time.perf_counter()
         try:
-            return False, next(self._batches)
+            with replacing(calls.meter.work, "is_paused", True):
+                return False, next(self._batches)
         except StopIteration:
             return True, None
         finally:

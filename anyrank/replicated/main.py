@@ -43,7 +43,9 @@ def _set_up() -> None:
     watch.followers = own_followers()
     if os.environ["RANK"] != "0" and "ANYRANK_LAUNCHER" not in os.environ:
         _discard_output()
-    torch.set_num_threads(threads_per_process())
+    threads = threads_per_process()
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
     keep_freed_memory()
     if torch.cuda.is_available():
         avoid_unsupported_nccl_transports()
@@ -75,7 +77,7 @@ def _go_on_alone() -> None:
 
 
 def _warn_of_late_obstacle(name: str, obstacle: Obstacle) -> None:
-    if meetings.is_leader:
+    if meetings.is_leader and not obstacle.is_failure:
         watch.say(
             f"warning: {obstacle.location}: {name} is not split from here on, since {obstacle.reason}. That did not "
             "show in earlier probes, so the latest steps may differ from those of one GPU."

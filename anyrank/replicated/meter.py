@@ -6,6 +6,7 @@ from torch.utils._device import DeviceContext
 
 from anyrank.trainers.invariance.splitting.whole_batch_mode import WholeBatchMode
 from anyrank.trainers.invariance.splitting.work import Work
+from anyrank.trainers.locations import SourceLocation, user_location
 
 MEASURED_BACKWARDS = 3
 MEASURED_CALLS = 200  # A script may have no backward pass, or a long validation before its first.
@@ -14,8 +15,9 @@ MEASURED_CALLS = 200  # A script may have no backward pass, or a long validation
 class Meter:
     def __init__(self, mode: WholeBatchMode) -> None:
         self.mode = mode
-        self.work = Work()
+        self.work = Work(counts_all=False)
         self.is_on = False
+        self.first_backward: SourceLocation | None = None
         self._backwards_left = MEASURED_BACKWARDS
         self._calls_left = MEASURED_CALLS
         self._revisions = 0
@@ -30,6 +32,7 @@ class Meter:
             self.switch(is_wanted=self._calls_left > 0 and self._backwards_left > 0)
 
     def note_backward(self) -> None:
+        self.first_backward = self.first_backward or user_location()
         if not self.is_on and self._backwards_left == MEASURED_BACKWARDS:
             self._start_over()
         self._backwards_left -= 1
@@ -49,7 +52,7 @@ class Meter:
         self.mode.work = self.work if is_wanted else None
 
     def _start_over(self) -> None:
-        self.work = Work()
+        self.work = Work(counts_all=False)
         self.mode.work = self.work if self.is_on else None
         self._backwards_left = MEASURED_BACKWARDS
         self._calls_left = MEASURED_CALLS

@@ -15,6 +15,7 @@ from .callers import SELF_SUFFICIENT, frames_of_caller, is_called_by_script, is_
 from .calls import calls
 from .meetings import meetings
 from .once import once
+from .proxy import on_rank_0
 from .ranks import ranks
 
 HELPERS = ("os", "uuid", "random", "secrets", "subprocess", "platform")  # These pass a script's call on.
@@ -45,6 +46,28 @@ def command(what: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     if meetings.is_in_step() and calls.is_running and is_called_by_script(*HELPERS):
         raise CannotSplit(f"it calls {what}")
     return ask(what, real, *args, **kwargs)
+
+
+def log(real: Callable[..., None], logger: Any, record: Any) -> None:
+    """Stands in for `Logger.handle`. A probe would repeat the script's message, and a piece would change it."""
+    if calls.is_running and meetings.is_in_step() and is_called_by_script("logging"):
+        raise CannotSplit("it logs")
+    real(logger, record)
+
+
+def handle(what: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a function that opens something which only one process may have."""
+    if not meetings.is_in_step() or calls.is_running or not is_called_by_script():
+        return real(*args, **kwargs)
+    return on_rank_0(what, partial(real, *args, **kwargs))
+
+
+def new_handle(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `__new__` of such a class. If it returns a proxy, Python does not call `__init__`."""
+    is_read_only = cls.__name__ == "File" and (*args[1:], kwargs.get("mode", "r"))[0] == "r"  # Every rank reads HDF5.
+    if not meetings.is_in_step() or calls.is_running or is_read_only or not is_called_by_script():
+        return object.__new__(cls)
+    return on_rank_0(cls.__name__, partial(cls, *args, **kwargs))
 
 
 def request(what: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

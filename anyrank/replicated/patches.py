@@ -5,9 +5,11 @@ import ctypes
 import datetime
 import gc
 import io
+import logging
 import os
 import random
 import signal
+import subprocess
 import tarfile
 import tempfile
 from collections.abc import Callable
@@ -28,19 +30,27 @@ from .gradients import gradients
 from .meetings import meetings
 from .signals import signals
 
-# Rank 0 runs each of these functions for all ranks. The handler says for which callers. A library is patched only if
-# the script imports it.
-ONCE: dict[Callable[..., Any], dict[str, str]] = {
+# The functions by their modules, under the handler that stands in for them. Most run on rank 0 for all ranks. A library
+# is patched only if the script imports it.
+HANDLED: dict[Callable[..., Any], dict[str, str]] = {
     outside.ask: {
         "time": "time time_ns perf_counter perf_counter_ns monotonic monotonic_ns process_time sleep",
-        "os": "getpid getppid urandom",
+        "os": "getpid getppid urandom get_terminal_size",
+        "shutil": "get_terminal_size",
+        "sys": "stdin.isatty stdout.isatty stderr.isatty",
         "random": "_urandom",
         "uuid": "uuid1",
         "socket": "gethostname",
         "torch.cuda": "memory_allocated max_memory_allocated memory_reserved max_memory_reserved mem_get_info",
     },
     outside.ask_for_the_date: {"time": "strftime localtime gmtime ctime asctime"},
-    outside.command: {"builtins": "input", "os": "system kill", "subprocess": "run call"},
+    outside.command: {
+        "builtins": "input",
+        "sys": "stdin.read stdin.readline stdin.readlines",
+        "os": "system kill",
+        "subprocess": "run call",
+    },
+    outside.handle: {"os": "popen", "sqlite3": "connect"},
     outside.request: {
         "urllib.request": "urlretrieve",
         "requests.sessions": "Session.request",
@@ -48,6 +58,12 @@ ONCE: dict[Callable[..., Any], dict[str, str]] = {
         "torchvision.datasets.utils": "download_url download_file_from_google_drive",
         "huggingface_hub.hf_api": "HfApi.create_repo HfApi.upload_file HfApi.upload_folder",
         "wandb": "login",
+    },
+    files.wait: {
+        "threading": "Thread.join",
+        "concurrent.futures": "Future.result Executor.__exit__",
+        "multiprocessing.process": "BaseProcess.join",
+        "multiprocessing.pool": "Pool.map Pool.starmap Pool.join Pool.__exit__",
     },
     files.change: {
         "os": "mkdir makedirs rename replace remove unlink rmdir symlink link chmod utime truncate",
@@ -80,7 +96,7 @@ def _split_the_work() -> None:
     replace(nn.Module, __call__=call_module)
     wrap(torch, "compile", calls.note_compile)
     wrap(DataLoader, "__iter__", loaders.iterate)
-    os.register_at_fork(after_in_child=loaders.loading.end_worker_with_rank)
+    os.register_at_fork(after_in_child=loaders.loading.after_fork)
 
     wrap(torch.autograd, "backward", gradients.backward)
     wrap(torch.autograd, "grad", gradients.grad)
@@ -100,11 +116,14 @@ def _show_one_gpu() -> None:
 
 
 def _share_the_outside() -> None:
-    for handler, modules in ONCE.items():
+    for handler, modules in HANDLED.items():
         for module_name, names in modules.items():
             when_imported(module_name, partial(_wrap_all, handler, names.split()))
+    replace(subprocess.Popen, __new__=outside.new_handle)
+    when_imported("h5py", lambda module: replace(module.File, __new__=outside.new_handle))
     for name in ("now", "utcnow"):
-        _wrap_class_method_of_datetime(name)
+        method: Any = classmethod(partial(_ask_datetime, vars(datetime.datetime)[name]))
+        _set_in_built_in_class(datetime.datetime, name, method)
 
     tempfile.gettempdir()  # It finds the folder by writing to it.
     wrap(builtins, "open", files.open_file)
@@ -112,6 +131,7 @@ def _share_the_outside() -> None:
     replace(tarfile, bltn_open=builtins.open)
     wrap(os, "open", files.open_descriptor)
     wrap(tempfile, "_get_candidate_names", files.temporary_names)
+    wrap(logging.Logger, "handle", outside.log)
     wrap(torch, "save", files.save)
     when_imported("urllib.request", lambda module: wrap(module, "urlopen", outside.open_url))
 
@@ -123,8 +143,7 @@ def _share_the_outside() -> None:
         lambda real, self, a=None, **kwargs: real(self, fresh_bits(128) if a is None else a, **kwargs),
     )
     replace(random, seed=random._inst.seed)  # type: ignore[attr-defined]
-    for owner in (torch, torch.random):
-        replace(owner, seed=lambda: torch.manual_seed(fresh_bits(63)).initial_seed())
+    _set_in_built_in_class(torch.Generator, "seed", lambda self: self.manual_seed(fresh_bits(63)).initial_seed())
 
     wrap(signal, "signal", signals.set_handler)
     wrap(signal, "getsignal", signals.get_handler)
@@ -145,16 +164,15 @@ def _wrap_all(handler: Callable[..., Any], names: list[str], module: ModuleType)
                     abilities.add(getattr(owner, attribute))
 
 
-def _wrap_class_method_of_datetime(name: str) -> None:
-    """Python does not let a built-in class be changed, and a subclass in its place would get into pickles."""
-    (members,) = gc.get_referents(vars(datetime.datetime))
-    real = members[name]
+def _set_in_built_in_class(cls: type, name: str, value: Any) -> None:
+    """Python does not let such a class be changed, and a subclass in its place would get into pickles."""
+    (members,) = gc.get_referents(vars(cls))
+    members[name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
 
-    def method(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return outside.ask_for_the_date(f"datetime.{name}", real.__get__(None, cls), *args, **kwargs)
 
-    members[name] = classmethod(method)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
+def _ask_datetime(real: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+    return outside.ask_for_the_date(f"datetime.{real.__name__}", real.__get__(None, cls), *args, **kwargs)
 
 
 def _patch_wandb(wandb: Any) -> None:

@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+import sys
 from datetime import timedelta
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
@@ -42,7 +43,9 @@ class Ranks:
         has_gpu = torch.cuda.is_available()
         is_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]
         os.environ["LOCAL_RANK"] = "0"  # Each rank sees only its own GPU.
+        excepthook = sys.excepthook
         state = PartialState(cpu=not has_gpu, backend="nccl" if has_gpu else "gloo", timeout=TIMEOUT)
+        sys.excepthook = excepthook  # torch's own would put the rank before each line of a traceback.
         self.rank = state.process_index
         self.world_size = state.num_processes
         self.device = torch.device("cuda", 0) if has_gpu else torch.device("cpu")

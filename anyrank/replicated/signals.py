@@ -7,9 +7,9 @@ alone, which it can do since it holds all that they hold.
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from time import monotonic  # Imported before it is replaced. In a handler, the script would pass for its caller.
 from types import FrameType
 from typing import Any
 
@@ -81,7 +81,7 @@ class Signals:
         is_ctrl_c = self._handlers[number] is signal.default_int_handler
         limit = SECONDS_FOR_CTRL_C if is_ctrl_c else SECONDS_FOR_A_HANDLER
         is_between_meetings = not meetings.is_waiting and not meetings.is_alone and not self.is_busy()
-        return is_between_meetings and time.monotonic() > self._pending_since + limit
+        return is_between_meetings and monotonic() > self._pending_since + limit
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if meetings.has_ended:
@@ -93,7 +93,7 @@ class Signals:
             self._handled.append(number)
             self._handlers[number](number, frame)
         elif number not in self._pending:
-            self._pending_since = time.monotonic()
+            self._pending_since = monotonic()
             self._pending.append(number)
         elif self._is_overdue(number):
             self.go_on_alone()

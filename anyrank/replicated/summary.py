@@ -30,6 +30,7 @@ def summarize(stats: Sequence[RankStats], seconds: float) -> str:
             f"{location}: {waited / seconds:.0%} of the time went into waiting for batches. Raise num_workers"
         )
     if not work.split_names and not advice:
-        advice.append("only calls of modules can be split, and this script makes none with a batch")
+        place = f"before {calls.meter.first_backward}" if calls.meter.first_backward else "in the script"
+        advice.append(f"No module is called with a batch {place}. Write `model(x)`, and not `model.forward(x)`")
     lines += [f"more speed   {each}" for each in advice]
     return "\n  ".join(lines)

@@ -29,7 +29,7 @@ START_SECONDS = 310
 TEST_SECONDS = 140
 
 # The likeliest to matter come first, in case the time runs out.
-FILES = ["kernels", "zoo", "traps", "waits", "recipes", "faults"]
+FILES = ["kernels", "zoo", "traps", "waits", "recipes", "scripts", "faults"]
 
 
 def describe_machine():

@@ -52,7 +52,7 @@ class WholeBatchNoise(PlainRandomness):
         self.draws: dict[int, Draw] = {}  # By the place in the code. These are those of the call that is running.
         self._rows = range(0)
         self._count = 0
-        self._trials: list[dict[int, list[_Sighting]]] = []
+        self._trials: list[tuple[int, dict[int, list[_Sighting]]]] = []  # With their numbers of rows.
         self._is_trial = False
 
     @contextmanager
@@ -64,7 +64,7 @@ class WholeBatchNoise(PlainRandomness):
 
     @contextmanager
     def trying_rows(self, rows: range, count: int) -> Iterator[None]:
-        self._trials.append(defaultdict(list))
+        self._trials.append((len(rows), defaultdict(list)))
         self._is_trial = True
         try:
             with self.on_rows(rows, count):
@@ -77,8 +77,10 @@ class WholeBatchNoise(PlainRandomness):
         self._trials = []
 
     def learn_from_trials(self) -> tuple[Any, ...]:
-        """The first trial had twice the rows of the second. A draw that is left out here counts as unkeyed."""
-        whole, half, *_ = self._trials
+        """Learn from the latest trials of some rows and of half of them. Any other draw counts as unkeyed."""
+        longest = max(count for count, _ in self._trials)
+        whole = next(sites for count, sites in reversed(self._trials) if count == longest)
+        _, half = self._trials[-1]
         for site, sightings in whole.items():
             if len(sightings) == len(half[site]):
                 ways = set(map(_batch_axes, sightings, half[site]))
@@ -100,7 +102,8 @@ class WholeBatchNoise(PlainRandomness):
             orders = tuple(memory_order(each) if isinstance(each, Tensor) else None for each in args)
             shapes = [_shape_of(each) for each in (*args, *_as_tuple(result))]
             can_be_widened = self._can_be_widened(operator, kwargs, modules)
-            self._trials[-1][site].append(_Sighting(shapes, orders, can_be_widened))
+            _, sites = self._trials[-1]
+            sites[site].append(_Sighting(shapes, orders, can_be_widened))
         return result
 
     def _can_be_widened(self, operator: Any, kwargs: Mapping[str, Any], modules: Sequence[str]) -> bool:

@@ -1,7 +1,7 @@
 """Does one call of a module treat each row alone? Some of its real rows show it, run whole and in two halves."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -93,6 +93,9 @@ class CallProbe:
         self.watch = PrecisionWatch()
         self.norm = PerSampleNorm()
         self.keeps_half_precision = has_half_weights(call.module)
+        self.autocasts = {
+            each: torch.get_autocast_dtype(each) for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)
+        }
 
     def judge(self, counts: Sequence[int], windows_for: Callable[[int], Sequence[range]]) -> Split | Obstacle:
         """`counts` are the lengths that may be the number of rows.
@@ -128,10 +131,14 @@ class CallProbe:
         yield torch.compiler.set_stance("force_eager")
         yield self.norm.installed(self.call.module)
         yield self.rng_mode.without_fused_dropout()
-        for device in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device):  # A weight that is cast under no_grad must not reach its cache.
-                dtype = torch.get_autocast_dtype(device)
-                yield torch.autocast(device, dtype, enabled=self.keeps_half_precision, cache_enabled=False)
+        yield self._autocast(enabled=self.keeps_half_precision)
+
+    @contextmanager
+    def _autocast(self, *, enabled: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            for device, dtype in self.autocasts.items():  # A weight that is cast under no_grad must not be cached.
+                stack.enter_context(torch.autocast(device, dtype, enabled=enabled, cache_enabled=False))
+            yield
 
     def _judge_rows(self, axes: Axes, rows: range) -> Split | Obstacle:
         halves = [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
@@ -141,6 +148,11 @@ class CallProbe:
             draws = self.rng_mode.learn_from_trials()
             if draws:
                 whole, first, second = self._run_all(axes, rows, halves)
+            if draws and self.autocasts:  # In half precision, attention takes another kernel.
+                with self._autocast(enabled=True):
+                    for each in (rows, halves[0]):
+                        self._run(axes, each, nullcontext())
+                draws = self.rng_mode.learn_from_trials()
         except Exception as error:
             return obstacle_from(error)
 

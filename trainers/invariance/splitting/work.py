@@ -3,12 +3,15 @@
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...locations import SourceLocation, user_location
 from .call_probe import Obstacle
 
 PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "cdist")
+# About so many square matrices do these apply.
+WIDE_LAYERS = {"multi_head_attention_forward": 4, "lstm": 8, "lstm_cell": 8, "gru": 6, "gru_cell": 6}
 MUCH = 0.3  # If more than this share of the work runs on every rank, the line names the cause.
 MAX_NAMES = 4
 
@@ -16,7 +19,8 @@ MAX_NAMES = 4
 class Work:
     """Counts one multiplication or one value as a unit. This rank's rows stand for those of all ranks."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, counts_all: bool = True) -> None:
+        self.counts_all = counts_all  # Otherwise what needs no gradient, such as an optimizer, counts only in a module.
         self.factor = 0.0  # Within a split call, the rows of all ranks for each of this rank's. Otherwise it is 0.
         self.is_paused = False
         self.obstacle: Obstacle | None = None  # That of the innermost module which is running on every rank.
@@ -33,7 +37,7 @@ class Work:
         units = output.numel() * _units_for_each_value(getattr(function, "__name__", ""), args)
         if self.factor:
             self._split += self.factor * units
-        else:
+        elif self.obstacle or self.counts_all or torch.is_grad_enabled():
             self._unsplit[self.obstacle or _outside_of_modules(user_location())] += units
 
     def split_share(self) -> float:
@@ -60,13 +64,15 @@ class Work:
 
 
 def _outside_of_modules(location: SourceLocation | None) -> Obstacle:
-    return Obstacle("only calls of the model's modules can be split", location)
+    return Obstacle("only calls of modules can be split", location)
 
 
 def _units_for_each_value(name: str, args: Any) -> int:
     has_weight = len(args) > 1 and isinstance(args[1], Tensor) and args[1].dim() > 1
     if has_weight and name.startswith(("linear", "conv")):
         return args[1].shape[1:].numel()
+    if name in WIDE_LAYERS and isinstance(args[0], Tensor):
+        return WIDE_LAYERS[name] * args[0].shape[-1]
     return args[0].shape[-1] if has_weight and name in PRODUCTS else 1
 
 
