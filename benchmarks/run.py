@@ -20,6 +20,7 @@ BENCHMARKS = (
     "guards",
     "shards",
     "coupled",
+    "scripts",
     "growth",
 )
 

@@ -32,6 +32,7 @@ class Contender(NamedTuple):
     args: tuple[Any, ...]
     processes: int = 1
     independent_runs: int = 1  # So many copies train at the same time.
+    sees_one_gpu: bool = False  # Each rank then takes its own for "cuda:0".
 
 
 def take_turns(
@@ -65,6 +66,9 @@ def _started(contender: Contender, steps: int) -> Iterator[Callable[[], float]]:
             run_folder = folder / f"run-{run}"
             run_folder.mkdir()
             for rank_environment in _environments(contender.processes):
+                if contender.sees_one_gpu:
+                    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+                    rank_environment["CUDA_VISIBLE_DEVICES"] = gpus[int(rank_environment["RANK"]) % len(gpus)]
                 connection, other_end = multiprocessing.Pipe()
                 process = subprocess.Popen(
                     [sys.executable, __file__, str(other_end.fileno())],

@@ -7,6 +7,7 @@ A case returns what it has computed. Its `Spy` notes how many rows it has last s
 
 import copy
 import os
+import random
 import sys
 import traceback
 
@@ -94,6 +95,24 @@ def every_kind_of_noise():
         return F.gumbel_softmax(x) + np.random.rand()
 
     return fit(module_with(forward, net=mlp()))
+
+
+@case()
+def large_masks_and_results():
+    """The masks of these come from anyrank's own kernel on a CPU."""
+
+    def forward(self, x):
+        x = F.dropout(self.wide(self.spy(x)), 0.3)
+        return F.dropout(x.view(-1, 3, 1667).transpose(0, 1), 0.6).transpose(0, 1)
+
+    model = module_with(forward, spy=Spy(6, 6), wide=nn.Linear(6, 5001))
+
+    def loss():
+        x = rows().requires_grad_()
+        y = model(x)
+        return y.std() + torch.autograd.grad(y.square().mean(), x, create_graph=True)[0].norm()
+
+    return fit(model, loss)
 
 
 @case()
@@ -271,7 +290,7 @@ def own_loss_over_tokens_with_large_logits():
         logits = self.head(self.spy(x)[:, None].expand(-1, 4, -1))
         return logits, F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=0)
 
-    model = module_with(forward, spy=Spy(6, 6), head=nn.Linear(6, 300))
+    model = module_with(forward, spy=Spy(6, 6), head=nn.Linear(6, 900))
     unread = fit(model, lambda: model(rows(), labels(4))[1])
 
     def loss():
@@ -521,11 +540,16 @@ def main(file, *names):
             continue
         torch.manual_seed(0)
         np.random.seed(0)
+        random.seed(0)
         os.rows_seen = None
         print(name, flush=True)
         try:
             values = [each.detach().cpu().clone() for each in CASES[name]()]
-            values += [torch.rand(1), torch.rand(1, device=DEVICE).cpu(), torch.tensor(np.random.rand())]
+            values += [
+                torch.rand(1),
+                torch.rand(1, device=DEVICE).cpu(),
+                torch.tensor([np.random.rand(), random.random()]),
+            ]
             results[name] = {"values": values, "rows": os.rows_seen}
         except Exception:
             results[name] = {"error": traceback.format_exc()}

@@ -7,7 +7,8 @@ import site
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -54,8 +55,12 @@ def is_user_code(module: str, file: str) -> bool:
 
 def is_user_frame(frame: FrameType) -> bool:
     """The zoo, its networks and its readers count here too, since they are checked like any user's code."""
-    module = frame.f_globals.get("__name__", "")
-    return module.startswith(ZOO_MODULES) or is_user_code(module, frame.f_code.co_filename)
+    return _counts_as_user_code(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
+
+
+@cache
+def _counts_as_user_code(module: str, file: str) -> bool:
+    return module.startswith(ZOO_MODULES) or is_user_code(module, file)
 
 
 def is_user_function(function: FunctionType) -> bool:
@@ -71,17 +76,20 @@ def is_user_class(cls: type) -> bool:
 
 def user_location() -> SourceLocation | None:
     """Return the innermost line of the user's code that is now running."""
-    return _first_user_line((frame, frame.f_lineno) for frame in recipe_frames())
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        code = frame.f_code
+        if code.co_name == "__call__" and is_recipe_call(code.co_filename, code.co_name):
+            break
+        if _counts_as_user_code(frame.f_globals.get("__name__", ""), code.co_filename):
+            return SourceLocation(code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None
 
 
 def error_location(error: BaseException) -> SourceLocation | None:
     """Return the innermost line of the user's code in the traceback of `error`."""
-    outermost_first = list(traceback.walk_tb(error.__traceback__))
-    return _first_user_line(reversed(outermost_first))
-
-
-def _first_user_line(frames: Iterable[tuple[FrameType, int]]) -> SourceLocation | None:
-    for frame, line in frames:
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if is_user_frame(frame):
             return SourceLocation(frame.f_code.co_filename, line)
     return None

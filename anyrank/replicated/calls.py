@@ -5,19 +5,20 @@ membrane from one call to the next.
 """
 
 import io
-import itertools
+import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
-from anyrank.trainers.distributed.joining import SumOverRanks
+from anyrank.trainers.batching.sampler import split_evenly
 from anyrank.trainers.invariance.batchnorm import CrossRankBatchNorm
 from anyrank.trainers.invariance.randomness.whole_batch_noise import WholeBatchNoise
 from anyrank.trainers.invariance.splitting.call_probe import (
@@ -26,6 +27,7 @@ from anyrank.trainers.invariance.splitting.call_probe import (
     Call,
     CallProbe,
     CannotSplit,
+    Join,
     Obstacle,
     Split,
     hooks_inside,
@@ -33,7 +35,7 @@ from anyrank.trainers.invariance.splitting.call_probe import (
     row_counts,
 )
 from anyrank.trainers.invariance.splitting.calls import CallPlan, SplitCalls, is_recomputing, is_worth_splitting
-from anyrank.trainers.invariance.splitting.deferred import Defer, Deferred, Rows
+from anyrank.trainers.invariance.splitting.deferred import Deferred
 from anyrank.trainers.invariance.splitting.gradient_probe import GradientProbe
 from anyrank.trainers.invariance.splitting.leaves import leaves_of
 from anyrank.trainers.locations import user_location
@@ -41,15 +43,23 @@ from anyrank.trainers.patches import replacing, replacing_forward
 from anyrank.trainers.state.scopes import find_scopes, may_hold_state
 
 from .drift import drift
+from .joins import Gather, Unpack, defer, enclose
 from .meetings import meetings
 from .meter import Meter
 from .numbering import weights
-from .ranks import ranks
+from .ranks import MAX_BYTES_IN_A_MEETING, ranks
 from .state import RowState, add_attributes, attributes_with_rows
 
-MIN_DEFERRED_BYTES = 2**16  # Of several outputs, a larger one is joined only if something reads it.
-PROBED_CALLS = {2 * 4**power for power in range(20)}  # Weights change, and may open a gate that hid a coupling.
-WRAPPERS = ("DataParallel", "OptimizedModule")
+PROBED_CALLS = {2, *(8**power for power in range(1, 12))}  # Training may open a gate that has hidden a coupling.
+WATCHED_CALLS = 2  # Of one kind in one step. For further ones, as over time steps, autograd's nodes are the only cue.
+SPECIAL_LAYERS = (_BatchNorm, nn.TransformerEncoder)
+COMPILED = "OptimizedModule"
+WRAPPERS = ("DataParallel", COMPILED)
+
+
+class ScriptBatchNorm(CrossRankBatchNorm):
+    def _all_reduce(self, tensor: Tensor) -> Tensor:
+        return ranks.sum_over_ranks(f"the statistics of {self._layer_description}", None, tensor).detach()
 
 
 class ScriptRows:
@@ -84,11 +94,10 @@ class ScriptCalls(SplitCalls):
         self._state = RowState([])
         self._layers: list[nn.Module] = []
         self._failure: Exception | None = None
-        self._deferred: WeakValueDictionary[int, Rows] = WeakValueDictionary()
-        self._numbers = itertools.count()
+        self._calls_in_step: Counter[int] = Counter()  # By the identity of the plan.
 
     def begin(self) -> None:
-        batch_norm = self.context.batch_norm = CrossRankBatchNorm(ranks.group(ranks.device), ranks.collectives)
+        batch_norm = self.context.batch_norm = ScriptBatchNorm(ranks.group(ranks.device), ranks.collectives)
         batch_norm.enabled = False
         batch_norm.layers_in_pieces = WeakSet()
 
@@ -99,6 +108,9 @@ class ScriptCalls(SplitCalls):
 
     def call_module(self, real: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `nn.Module.__call__`. A module's own hooks run outside of its `forward`, and see all rows."""
+        if self.mode.is_in_piece and not isinstance(module, SPECIAL_LAYERS):  # Most calls are of this kind.
+            self._ran_in_piece.add(id(module))
+            return real(module, *args, **kwargs)
         if isinstance(module, nn.TransformerEncoder) and not module.training:
             real = partial(_without_modes, real)
         if not meetings.is_in_step():
@@ -120,13 +132,11 @@ class ScriptCalls(SplitCalls):
         self.context.uses_inductor |= kwargs.get("backend") in (None, "inductor")
         return real(*args, **kwargs)
 
-    def before_saving(self) -> None:
-        """Rank 0 saves alone, so it must have all rows. And weights that have drifted must not be saved."""
-        alive = dict(self._deferred)
-        unjoined = {number for number, rows in alive.items() if rows.own is not None}
-        for number in sorted(set.intersection(*meetings.meet("torch.save", unjoined))):
-            alive[number].whole()
-        drift.compare()
+    def begin_step(self) -> None:
+        self._calls_in_step.clear()
+
+    def _is_watched(self, plan: CallPlan) -> bool:
+        return self._calls_in_step[id(plan)] <= WATCHED_CALLS or not torch.is_grad_enabled()
 
     def _split(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.meter.note_call(self.revisions)
@@ -135,7 +145,7 @@ class ScriptCalls(SplitCalls):
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if not tensors or not all(map(_is_real, tensors)):
             return forward(*args, **kwargs)
-        drift.meet(f"a call of {name}", [tensor.shape for tensor in tensors])
+        ranks.shapes_in_call = tuple(tensor.shape for tensor in tensors)
 
         while True:
             layers = self._layers = list(module.modules())
@@ -150,7 +160,8 @@ class ScriptCalls(SplitCalls):
                 if plan and self._has_found_state(call, plan):
                     continue
                 if plan and isinstance(plan.verdict, Split):
-                    drift.note(f"arguments of {name}", tensors[:3])
+                    self._calls_in_step[id(plan)] += 1
+                    drift.note(f"arguments of {name}", tensors[:3] if self._is_watched(plan) else [])
                     result = self._run_with_periodic_probes(call, plan, name)
                     if not state.places:
                         return result
@@ -190,6 +201,7 @@ class ScriptCalls(SplitCalls):
         return counts
 
     def _probe(self, call: Call, plan: CallPlan, *, has_cue: bool) -> None:
+        drift.meet(f"a call of {_name_of(call.module)}", ranks.shapes_in_call)
         weights.add(call.module.parameters())
         for leaf in call.leaves:
             if type(leaf) is Deferred:
@@ -200,6 +212,7 @@ class ScriptCalls(SplitCalls):
 
     def _judge(self, call: Call, plan: CallPlan, probe_class: type[CallProbe] = CallProbe) -> Split | Obstacle:
         failure, self._failure = self._failure, None
+        meetings.failure = ""
         if failure:
             return obstacle_from(failure)
         if any(map(_has_dropout_of_cudnn, self._layers)):
@@ -221,84 +234,89 @@ class ScriptCalls(SplitCalls):
         noise.draws = dict(split.draws)
         unknown_draws = noise.unkeyed_draws
         self._failure = None
+        meetings.failure = ""
         self.has_split = True
+        ranks.enclosed = {}
+        plan.paths.add(0)  # This is how many calls are counted without the mode.
         self.piece_bounds.append(torch.autograd._get_sequence_nr())
         try:
-            with self._around_piece(call, split):
+            with self._around_piece(call, split, counts_calls=self._is_watched(plan)):
                 results, checksum = super()._run_pieces(call, plan, split, start)
         except Exception as error:
             if is_recomputing():  # Activation checkpointing ends its second run with an exception.
                 raise
             self._failure = error
+            meetings.failure = "".join(traceback.format_exception(error, limit=-3))
             return [], None
         finally:
             self.piece_bounds.append(torch.autograd._get_sequence_nr())
             if len(self.piece_bounds) > 2**17:
                 del self.piece_bounds[: 2**16]
-        return results, checksum if noise.unkeyed_draws == unknown_draws else None
+        plan.paths.add(self.piece_bounds[-2] - self.piece_bounds[-1])  # The sign keeps these apart from the calls.
+        if checksum is None or noise.unkeyed_draws != unknown_draws:
+            return results, None
+        with self._in_piece(work_factor=None):
+            ranks.enclosed = self._enclose(results[0], plan, split, call.count_rows(split.axes))
+        return results, checksum
 
-    def _around_piece(self, call: Call, split: Split) -> AbstractContextManager[Any]:
-        widths = [each.num_features for each in self._layers if isinstance(each, _BatchNorm) and _uses_batch(each)]
-        if widths:
-            # gloo aborts if two different collectives meet, so these have a group and a size of their own.
-            device = next(call.module.parameters()).device
-            is_cpu = device.type == "cpu"
-            self.context.batch_norm.group = ranks.group(device, "BatchNorm" if is_cpu else "tensors")
-            self.context.batch_norm.common_size = 3 * ranks.world_size * max(widths) if is_cpu else 0
-
+    def _around_piece(self, call: Call, split: Split, *, counts_calls: bool) -> AbstractContextManager[Any]:
         stack = ExitStack()
         if self.context.uses_compile:
-            if not (widths or split.draws or split.counts_labels or self._state.places or self.meter.is_on):
-                if call.module._compiled_call_impl or any(type(each).__name__ == WRAPPERS[1] for each in self._layers):
-                    return stack
-            else:
+            has_norms = any(isinstance(each, _BatchNorm) and _uses_batch(each) for each in self._layers)
+            if has_norms or split.draws or split.counts_labels or self._state.places or self.meter.is_on:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))  # A graph would hide all of those.
-        stack.enter_context(nullcontext() if self.meter.is_on else self.mode)
+            elif call.module._compiled_call_impl or any(type(each).__name__ == COMPILED for each in self._layers):
+                return stack
+        if counts_calls and not self.meter.is_on:
+            stack.enter_context(self.mode)
         return stack
+
+    def _may_be_unread(self, values: Sequence[Any], plan: CallPlan) -> set[int]:
+        """Return the positions of the state, and those of several outputs that the script has not been seen to read."""
+        outputs = {position for position, value in enumerate(values) if isinstance(value, Tensor)}
+        outputs -= set(range(self._state.leaf_count))
+        return set(range(self._state.leaf_count)) | (outputs - plan.read_outputs if len(outputs) > 1 else set())
+
+    def _enclose(self, result: Any, plan: CallPlan, split: Split, count: int) -> dict[int, bytearray | None]:
+        values = leaves_of(result)
+        unread = self._may_be_unread(values, plan)
+        ((rows, _),) = self._pieces(count)
+        enclosed = {}
+        for position, (value, join) in enumerate(zip(values, split.joins, strict=True)):
+            if isinstance(join, int) and position not in unread and type(value) is Tensor and count >= ranks.world_size:
+                enclosed[position] = enclose(value, split.orders[position], rows, count)
+        return enclosed
 
     def _join_leaves(self, results: Sequence[Any], plan: CallPlan, count: int, name: str) -> list[Any]:
         assert isinstance(plan.verdict, Split)
         values = leaves_of(results[0])
-        state_count = self._state.leaf_count
-        (piece,) = self._pieces(count)
-        has_several_outputs = sum(isinstance(value, Tensor) for value in values[state_count:]) > 1
+        unread = self._may_be_unread(values, plan)
+        ((rows, _),) = self._pieces(count)
+
+        def join_when_read(position: int, axis: int, order: Sequence[int], own: Tensor) -> Tensor:
+            plan.read_outputs.add(position)
+            return self._join_leaf([own], axis, order, count, name)
+
         joined = []
-        for position, (value, join, order) in enumerate(
-            zip(values, plan.verdict.joins, plan.verdict.orders, strict=True)
-        ):
-            join_value = partial(self._join_leaf, join=join, order=order, count=count, name=name)
-            may_be_unread = position < state_count
-            if isinstance(join, int) and has_several_outputs and position not in plan.read_outputs:
-                may_be_unread |= value.nbytes // len(piece.rows) * count >= MIN_DEFERRED_BYTES
-            if isinstance(join, int) and may_be_unread and type(value) is Tensor and count >= ranks.world_size:
-                joined.append(
-                    self._defer(value, join, order, count, join_value, partial(plan.read_outputs.add, position))
-                )
+        for position, (value, join) in enumerate(zip(values, plan.verdict.joins, strict=True)):
+            order = plan.verdict.orders[position]
+            enclosed = [each.get(position) for each in ranks.enclosed_by_rank]
+            if all(enclosed):
+                joined.append(Unpack.apply(value, enclosed, join))
+            elif isinstance(join, int) and position in unread and type(value) is Tensor and count >= ranks.world_size:
+                joined.append(defer(value, join, order, rows, count, partial(join_when_read, position, join, order)))
             else:
-                joined.append(join_value([value]))
+                joined.append(self._join_leaf([value], join, order, count, name))
         return joined
 
-    def _defer(
-        self, own: Tensor, axis: int, order: Any, count: int, join: Callable[..., Tensor], on_read: Callable[[], None]
-    ) -> Tensor:
-        ((rows, _),) = self._pieces(count)
-        size = own.shape[axis] // len(rows)
-        own_rows = range(rows.start * size, rows.stop * size)
-        number = next(self._numbers)
-
-        def join_now(own: Tensor) -> Tensor:
-            if not meetings.is_in_step():
-                meetings.abort(f"{user_location()}: Rank 0 alone reads a tensor whose rows are still on all ranks.")
-            meetings.meet(f"the first read of the split result {number}")
-            on_read()
-            return join([own])
-
-        def own_rows_of(gradient: Tensor) -> Tensor:
-            total = SumOverRanks.apply(gradient, partial(ranks.sum_over_ranks, "a gradient", None))
-            return total.narrow(axis, own_rows.start, len(own_rows))
-
-        share = self._deferred[number] = Rows(own, axis, own_rows, count * size, join_now)
-        return Defer.apply(own, share, order, own_rows_of)
+    def _join_leaf(self, values: Sequence[Any], join: Join, order: Sequence[int], count: int, name: str) -> Any:
+        (own,) = values
+        if join == 0 and list(order) == sorted(order) and count >= ranks.world_size and type(own) is Tensor:
+            ((rows, _),) = self._pieces(count)
+            if own.nbytes * count > MAX_BYTES_IN_A_MEETING * len(rows):
+                shares = split_evenly(range(count), ranks.world_size)
+                return Gather.apply(own, [len(each) * len(own) // len(rows) for each in shares])
+        return super()._join_leaf(values, join, order, count, name)
 
 
 class _NoOutput(io.StringIO):

@@ -1,7 +1,7 @@
 """Noticing that ranks which take the same way through the script no longer compute the same."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from anyrank.trainers.locations import SourceLocation, user_location
 from .meetings import meetings
 from .numbering import weights
 
-SAMPLES = 32  # Of each tensor.
+MAX_ROWS = 128
 MAX_NOTES = 128  # The ranks compare so many at a time, since that makes a GPU wait.
 # A GPU adds in another order each time, and two machines may have different processors.
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -42,16 +42,19 @@ class Drift:
         self._notes: list[Note] = []
         self._limit = 4  # An early difference is found at once.
 
-    def meet(self, what: str, shapes: object = None) -> None:
-        """Meet, and compare what costs nothing to compare."""
-        answers = meetings.meet(what, (generator_positions(), shapes), takes_signals=True)
-        if any(positions != answers[0][0] for positions, _ in answers):
+    def meet(self, what: str, shapes: object, value: object = None, *, with_generators: bool = True) -> list[Any]:
+        """Meet, and compare what costs little to compare. Returns each rank's `value`."""
+        positions = generator_positions() if with_generators else None
+        answers = meetings.meet(what, (positions, shapes, value), takes_signals=True)
+        all_positions, all_shapes, values = zip(*answers, strict=True)
+        if len(set(all_positions)) > 1:
             self._abort("random generators", user_location())
-        if any(answer != answers[0] for answer in answers):
+        if len(set(all_shapes)) > 1:
             self._abort(f"shapes in {what}", user_location())
         if len(self._notes) >= self._limit:
             self._limit = min(2 * self._limit, MAX_NOTES)
             self.compare()
+        return list(values)
 
     def note(self, what: str, tensors: Iterable[object]) -> None:
         location = user_location()
@@ -91,17 +94,18 @@ def _has_plain_values(tensor: Tensor) -> bool:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """Return some of the values, which show another order, and their sum, which shows a change of any one."""
+    """Return the sum of each row, or of at most `MAX_ROWS` groups of them. That takes a single pass."""
     with torch._C.DisableTorchFunction():
-        flat = tensor.detach().reshape(-1)
-        some = flat[:: len(flat) // SAMPLES | 1].double()
-        total = flat.sum(0, keepdim=True, dtype=torch.float32 if flat.element_size() < 4 else None)
-        return torch.cat([some, total.double() / len(flat) ** 0.5])
+        rows = tensor.detach() if tensor.dim() > 1 else tensor.detach().reshape(-1, 1)
+        sums = rows.sum(list(range(1, rows.dim())), dtype=torch.float32 if rows.element_size() < 4 else None)
+        if len(sums) > MAX_ROWS:
+            sums = torch.nn.functional.pad(sums, (0, -len(sums) % MAX_ROWS)).view(-1, MAX_ROWS).sum(0)
+        return sums
 
 
 def _to_host(tensors: list[Tensor]) -> list[np.ndarray]:
     device = next((each.device for each in tensors if not each.is_cpu), "cpu")
-    joined = torch.cat([each.to(device) for each in tensors]).cpu() if tensors else None
+    joined = torch.cat([each.to(device, torch.float64) for each in tensors]).cpu() if tensors else None
     return [] if joined is None else np.split(joined.numpy(), np.cumsum([len(each) for each in tensors])[:-1])
 
 

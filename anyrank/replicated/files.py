@@ -22,6 +22,8 @@ from anyrank.trainers.invariance.splitting.call_probe import CannotSplit
 
 from .callers import SELF_SUFFICIENT, is_called_by_script, is_called_through
 from .calls import calls
+from .drift import drift
+from .joins import join_all_deferred
 from .meetings import meetings
 from .once import once
 
@@ -50,7 +52,8 @@ def save(real: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) 
     if not isinstance(f, str | os.PathLike):
         return real(obj, f, *args, **kwargs)
     if _may_meet():
-        calls.before_saving()
+        join_all_deferred()  # Rank 0 saves alone, so it must have all rows.
+        drift.compare()  # Weights that have drifted must not be saved.
     return change("torch.save", real, obj, f, *args, **kwargs)
 
 

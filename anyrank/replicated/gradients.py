@@ -129,8 +129,9 @@ class Gradients:
 
     @contextmanager
     def _pass(self, what: str, roots: Sequence[Tensor]) -> Iterator[Graph]:
-        drift.meet(what, [root.shape for root in roots])
+        drift.meet(what, tuple(root.shape for root in roots))
         drift.note("losses", roots)
+        calls.begin_step()
         graph = walk(roots)
         handles = []
         for node in graph.functions:

@@ -16,7 +16,7 @@ from anyrank.trainers.locations import is_user_class, user_location
 
 from .meetings import meetings
 from .numbering import weights
-from .ranks import ranks
+from .ranks import MAX_BYTES_IN_A_MEETING, ranks
 
 BUCKET_BYTES = 2**24  # Smaller gradients travel together.
 ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -168,6 +168,9 @@ def _sum_in_place(leaves: Sequence[Tensor]) -> None:
     sending = []
     for bucket in [bucket for own_buckets in buckets.values() for bucket in own_buckets]:
         flat = torch._utils._flatten_dense_tensors(bucket)
+        if flat.is_cpu and flat.nbytes <= MAX_BYTES_IN_A_MEETING:
+            _copy_back(bucket, ranks.sum_over_ranks("the gradients", None, flat))
+            continue
         ranks.collectives.record("the all-reduce of the gradients")
         sending.append((bucket, flat, dist.all_reduce(flat, group=ranks.group(flat.device), async_op=True)))
         if len(sending) > 1:  # One bucket is copied while another travels.
@@ -178,4 +181,8 @@ def _sum_in_place(leaves: Sequence[Tensor]) -> None:
 
 def _finish(bucket: list[Tensor], flat: Tensor, work: Any) -> None:
     work.wait()
+    _copy_back(bucket, flat)
+
+
+def _copy_back(bucket: list[Tensor], flat: Tensor) -> None:
     torch._foreach_copy_(bucket, torch._utils._unflatten_dense_tensors(flat, bucket))

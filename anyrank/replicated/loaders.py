@@ -70,6 +70,7 @@ class SharedBatches:
         is_over, batch = self._share("the loading of a batch", self._load)
         if is_over:
             raise StopIteration
+        calls.begin_step()
         first = next((tensor for tensor in tensors_in(batch) if tensor.dim()), None)
         calls.batch_size = 0 if first is None else len(first)
         return batch

@@ -1,5 +1,6 @@
 """One rank of a script, from joining the others to its exit."""
 
+import gc
 import os
 import time
 import traceback
@@ -63,6 +64,7 @@ def _set_up() -> None:
     calls.begin()
     seed_all_rngs(ranks.fresh_seed)
     patches.install()
+    gc.freeze()  # A collection need not look through all of torch, while the other ranks wait.
 
 
 def _discard_output() -> None:

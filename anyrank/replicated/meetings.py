@@ -42,6 +42,7 @@ class Meetings:
         self.take_signals: Callable[[], list[int]] = list
         self.handle_signals: Callable[[list[int]], None] = lambda numbers: None
 
+        self.failure = ""  # The exception with which this rank's piece of the present call has ended.
         self.is_alone = False  # Whether the other ranks are not running this code.
         self.is_waiting = False
         self.is_in_backward = False
@@ -88,19 +89,19 @@ class Meetings:
     def arrive(self, what: str, value: Any = None) -> list[Any]:
         """The first half of a meeting. Rank 0 waits for the others, and gets their values."""
         location = user_location()
-        own = Entry(what, location)
+        own: Any = (what, location and tuple(location))  # Plain tuples are the quickest to pickle.
         self.collectives.record(what, location)
         if not self.is_leader:
-            self._send(self.connections[0], pickle.dumps((own, value)))
+            self._send(self.connections[0], pickle.dumps((own, value, self.failure)))
             return []
 
         values = [value]
         for rank, connection in enumerate(self.connections, start=1):
-            entry, others_value = self._receive(connection)
+            entry, others_value, failure = self._receive(connection)
             if isinstance(others_value, Failed):
                 self.abort(f"Only rank {rank} has failed.\n{others_value.traceback.rstrip()}")
-            if not is_same_place(entry, own):
-                self.abort(describe_parting(0, own, rank, entry))
+            if entry != own and not is_same_place(Entry(*entry), Entry(*own)):
+                self.abort(describe_parting(Entry(*own), rank, Entry(*entry), self.failure or failure))
             values.append(others_value)
         return values
 
@@ -145,15 +146,15 @@ class Meetings:
 
 def is_same_place(one: Entry, other: Entry) -> bool:
     """Machines may keep the script in different folders."""
-    if one == other:
-        return True
     places = [each.location and (PurePath(each.location[0]).name, each.location[1]) for each in (one, other)]
     return one.description == other.description and places[0] == places[1]
 
 
-def describe_parting(rank: int, entry: Entry, other_rank: int, other_entry: Entry) -> str:
+def describe_parting(own: Entry, rank: int, entry: Entry, failure: str) -> str:
+    if failure:
+        return f"A split call has failed on one rank's rows, while the others waited for it.\n{failure.rstrip()}"
     lines = ["The ranks have taken different ways through the script:"]
-    for number, each in ((rank, entry), (other_rank, other_entry)):
+    for number, each in ((0, own), (rank, entry)):
         lines.append(f"  rank {number} reached {describe_entry(each)}")
     return "\n".join([*lines, DISAGREEMENT])
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from anyrank.trainers.batching.rng import RNGState
@@ -17,7 +16,7 @@ from .meetings import meetings
 from .ranks import ranks
 from .signals import signals
 
-MAX_INLINE_BYTES = 2**18  # A larger tensor travels through the process group, and so does each that is on a GPU.
+MAX_INLINE_BYTES = 2**20  # A larger tensor travels through the process group, and so does each that is on a GPU.
 
 
 class _Answer(NamedTuple):
@@ -61,7 +60,7 @@ def _lead(function: Callable[[], Any], *, may_draw: bool) -> tuple[Any, BaseExce
     answer = _Answer(pickler.stream.getvalue(), specs, signals.take_handled(), signals.take_pending())
     meetings.leave(answer)
     for tensor, (_, order, _, _) in zip(pickler.large, specs, strict=True):
-        _broadcast(tensor.permute(order).to(ranks.device, non_blocking=True).contiguous())
+        ranks.broadcast(tensor.permute(order).to(ranks.device, non_blocking=True).contiguous(), 0).wait()
     return result, error, answer
 
 
@@ -70,7 +69,7 @@ def _follow() -> tuple[Any, BaseException | None, _Answer]:
     unpickler = _Unpickler(io.BytesIO(answer.outcome))
     for shape, order, dtype, device in answer.tensors:
         tensor = torch.empty_permuted(shape, order, dtype=dtype, device=ranks.device)
-        _broadcast(tensor.permute(order))
+        ranks.broadcast(tensor.permute(order), 0).wait()
         unpickler.large.append(tensor.to(device))
     with meetings.alone():
         signals.repeat(answer.handled_signals)
@@ -78,10 +77,6 @@ def _follow() -> tuple[Any, BaseException | None, _Answer]:
     if generators:
         generators.restore()
     return result, error, answer
-
-
-def _broadcast(tensor: Tensor) -> None:
-    ranks.group(tensor.device).broadcast([tensor.view(-1).view(torch.uint8)], dist.BroadcastOptions()).wait()
 
 
 def _that_can_travel(error: BaseException | None) -> BaseException | None:

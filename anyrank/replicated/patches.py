@@ -27,7 +27,6 @@ from anyrank.scripts.patching import replace, when_imported, wrap
 from . import files, loaders, outside, refusals, trackers
 from .calls import calls
 from .gradients import gradients
-from .meetings import meetings
 from .signals import signals
 
 # The functions by their modules, under the handler that stands in for them. Most run on rank 0 for all ranks. A library
@@ -149,7 +148,7 @@ def _share_the_outside() -> None:
     wrap(signal, "getsignal", signals.get_handler)
     signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
 
-    when_imported("wandb", _patch_wandb)
+    when_imported("wandb", lambda module: wrap(module, "init", trackers.start_wandb))
 
 
 def _wrap_all(handler: Callable[..., Any], names: list[str], module: ModuleType) -> None:
@@ -173,9 +172,3 @@ def _set_in_built_in_class(cls: type, name: str, value: Any) -> None:
 
 def _ask_datetime(real: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
     return outside.ask_for_the_date(f"datetime.{real.__name__}", real.__get__(None, cls), *args, **kwargs)
-
-
-def _patch_wandb(wandb: Any) -> None:
-    wrap(wandb, "init", trackers.start_wandb)
-    if meetings.is_leader:
-        wrap(wandb.sdk.wandb_run.Run, "log", trackers.log_with_memory)

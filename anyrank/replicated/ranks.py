@@ -16,6 +16,7 @@ from torch import Tensor
 from anyrank.trainers.distributed.context import SUMMED_DTYPES
 from anyrank.trainers.locations import SourceLocation
 
+from .drift import drift
 from .meetings import meetings
 
 # A script that finds these takes itself for one rank of many.
@@ -23,6 +24,7 @@ LAUNCHERS_VARIABLES = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_ADDR", "MASTER_PORT"),
     *("TORCHELASTIC_", "ACCELERATE_", "ANYRANK_LAUNCHER", "ANYRANK_FOLLOWERS"),
 )
+MAX_BYTES_IN_A_MEETING = 2**18
 TIMEOUT = timedelta(minutes=30)
 
 
@@ -35,9 +37,12 @@ class Ranks:
         self.collectives = meetings.collectives
         self.device = torch.device("cpu")
         self.fresh_seed = 0
+        self.shapes_in_call: tuple[torch.Size, ...] = ()
+        self.enclosed: dict[int, Any] = {}  # The small results of this rank's piece, by their positions.
+        self.enclosed_by_rank: tuple[dict[int, Any], ...] = ()
         self.watch_connections: list[Connection] = []
         self._world: Any = None
-        self._groups: dict[tuple[str, str], Any] = {}
+        self._groups: dict[str, Any] = {}
 
     def join(self) -> None:
         has_gpu = torch.cuda.is_available()
@@ -50,7 +55,7 @@ class Ranks:
         self.world_size = state.num_processes
         self.device = torch.device("cuda", 0) if has_gpu else torch.device("cpu")
         self._world = dist.group.WORLD
-        self._groups[self.device.type, "tensors"] = self._world
+        self._groups[self.device.type] = self._world
 
         connections, self.watch_connections = self._connect("127.0.0.1" if is_one_machine else "")
         meetings.open(self.rank, self.world_size, connections)
@@ -86,31 +91,60 @@ class Ranks:
         found = {connection.recv(): _without_delay(connection) for connection in accepted}
         return [[found[purpose, rank] for rank in range(1, self.world_size)] for purpose in range(2)]
 
-    def group(self, device: torch.device, purpose: str = "tensors") -> Any:
+    def group(self, device: torch.device) -> Any:
         """All ranks must ask for a new group together. A script may compute on the CPU although it has GPUs."""
-        if (device.type, purpose) not in self._groups:
+        if device.type not in self._groups:
             dist.group.WORLD = self._world
             try:
                 with meetings.alone():
                     backend = "nccl" if device.type == "cuda" else "gloo"
-                    self._groups[device.type, purpose] = dist.new_group(backend=backend, timeout=TIMEOUT)
+                    self._groups[device.type] = dist.new_group(backend=backend, timeout=TIMEOUT)
             finally:
                 dist.group.WORLD = None
-        return self._groups[device.type, purpose]
+        return self._groups[device.type]
 
     def sum_over_ranks(self, description: str, location: SourceLocation | None, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu and tensor.nbytes <= MAX_BYTES_IN_A_MEETING:
+            return _sum_in_a_meeting(f"the all-reduce of {description}", tensor)
         self.collectives.record(f"the all-reduce of {description}", location)
         total = tensor.clone(memory_format=torch.contiguous_format)
         summed = total if total.dtype in SUMMED_DTYPES else total.view(-1).view(torch.uint8)
         dist.all_reduce(summed, group=self.group(total.device))
         return total
 
+    def broadcast(self, tensor: Tensor, source: int) -> Any:
+        """Start it, and return something to wait on. Not every backend knows every dtype."""
+        as_bytes = tensor.view(-1).view(torch.uint8)
+        return dist.broadcast(as_bytes, group=self.group(tensor.device), group_src=source, async_op=True)
+
     def all_agree(self, checksum: int | None) -> bool:
-        answers = meetings.meet("the end of a split call", (checksum, self.collectives.checksum()))
-        return checksum is not None and len(set(answers)) == 1
+        """This is the only meeting of most split calls, so it also compares the shapes of their arguments.
+
+        The checksum covers the generators. If they differ, the probe that follows finds out whether they did before.
+        """
+        own = ((checksum, self.collectives.checksum()), self.enclosed)
+        answers = drift.meet("the end of a split call", self.shapes_in_call, own, with_generators=False)
+        checksums, self.enclosed_by_rank = zip(*answers, strict=True)
+        return checksum is not None and len(set(checksums)) == 1
 
     def all_gather_object(self, value: Any) -> list[Any]:
         return meetings.meet("the end of a probe", value)
+
+
+def _sum_in_a_meeting(what: str, tensor: Tensor) -> Tensor:
+    """gloo hands a tensor to threads of its own, which takes a millisecond or more while all cores are busy."""
+    with torch._C.DisableTorchFunction():
+        total = tensor.detach().clone(memory_format=torch.contiguous_format)
+        if not total.numel():
+            return total
+        memory = total.view(-1).view(torch.uint8).numpy().data
+        _, *others = meetings.arrive(what, None if meetings.is_leader else bytearray(memory)) or [None]
+        for other in others:
+            if len(other) != len(memory):
+                meetings.abort(f"The ranks have different shapes in {meetings.describe_place()}.")
+            total += torch.frombuffer(other, dtype=total.dtype).view_as(total)
+        memory[:] = meetings.leave(bytes(memory) if meetings.is_leader else None)
+        return total
 
 
 def _without_delay(connection: Connection) -> Connection:

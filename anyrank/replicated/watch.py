@@ -36,6 +36,7 @@ class Report(NamedTuple):
     is_waiting: bool
     location: SourceLocation | None
     stats: RankStats
+    failure: str
 
 
 class Watch:
@@ -102,7 +103,9 @@ class Watch:
     def _report(self) -> Report:
         step, entries = meetings.collectives.current
         location = main_thread_location()
-        return Report(step, list(entries), meetings.is_waiting, location, read_rank_stats(ranks.device))
+        return Report(
+            step, list(entries), meetings.is_waiting, location, read_rank_stats(ranks.device), meetings.failure
+        )
 
     def _keep_reporting(self) -> None:
         (connection,) = ranks.watch_connections
@@ -158,7 +161,7 @@ class Watch:
         for rank, other in self.reports.items():
             for entry, others_entry in zip(own.collectives, other.collectives, strict=False):
                 if own.step == other.step and entry.description != others_entry.description and self._lasts(1):
-                    self.abort(describe_parting(0, entry, rank, others_entry))
+                    self.abort(describe_parting(entry, rank, others_entry, own.failure or other.failure))
 
         waiting = [rank for rank, report in self.reports.items() if report.is_waiting]
         step, seconds = self._waited

@@ -25,6 +25,7 @@ from .plain import PlainRandomness
 # How many numbers these take from the generator depends only on their shapes.
 DRAWN_BY_SHAPE = {*FROM_UNIFORM, "multinomial", "random", "log_normal", "cauchy", "geometric"}
 IGNORES_ITS_VALUES = re.compile(r"_like$|_$")  # Its first argument only gives the shape, or is overwritten.
+MIN_OWN_MASK = 2**14
 END_OF_CALL = ("anyrank.trainers.invariance.splitting.calls", "anyrank.trainers.invariance.splitting.call_probe")
 
 Shapes = list[tuple[int, ...] | None]  # Those of an operator's arguments, and then of its results.
@@ -117,6 +118,8 @@ class WholeBatchNoise(PlainRandomness):
     def _draw_for_all_rows(self, draw: Draw, operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if all(axis is None for axis in draw.axes):
             return operator(*args, **kwargs)
+        if operator is torch.ops.aten.bernoulli_.float and not kwargs.get("generator") and self._drew_mask(draw, *args):
+            return args[0]
         is_dropout = operator is torch.ops.aten.native_dropout.default
         name = operator.overloadpacket.__name__
         wide_args = list(args)
@@ -137,6 +140,27 @@ class WholeBatchNoise(PlainRandomness):
         own = [each.clone() if isinstance(each, Tensor) else each for each in own]
         return tuple(own) if isinstance(result, tuple) else own[0]
 
+    def _drew_mask(self, draw: Draw, mask: Tensor, p: float = 0.5) -> bool:
+        """Dropout on a CPU would spend most of its time on the other ranks' rows, if torch drew them."""
+        axis = draw.axes[0]
+        is_plain = type(mask) is Tensor and mask.is_cpu and mask.dtype in (torch.float32, torch.float64)
+        if axis is None or not is_plain or mask.requires_grad or mask.numel() < MIN_OWN_MASK or not 0 <= p <= 1:
+            return False
+        from .twister_numba import draw_rows, draws_like_torch  # Numba takes a moment to load.
+
+        order = self._order_of(mask, draw.orders[0])
+        in_memory = mask.permute(order)
+        row, rest = divmod(in_memory.shape[order.index(axis) :].numel(), len(self._rows))
+        if rest or not in_memory.is_contiguous() or not draws_like_torch():
+            return False
+        draw_rows(
+            in_memory.view(-1, row * len(self._rows)), p, row * self._rows.start, row * (self._count - self._rows.stop)
+        )
+        return True
+
+    def _order_of(self, tensor: Tensor, learnt: Sequence[int] | None) -> Sequence[int]:
+        return memory_order(tensor) if len(self._rows) > 1 or learnt is None else learnt
+
     def _widen(self, value: Any, axis: int, order: Sequence[int] | None, *, needs_values: bool) -> Any:
         """Return a tensor or a list of sizes as it would be for the whole batch. The other ranks' rows hold ones."""
         shape = list(value.shape if isinstance(value, Tensor) else value)
@@ -145,9 +169,7 @@ class WholeBatchNoise(PlainRandomness):
         shape[axis] = size * self._count
         if not isinstance(value, Tensor):
             return shape
-        if len(self._rows) > 1 or order is None:
-            order = memory_order(value)
-        wide = torch.empty_permuted(shape, order, dtype=value.dtype, device=value.device)
+        wide = torch.empty_permuted(shape, self._order_of(value, order), dtype=value.dtype, device=value.device)
         if needs_values:
             self._own_rows(wide.fill_(1), axis).copy_(value)
         return wide

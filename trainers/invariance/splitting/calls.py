@@ -12,9 +12,9 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -114,7 +114,7 @@ class SplitCalls:
         self._plans: WeakKeyDictionary[nn.Module, dict[Any, CallPlan]] = WeakKeyDictionary()
         self._batch_size = 0  # While this is 0, nothing is split.
         self._steps = 1
-        self._ran_in_piece: WeakSet[nn.Module] = WeakSet()
+        self._ran_in_piece: set[int] = set()  # The identities of those modules whose latest call did.
 
     @contextmanager
     def installed(self, model: nn.Module) -> Iterator[None]:
@@ -157,11 +157,11 @@ class SplitCalls:
     def _is_outermost(self, module: nn.Module) -> bool:
         """Whether this call gets all rows. Activation checkpointing repeats calls that were inside a piece."""
         if self.mode.is_in_piece:
-            self._ran_in_piece.add(module)
+            self._ran_in_piece.add(id(module))
             return False
-        if (is_recomputing() and module in self._ran_in_piece) or torch._C._are_functorch_transforms_active():
+        if (is_recomputing() and id(module) in self._ran_in_piece) or torch._C._are_functorch_transforms_active():
             return False
-        self._ran_in_piece.discard(module)
+        self._ran_in_piece.discard(id(module))
         return True
 
     def _row_counts(self, call: Call) -> list[int]:
@@ -308,12 +308,7 @@ class SplitCalls:
         return self._sum(gradient, "a gradient that the loss takes") / self.distributed.world_size
 
     def _pieces(self, count: int) -> list[Piece]:
-        """Rows are cut as `BatchSplitter` cuts samples, so BatchNorm sees the same ones together."""
-        pieces = []
-        for step_rows in split_evenly(range(count), self._steps_for(count)):
-            rows = split_evenly(step_rows, self.distributed.world_size)[self.distributed.rank]
-            pieces.append(Piece(rows or step_rows[:1], is_padding=not rows))
-        return pieces
+        return _cut(count, self._steps_for(count), self.distributed.rank, self.distributed.world_size)
 
     def _steps_for(self, count: int) -> int:
         return self._steps if count >= self._batch_size else max(1, min(self._steps, count // 2))
@@ -352,6 +347,16 @@ class SplitCalls:
             return nullcontext()
         work.unsplit_names[name] = None
         return replacing(work, "obstacle", obstacle)
+
+
+@lru_cache
+def _cut(count: int, steps: int, rank: int, world_size: int) -> list[Piece]:
+    """Rows are cut as `BatchSplitter` cuts samples, so BatchNorm sees the same ones together."""
+    pieces = []
+    for step_rows in split_evenly(range(count), steps):
+        rows = split_evenly(step_rows, world_size)[rank]
+        pieces.append(Piece(rows or step_rows[:1], is_padding=not rows))
+    return pieces
 
 
 def is_worth_splitting(module: nn.Module) -> bool:

@@ -5,6 +5,7 @@ Joining them after each call would cost more than the call.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -81,7 +82,7 @@ class Defer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own: Tensor, share: Rows, order: Any, own_rows_of: Callable[[Tensor], Tensor]) -> Tensor:
         ctx.own_rows_of = own_rows_of
-        strides = torch.empty_permuted(share.shape, order, device="meta").stride()
+        strides = _strides(share.shape, order)
         result = Deferred._make_wrapper_subclass(Deferred, share.shape, strides, dtype=own.dtype, device=own.device)
         result.share = share
         return result
@@ -89,6 +90,11 @@ class Defer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return ctx.own_rows_of(grad), None, None, None
+
+
+@lru_cache
+def _strides(shape: tuple[int, ...], order: tuple[int, ...]) -> tuple[int, ...]:
+    return torch.empty_permuted(shape, order, device="meta").stride()
 
 
 def take_rows(tensor: Tensor, axis: int, rows: range) -> Tensor:

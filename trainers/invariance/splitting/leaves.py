@@ -1,10 +1,12 @@
 """The leaves of a module's arguments or results. Unlike a batch, these may be any library's objects."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from copy import copy
 from enum import Enum
 from types import ModuleType
 from typing import Any
+
+from torch import Tensor
 
 from ...batching.nested import map_tensors
 
@@ -29,6 +31,10 @@ def map_leaves(function: Callable[[Any], Any], data: Any, depth: int = MAX_DEPTH
 
 
 def leaves_of(data: Any) -> list[Any]:
+    if isinstance(data, Tensor):
+        return [data]
+    if type(data) in (tuple, list, dict):  # The commonest containers take a shorter way, here and below.
+        return [leaf for item in (data.values() if type(data) is dict else data) for leaf in leaves_of(item)]
     leaves = []
 
     def collect(leaf: Any) -> Any:
@@ -39,7 +45,13 @@ def leaves_of(data: Any) -> list[Any]:
     return leaves
 
 
-def with_leaves(data: Any, leaves: Sequence[Any]) -> Any:
+def with_leaves(data: Any, leaves: Iterable[Any]) -> Any:
     """Return a copy of `data` that has other leaves."""
     remaining = iter(leaves)
+    if isinstance(data, Tensor):
+        return next(remaining)
+    if type(data) is dict:
+        return {key: with_leaves(item, remaining) for key, item in data.items()}
+    if type(data) in (tuple, list):
+        return type(data)([with_leaves(item, remaining) for item in data])
     return map_leaves(lambda _leaf: next(remaining), data)

@@ -31,10 +31,11 @@ class Work:
 
     def add(self, function: Any, args: Any, result: Any) -> None:
         output = result[0] if isinstance(result, tuple) and result else result
-        is_view = type(output) is Tensor and output._base is not None  # A subclass is always a view of a plain tensor.
-        if self.is_paused or not isinstance(output, Tensor) or is_view:
+        if self.is_paused or not isinstance(output, Tensor) or output.is_nested:
             return
-        units = output.numel() * _units_for_each_value(getattr(function, "__name__", ""), args)
+        each = _units_for_each_value(getattr(function, "__name__", ""), args)
+        is_view = type(output) is Tensor and output._base is not None  # A subclass is always a view of a plain tensor.
+        units = 0 if is_view and each == 1 else output.numel() * each
         if self.factor:
             self._split += self.factor * units
         elif self.obstacle or self.counts_all or torch.is_grad_enabled():
