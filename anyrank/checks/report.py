@@ -14,6 +14,7 @@ from .scripts.result import Result
 
 WIDTH = 110
 LINES_OF_OUTPUT = 15
+OFFER_OF_RUN = "If the script works on one GPU, this runs it on all of them as it is, with one GPU's result:"
 
 
 def format_findings(result: Result) -> str:
@@ -33,6 +34,8 @@ def format_result(result: Result) -> str:
     if result.exercised:
         sections.append(_format_list(f"Exercised, with {result.shape}:", result.exercised))
     sections.append(_format_list("Not exercised:", result.not_exercised))
+    if result.run_command:
+        sections.append(f"{OFFER_OF_RUN}\n    {result.run_command}")
 
     if result.failure:
         found = f" Until then: {_count(result.findings)}" if result.findings else ""
@@ -58,6 +61,7 @@ def format_json(result: Result) -> str:
         "exercised": result.exercised,
         "not_exercised": result.not_exercised,
         "held_back": result.held_back,
+        "run_command": result.run_command or None,
     }
     if result.failure:
         failure = result.failure

@@ -7,11 +7,10 @@ membrane from one call to the next.
 import io
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, redirect_stderr, redirect_stdout
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +18,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
 from anyrank.trainers.batching.sampler import split_evenly
-from anyrank.trainers.invariance.batchnorm import CrossRankBatchNorm
-from anyrank.trainers.invariance.randomness.whole_batch_noise import WholeBatchNoise
 from anyrank.trainers.invariance.splitting.call_probe import (
     MEAN,
     SUM,
@@ -39,7 +36,7 @@ from anyrank.trainers.invariance.splitting.deferred import Deferred
 from anyrank.trainers.invariance.splitting.gradient_probe import GradientProbe
 from anyrank.trainers.invariance.splitting.leaves import leaves_of
 from anyrank.trainers.locations import user_location
-from anyrank.trainers.patches import replacing, replacing_forward
+from anyrank.trainers.patches import replacing_forward
 from anyrank.trainers.state.scopes import find_scopes, may_hold_state
 
 from .drift import drift
@@ -48,6 +45,7 @@ from .meetings import meetings
 from .meter import Meter
 from .numbering import weights
 from .ranks import MAX_BYTES_IN_A_MEETING, ranks
+from .rows import ScriptRows
 from .state import RowState, add_attributes, attributes_with_rows
 
 PROBED_CALLS = {2, *(8**power for power in range(1, 12))}  # Training may open a gate that has hidden a coupling.
@@ -55,30 +53,6 @@ WATCHED_CALLS = 2  # Of one kind in one step. For further ones, as over time ste
 SPECIAL_LAYERS = (_BatchNorm, nn.TransformerEncoder)
 COMPILED = "OptimizedModule"
 WRAPPERS = ("DataParallel", COMPILED)
-
-
-class ScriptBatchNorm(CrossRankBatchNorm):
-    def _all_reduce(self, tensor: Tensor) -> Tensor:
-        return ranks.sum_over_ranks(f"the statistics of {self._layer_description}", None, tensor).detach()
-
-
-class ScriptRows:
-    """What a piece runs in."""
-
-    def __init__(self) -> None:
-        self.uses_compile = False
-        self.uses_inductor = False
-        self.rng_mode: Any = WholeBatchNoise(self._is_compiled_noise_different)
-        self.batch_norm: CrossRankBatchNorm
-
-    def _is_compiled_noise_different(self) -> bool:
-        return self.uses_inductor and not torch._inductor.config.fallback_random
-
-    @contextmanager
-    def on_rows(self, rows: range, count: int, *, is_padding: bool) -> Iterator[None]:
-        self.batch_norm.is_padding = is_padding
-        with replacing(self.batch_norm, "enabled", True), self.rng_mode.on_rows(rows, count):
-            yield
 
 
 class ScriptCalls(SplitCalls):
@@ -95,11 +69,6 @@ class ScriptCalls(SplitCalls):
         self._layers: list[nn.Module] = []
         self._failure: Exception | None = None
         self._calls_in_step: Counter[int] = Counter()  # By the identity of the plan.
-
-    def begin(self) -> None:
-        batch_norm = self.context.batch_norm = ScriptBatchNorm(ranks.group(ranks.device), ranks.collectives)
-        batch_norm.enabled = False
-        batch_norm.layers_in_pieces = WeakSet()
 
     @property
     def is_running(self) -> bool:
@@ -125,12 +94,6 @@ class ScriptCalls(SplitCalls):
             return real(module, *args, **kwargs)
         with replacing_forward(module, forward):
             return real(module, *args, **kwargs)
-
-    def note_compile(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Stands in for `torch.compile`."""
-        self.context.uses_compile = True
-        self.context.uses_inductor |= kwargs.get("backend") in (None, "inductor")
-        return real(*args, **kwargs)
 
     def begin_step(self) -> None:
         self._calls_in_step.clear()

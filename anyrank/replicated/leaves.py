@@ -19,7 +19,7 @@ from .numbering import weights
 from .ranks import MAX_BYTES_IN_A_MEETING, ranks
 
 BUCKET_BYTES = 2**24  # Smaller gradients travel together.
-ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad
 
 _user_class = cache(is_user_class)
 
@@ -113,14 +113,14 @@ class Leaves:
 
 
 def walk(roots: Iterable[Tensor]) -> Graph:
-    cast_to_fp16 = set()
+    cast_to_fp16: set[Tensor] = set()
     first_uses: dict[Any, tuple[int, int]] = {}
-    functions = []
+    functions: list[Any] = []
     stack = [root.grad_fn for root in roots if root.grad_fn]
     seen = set(stack)
     while stack:
         node = stack.pop()
-        if isinstance(node, BackwardCFunction) and _user_class(node._forward_cls):  # type: ignore[attr-defined]
+        if isinstance(node, BackwardCFunction) and _user_class(node._forward_cls):
             functions.append(node)
         for position, (child, _) in enumerate(node.next_functions):
             if type(child) is ACCUMULATE_GRAD:

@@ -61,7 +61,7 @@ def _set_up() -> None:
     with watch.during_the_start():
         ranks.join()
     watch.start()
-    calls.begin()
+    calls.context.begin()
     seed_all_rngs(ranks.fresh_seed)
     patches.install()
     gc.freeze()  # A collection need not look through all of torch, while the other ranks wait.

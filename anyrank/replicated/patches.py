@@ -93,7 +93,7 @@ def _split_the_work() -> None:
         return calls.call_module(real_call, module, *args, **kwargs)
 
     replace(nn.Module, __call__=call_module)
-    wrap(torch, "compile", calls.note_compile)
+    wrap(torch, "compile", calls.context.note_compile)
     wrap(DataLoader, "__iter__", loaders.iterate)
     os.register_at_fork(after_in_child=loaders.loading.after_fork)
 
@@ -141,7 +141,7 @@ def _share_the_outside() -> None:
         "seed",
         lambda real, self, a=None, **kwargs: real(self, fresh_bits(128) if a is None else a, **kwargs),
     )
-    replace(random, seed=random._inst.seed)  # type: ignore[attr-defined]
+    replace(random, seed=random._inst.seed)
     _set_in_built_in_class(torch.Generator, "seed", lambda self: self.manual_seed(fresh_bits(63)).initial_seed())
 
     wrap(signal, "signal", signals.set_handler)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .meetings import meetings
 from .once import once
 
-DATA = NoneType | int | float | str | bytes | np.ndarray | np.generic | np.dtype
+DATA = (NoneType, int, float, str, bytes, np.ndarray, np.generic, np.dtype)
 
 
 class Proxy:

@@ -54,7 +54,7 @@ def run_as_python_would(script: Path, arguments: Sequence[str]) -> None:
 
 def without_plumbing(error: BaseException) -> BaseException:
     """Take anyrank's own frames out of the error's traceback, and out of those of its causes."""
-    entries = []
+    entries: list[TracebackType] = []
     entry = error.__traceback__
     while entry:
         module = entry.tb_frame.f_globals.get("__name__") or ""

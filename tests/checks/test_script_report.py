@@ -301,11 +301,24 @@ def test_a_recipe_is_reported_as_json_too(capsys):
     assert [(each["line"], each["kind"]) for each in report["findings"]] == [(11, "hard-coded device")]
 
 
+@pytest.mark.parametrize(
+    ("text", "is_offered"),
+    [
+        ("train(nn.DataParallel(nn.Linear(4, 3)).cuda())", True),
+        ("train()", False),
+        ("join()\ntrain(nn.Linear(4, 3).to('cuda:0'))", False),
+    ],
+)
+def test_run_is_offered_for_a_fault_in_a_script_of_one_process(text, is_offered, tmp_path):
+    assert ("anyrank run " in format_result(check(write_script(tmp_path, text)))) == is_offered
+
+
 def test_the_readme_shows_what_the_command_prints():
-    shown = (ROOT / "README.md").read_text().split("```console\n$ ")[1].split("```")[0]
+    shown = (ROOT / "README.md").read_text().split("```console\n$ ")[2].split("```")[0]
     line, *expected = shown.splitlines()
     printed = command(*ANYRANK, *line.split()[1:]).wait(1).output.splitlines()
     assert len(expected) > 5
+    assert "anyrank run examples/scripts/spiking_net.py -- --epochs 100" in "\n".join(printed)
     assert [each for each in expected if each not in [*printed, "..."]] == []
 
 

@@ -5,6 +5,8 @@
 If the ranks disagreed on anything in `same`, the job would end.
 """
 
+# ruff: noqa: PTH, SIM115
+
 import csv
 import datetime
 import json
@@ -87,10 +89,10 @@ def folders():
 @case
 def text_files():
     for number in range(30):
-        with open("log.csv", "a", newline="") as file:  # noqa: PTH123
+        with open("log.csv", "a", newline="") as file:
             csv.writer(file).writerow([number])
         same(Path("log.csv").read_text())
-        open("last.json", "w").write(json.dumps(number))  # noqa: PTH123, SIM115
+        open("last.json", "w").write(json.dumps(number))
         same(Path("last.json").stat().st_size, Path("last.json").read_text())
     with Path("last.json").open("r+") as file:
         file.write(str(int(file.read()) + 1))
@@ -124,14 +126,14 @@ def temporary_files_and_archives():
         with tarfile.open(f"{folder}/a.tar", "w") as archive:
             archive.add("kept.txt")
         zipfile.ZipFile(f"{folder}/a.zip").extractall("from_zip")
-        tarfile.open(f"{folder}/a.tar").extractall("from_tar", filter="data")  # noqa: SIM115
+        tarfile.open(f"{folder}/a.tar").extractall("from_tar", filter="data")
     print(Path("from_zip/kept.txt").read_text(), Path("from_tar/kept.txt").read_text(), Path(folder).exists())
 
 
 @case
 def a_thread_that_saves():
     for number in range(5):
-        thread = threading.Thread(target=lambda: time.sleep(0.02) or Path("thread.txt").open("a").write("x"))  # noqa: SIM115
+        thread = threading.Thread(target=lambda: time.sleep(0.02) or Path("thread.txt").open("a").write("x"))
         thread.start()
         thread.join()
         same(number, Path("thread.txt").read_text())

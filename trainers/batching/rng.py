@@ -137,7 +137,7 @@ def host_generator_checksums() -> tuple[int, int]:
 
 def _numpy_state() -> Any:
     """`np.random.get_state` takes 40 microseconds, so its answer is kept for as long as the generator stands still."""
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if not isinstance(generator, np.random.MT19937):
         return np.random.get_state()
     state = _numpy_state_at(ctypes.string_at(generator.ctypes.state_address, TWISTER_BYTES))

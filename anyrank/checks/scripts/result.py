@@ -2,9 +2,11 @@
 
 import ast
 import os
+import shlex
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 
 from anyrank.checks.findings import Finding, in_order_of_lines
@@ -49,6 +51,7 @@ class Result:
     shape: str = ""  # How the script uses its GPUs.
     failure: Failure | None = None  # Why the script could not be checked to its end.
     advice: str = ""  # What to do if the check itself may have caused the failure.
+    run_command: str = ""  # How `anyrank run` would take a script that has findings and a single process.
     output: str = ""
     held_back: list[str] = field(default_factory=list)  # The uploads.
     peak_bytes: dict[int, int] = field(default_factory=dict)
@@ -74,6 +77,8 @@ def summarize(attempt: Attempt, findings: list[Finding], *, is_failure_in_doubt:
     result.peak_bytes, result.surplus = _count_memory(attempt.records)
     if result.shape == ONE_GPU:
         result.surplus = []
+    if findings and not attempt.ranks:
+        result.run_command = _command_for_run(attempt)
     result.exercised = _list_exercised(attempt)
     result.not_exercised = _list_not_exercised(attempt)
     result.held_back = list(dict.fromkeys(attempt.held_back))
@@ -84,6 +89,14 @@ def summarize(attempt: Attempt, findings: list[Finding], *, is_failure_in_doubt:
     if attempt.has_refused_write:
         result.advice = REFUSED_WRITE
     return result
+
+
+def _command_for_run(attempt: Attempt) -> str:
+    script = attempt.settings.script
+    if script.is_relative_to(Path.cwd()):
+        script = script.relative_to(Path.cwd())
+    arguments = ["--", *attempt.settings.args] if attempt.settings.args else []
+    return shlex.join(["anyrank", "run", str(script), *arguments])
 
 
 def _tools(attempt: Attempt) -> set[str]:

@@ -158,10 +158,10 @@ class WholeBatchNoise(PlainRandomness):
         )
         return True
 
-    def _order_of(self, tensor: Tensor, learnt: Sequence[int] | None) -> Sequence[int]:
+    def _order_of(self, tensor: Tensor, learnt: tuple[int, ...] | None) -> tuple[int, ...]:
         return memory_order(tensor) if len(self._rows) > 1 or learnt is None else learnt
 
-    def _widen(self, value: Any, axis: int, order: Sequence[int] | None, *, needs_values: bool) -> Any:
+    def _widen(self, value: Any, axis: int, order: tuple[int, ...] | None, *, needs_values: bool) -> Any:
         """Return a tensor or a list of sizes as it would be for the whole batch. The other ranks' rows hold ones."""
         shape = list(value.shape if isinstance(value, Tensor) else value)
         size, rest = divmod(shape[axis], len(self._rows))
