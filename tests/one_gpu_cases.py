@@ -281,7 +281,76 @@ def experts_that_only_some_rows_reach():
     return fit(module_with(forward, net=mlp(), expert=nn.Linear(6, 3)), steps=8)
 
 
+@case()
+def records_that_begin_late():
+    def forward(self, x):
+        x = self.net(x)
+        self.calls += 1
+        if self.store is not None:
+            self.store.append(x)
+        if self.calls % self.period == 0:
+            self.log.append(x.std().item())
+        return x
+
+    first = module_with(forward, net=mlp(), calls=0, period=99, store=None, log=[])
+    second = module_with(forward, net=mlp(), calls=0, period=5, store=None, log=[])
+    fit(first)
+    first.store = []
+    fit(first)
+    return [*fit(second, steps=11), *first.store, torch.tensor(second.log)]
+
+
 # Outputs.
+
+
+@case()
+def reductions_that_the_first_batches_hide():
+    """In steps 0 to 3 nothing is masked or counted, and the last argument is 0."""
+    terms = [
+        lambda y, mask, weight: (y.square() * mask).sum() / mask.sum(),
+        lambda y, mask, weight: (y.square() * mask).sum() / mask.sum().item(),
+        lambda y, mask, weight: y.square().mean() + weight * y.std(0).mean(),
+        lambda y, mask, weight: y.square().mean() + weight * y.sum(),
+        lambda y, mask, weight: (y / (y * weight * 99).abs().max().clamp(min=3)).square().mean(),
+        lambda y, mask, weight: (y * (1 - mask)).relu().sum(),
+    ]
+    result = []
+    for term in terms:
+        model = module_with(
+            lambda self, x, *args, term=term: (term(self.net(x), *args), (args[0] == 0).sum()), net=mlp()
+        )
+        for step in range(6):
+            mask = (labels(3) > 0).double() if step > 3 else torch.ones(BATCH, 3, device=DEVICE)
+            loss, count = model(rows(), mask, 0.1 * (step > 3))
+            loss.backward()
+            result += [loss, count]
+        result.append(model.net[0].weight.grad)
+    return result
+
+
+@case()
+def padding_to_the_longest_of_the_batch():
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        return self.spy(nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0].mean(1))
+
+    model = module_with(forward, rnn=nn.GRU(6, 6), spy=Spy(6, 3))
+    shortest = iter([4, 4, 4, 3, 3])
+    return fit(model, lambda: model(rows(4, 6), torch.tensor([next(shortest)] * 12 + [4])).std(), steps=5)
+
+
+@case()
+def jacobians_and_a_count_of_operations():
+    from torch.autograd import forward_ad
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model = mlp()
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(rows(), rows()))).tangent
+    with FlopCounterMode(display=False) as counter:
+        model(rows())
+    jacobian = torch.autograd.functional.jacobian(model, rows(), vectorize=True)
+    return [tangent, torch.tensor(counter.get_total_flops()), jacobian]
 
 
 @case()
@@ -480,6 +549,24 @@ def loaders():
             x = (wide[:, :6] + batch["x"] + torch.rand(6, generator=generator) + len(batch["name"][-1])).to(DEVICE)
             result += fit(model, lambda x=x: model(x).std(), steps=1)[:1]
     return [*result, *model.parameters()]
+
+
+@case()
+def generators_that_loading_moves_or_makes():
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            return self.tensors[0][index] + generator.normal()
+
+    class Reseeding(torch.utils.data.RandomSampler):
+        def __iter__(self):
+            self.generator = self.generator or torch.Generator()
+            return super().__iter__()
+
+    generator = np.random.default_rng(0)
+    dataset = Noisy(torch.randn(2 * BATCH, 6))
+    loader = DataLoader(dataset, BATCH, sampler=Reseeding(dataset))
+    model = mlp()
+    return [model(x.to(DEVICE) * generator.normal()) for _ in range(2) for x in loader]
 
 
 # Precision and compilers.

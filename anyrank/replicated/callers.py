@@ -9,8 +9,15 @@ from anyrank.trainers.locations import is_user_frame
 # These keep caches, locks and helpers of their own, in another way on each rank. Every rank does their work itself.
 SELF_SUFFICIENT = (
     *("torch._dynamo.convert_frame", "torch._inductor", "torch._functorch", "torch.utils.cpp_extension", "triton"),
-    *("numba", "cupy", "multiprocessing", "joblib", "filelock", "huggingface_hub", "datasets", "wandb"),
-    *("matplotlib.font_manager", "matplotlib.texmanager", "importlib._bootstrap"),
+    *("numba", "cupy", "multiprocessing", "filelock", "huggingface_hub", "datasets", "wandb"),
+    *(
+        "joblib.parallel",
+        "joblib.externals",
+        "joblib.memory",
+        "matplotlib.font_manager",
+        "matplotlib.texmanager",
+        "importlib._bootstrap",
+    ),
 )
 PLUMBING = ("anyrank.replicated.", "anyrank.scripts.patching")
 
@@ -30,11 +37,16 @@ def frames_of_caller() -> Iterator[FrameType]:
 
 
 def is_called_through(packages: tuple[str, ...]) -> bool:
-    prefixes = tuple(f"{package}." for package in packages)
-    return any(f"{module_of(frame)}.".startswith(prefixes) and not is_user_frame(frame) for frame in frames_of_caller())
+    return any(_is_in(frame, packages) for frame in frames_of_caller())
+
+
+def _is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:
+    """A script may have a module of its own that is called `datasets`."""
+    name = f"{module_of(frame)}."
+    return not is_user_frame(frame) and any(name.startswith(f"{package}.") for package in packages)
 
 
 def is_called_by_script(*helpers: str) -> bool:
-    """Whether the user's own code has made the call, perhaps through one of these modules."""
-    caller = next((frame for frame in frames_of_caller() if module_of(frame) not in helpers), None)
+    """Whether the user's own code has made the call, perhaps through one of these packages."""
+    caller = next((frame for frame in frames_of_caller() if not _is_in(frame, helpers)), None)
     return caller is not None and (is_user_frame(caller) or module_of(caller) == "anyrank.scripts.running")

@@ -31,13 +31,14 @@ from anyrank.trainers.invariance.splitting.call_probe import (
     obstacle_from,
     row_counts,
 )
-from anyrank.trainers.invariance.splitting.calls import CallPlan, SplitCalls, is_recomputing, is_worth_splitting
+from anyrank.trainers.invariance.splitting.calls import CallPlan, Moment, SplitCalls, is_recomputing, is_worth_splitting
 from anyrank.trainers.invariance.splitting.deferred import Deferred
 from anyrank.trainers.invariance.splitting.gradient_probe import GradientProbe
 from anyrank.trainers.invariance.splitting.leaves import leaves_of
+from anyrank.trainers.invariance.splitting.reduction_probe import ReductionProbe
 from anyrank.trainers.locations import user_location
 from anyrank.trainers.patches import replacing_forward
-from anyrank.trainers.state.scopes import find_scopes, may_hold_state
+from anyrank.trainers.state.scopes import Scope, find_scopes, may_hold_state
 
 from .drift import drift
 from .joins import Gather, Unpack, defer, enclose
@@ -47,12 +48,23 @@ from .numbering import weights
 from .ranks import MAX_BYTES_IN_A_MEETING, ranks
 from .rows import ScriptRows
 from .state import RowState, add_attributes, attributes_with_rows
+from .variables import Variables, scopes_of_own_modules
 
 PROBED_CALLS = {2, *(8**power for power in range(1, 12))}  # Training may open a gate that has hidden a coupling.
 WATCHED_CALLS = 2  # Of one kind in one step. For further ones, as over time steps, autograd's nodes are the only cue.
 SPECIAL_LAYERS = (_BatchNorm, nn.TransformerEncoder)
 COMPILED = "OptimizedModule"
 WRAPPERS = ("DataParallel", COMPILED)
+
+
+class ScriptMoment(Moment):
+    def __init__(self, plan: CallPlan, rng_mode: Any, scopes: list[Scope]) -> None:
+        super().__init__(plan, rng_mode)
+        self.own_variables = Variables(scopes)
+
+    def restore(self, *, keeps_statistics: bool = False) -> None:
+        self.own_variables.restore()
+        super().restore(keeps_statistics=keeps_statistics)
 
 
 class ScriptCalls(SplitCalls):
@@ -86,7 +98,7 @@ class ScriptCalls(SplitCalls):
             return real(module, *args, **kwargs)
         if isinstance(module, _BatchNorm):
             forward = partial(self.context.batch_norm.run_layer, module, module.forward, type(module).__name__)
-        elif self._is_outermost(module) and not torch.jit.is_tracing() and is_worth_splitting_now(module):
+        elif self._is_outermost(module) and not _is_being_analysed() and is_worth_splitting_now(module):
             if module._compiled_call_impl:
                 return self._split(module, module._compiled_call_impl, *args, **kwargs)
             forward = partial(self._split, module, module.forward)
@@ -163,6 +175,9 @@ class ScriptCalls(SplitCalls):
             counts.append(first.shape[1])
         return counts
 
+    def _moment(self, plan: CallPlan) -> ScriptMoment:
+        return ScriptMoment(plan, self.context.rng_mode, scopes_of_own_modules(self._layers))
+
     def _probe(self, call: Call, plan: CallPlan, *, has_cue: bool) -> None:
         drift.meet(f"a call of {_name_of(call.module)}", ranks.shapes_in_call)
         weights.add(call.module.parameters())
@@ -173,7 +188,7 @@ class ScriptCalls(SplitCalls):
         while self.late_obstacles:
             self.on_late_obstacle(_name_of(call.module), self.late_obstacles.pop())
 
-    def _judge(self, call: Call, plan: CallPlan, probe_class: type[CallProbe] = CallProbe) -> Split | Obstacle:
+    def _judge(self, call: Call, plan: CallPlan, probe_class: type[CallProbe] = ReductionProbe) -> Split | Obstacle:
         failure, self._failure = self._failure, None
         meetings.failure = ""
         if failure:
@@ -216,6 +231,7 @@ class ScriptCalls(SplitCalls):
             if len(self.piece_bounds) > 2**17:
                 del self.piece_bounds[: 2**16]
         plan.paths.add(self.piece_bounds[-2] - self.piece_bounds[-1])  # The sign keeps these apart from the calls.
+        plan.paths.add(start.own_variables.describe_changes())
         if checksum is None or noise.unkeyed_draws != unknown_draws:
             return results, None
         with self._in_piece(work_factor=None):
@@ -290,6 +306,12 @@ class _NoOutput(io.StringIO):
 def is_worth_splitting_now(module: nn.Module) -> bool:
     """A lazy layer makes its weights in its first call, which no probe may be."""
     return not any(map(is_lazy, module.parameters())) and is_worth_splitting(module)
+
+
+def _is_being_analysed() -> bool:
+    """A tracer, a counter of operations and forward-mode differentiation must all see the plain call."""
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return torch.jit.is_tracing() or has_tangents or torch._C._len_torch_dispatch_stack() > 0
 
 
 def _without_modes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -20,8 +20,8 @@ MAX_NOTES = 128  # The ranks compare so many at a time, since that makes a GPU w
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 CAUSES = (
     "Every rank runs the whole script, so something that differs between processes has got into this. `anyrank run` "
-    "shares the clock, the process id and fresh seeds, but not free memory, an object's address, or what another "
-    "thread or process draws."
+    "shares the clock, the process id and fresh seeds, but not free memory, an object's address, what another "
+    "thread draws, or a variable that a dataset changes as rank 0 loads it."
 )
 
 

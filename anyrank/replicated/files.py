@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from io import FileIO
 from pathlib import Path
@@ -55,6 +55,13 @@ def save(real: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) 
         join_all_deferred()  # Rank 0 saves alone, so it must have all rows.
         drift.compare()  # Weights that have drifted must not be saved.
     return change("torch.save", real, obj, f, *args, **kwargs)
+
+
+def lock(_what: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for taking a lock on a file. With the script's own, one rank would keep the others from a meeting."""
+    if meetings.is_leader or not is_called_by_script("filelock"):
+        return real(*args, **kwargs)
+    return nullcontext()
 
 
 def wait(what: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

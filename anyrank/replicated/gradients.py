@@ -71,6 +71,12 @@ class Gradients:
             return real(outputs, inputs, grad_outputs, *args, **kwargs)
         names = ("retain_graph", "create_graph", "only_inputs", "allow_unused", "is_grads_batched", "materialize_grads")
         kwargs |= dict(zip(names, args, strict=False))
+        if kwargs.pop("is_grads_batched", False):  # torch would vectorize the backward pass, and so its collectives.
+            kwargs["retain_graph"] = True
+            rows = [
+                self.grad(real, roots, inputs, each, **kwargs) for each in zip(*_as_list(grad_outputs), strict=True)
+            ]
+            return tuple(None if each[0] is None else torch.stack(each) for each in zip(*rows, strict=True))
         with self._pass("torch.autograd.grad", roots):
             shares = real(roots, inputs, _shares(roots, grad_outputs), **kwargs | {"allow_unused": True})
 

@@ -6,14 +6,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from random import SystemRandom
 from typing import Any, Self
 
-import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from anyrank.trainers.batching.nested import tensors_in
-from anyrank.trainers.locations import SourceLocation, user_location
+from anyrank.trainers.locations import SourceLocation, is_user_class, user_location
 from anyrank.trainers.patches import replacing
+from anyrank.trainers.state.scopes import GENERATORS, find_scopes, get_generator_state, set_generator_state
 
 from .calls import calls
 from .meetings import meetings
@@ -50,10 +51,7 @@ class SharedBatches:
     def __init__(self, real: Callable[[DataLoader[Any]], Iterator[Any]], loader: DataLoader[Any]) -> None:
         self._loader = loader
         self._batches: Any = None  # Only rank 0 has them.
-        # The script may draw from these too, so they must move on all ranks.
-        owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
-        generators = [getattr(owner, "generator", None) for owner in owners]
-        self._generators = list(dict.fromkeys(each for each in generators if isinstance(each, torch.Generator)))
+        self._generators = _generators_of(loader)
         self._share("the start of a DataLoader", partial(self._start, real))
 
     def __iter__(self) -> Self:
@@ -94,8 +92,26 @@ class SharedBatches:
             loading.seconds[location] = loading.seconds.get(location, 0) + time.perf_counter() - started
 
     def _share(self, what: str, function: Callable[[], Any]) -> Any:
-        result, states = once(what, lambda: (function(), [each.get_state() for each in self._generators]))
+        def run() -> tuple[Any, dict[str, Any]]:
+            return function(), {name: get_generator_state(each) for name, each in self._generators.items()}
+
+        result, states = once(what, run)
         if not meetings.is_leader:
-            for generator, state in zip(self._generators, states, strict=True):
-                generator.set_state(state)
+            for name in states.keys() & self._generators.keys():
+                set_generator_state(self._generators[name], states[name])
         return result
+
+
+def _generators_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    """The script may draw from these too, so they must move on all ranks. Rank 0 may have some that the others lack."""
+    roots = {"sampler": loader.sampler, "batches": loader.batch_sampler}
+    if not loader.num_workers:
+        roots |= {"dataset": loader.dataset, "collate": loader.collate_fn}  # type: ignore[dict-item]
+    scopes = find_scopes(roots, lambda value: isinstance(value, Dataset | Sampler) or is_user_class(type(value)))
+    values = {f"{scope.path}.{name}": value for scope in scopes for name, value in scope.read().items()}
+    values["generator"] = loader.generator
+    return {
+        name: each
+        for name, each in values.items()
+        if isinstance(each, GENERATORS) and not isinstance(each, SystemRandom)
+    }

@@ -65,7 +65,13 @@ def handle(what: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 def new_handle(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `__new__` of such a class. If it returns a proxy, Python does not call `__init__`."""
     is_read_only = cls.__name__ == "File" and (*args[1:], kwargs.get("mode", "r"))[0] == "r"  # Every rank reads HDF5.
-    if not meetings.is_in_step() or calls.is_running or is_read_only or not is_called_by_script():
+    is_for_all = is_read_only or cls.__name__ == "ThreadPool"  # Threads may change each rank's own variables.
+    if (
+        not meetings.is_in_step()
+        or calls.is_running
+        or is_for_all
+        or not is_called_by_script("multiprocessing.context")
+    ):
         return object.__new__(cls)
     return on_rank_0(cls.__name__, partial(cls, *args, **kwargs))
 

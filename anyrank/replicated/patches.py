@@ -38,6 +38,7 @@ HANDLED: dict[Callable[..., Any], dict[str, str]] = {
         "shutil": "get_terminal_size",
         "sys": "stdin.isatty stdout.isatty stderr.isatty",
         "random": "_urandom",
+        "timeit": "default_timer",
         "uuid": "uuid1",
         "socket": "gethostname",
         "torch.cuda": "memory_allocated max_memory_allocated memory_reserved max_memory_reserved mem_get_info",
@@ -48,6 +49,7 @@ HANDLED: dict[Callable[..., Any], dict[str, str]] = {
         "sys": "stdin.read stdin.readline stdin.readlines",
         "os": "system kill",
         "subprocess": "run call",
+        "joblib.parallel": "Parallel.__call__",
     },
     outside.handle: {"os": "popen", "sqlite3": "connect"},
     outside.request: {
@@ -58,17 +60,19 @@ HANDLED: dict[Callable[..., Any], dict[str, str]] = {
         "huggingface_hub.hf_api": "HfApi.create_repo HfApi.upload_file HfApi.upload_folder",
         "wandb": "login",
     },
+    files.lock: {"filelock": "BaseFileLock.acquire"},
     files.wait: {
         "threading": "Thread.join",
         "concurrent.futures": "Future.result Executor.__exit__",
         "multiprocessing.process": "BaseProcess.join",
-        "multiprocessing.pool": "Pool.map Pool.starmap Pool.join Pool.__exit__",
     },
     files.change: {
         "os": "mkdir makedirs rename replace remove unlink rmdir symlink link chmod utime truncate",
         "shutil": "copyfile copy copy2 copytree move rmtree make_archive unpack_archive",
         "tarfile": "TarFile.extractall",
         "zipfile": "ZipFile.extractall",
+        "datasets.arrow_dataset": "Dataset.save_to_disk",
+        "datasets.dataset_dict": "DatasetDict.save_to_disk",
         # These write in native code.
         "torch.jit": "save ScriptModule.save RecursiveScriptModule.save",
         "safetensors.torch": "save_file",
@@ -119,6 +123,7 @@ def _share_the_outside() -> None:
         for module_name, names in modules.items():
             when_imported(module_name, partial(_wrap_all, handler, names.split()))
     replace(subprocess.Popen, __new__=outside.new_handle)
+    when_imported("multiprocessing.pool", lambda module: replace(module.Pool, __new__=outside.new_handle))
     when_imported("h5py", lambda module: replace(module.File, __new__=outside.new_handle))
     for name in ("now", "utcnow"):
         method: Any = classmethod(partial(_ask_datetime, vars(datetime.datetime)[name]))

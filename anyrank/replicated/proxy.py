@@ -1,9 +1,9 @@
 """An object that only rank 0 can have, such as a running program or an HDF5 file that is being written."""
 
+import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .meetings import meetings
 from .once import once
 
-DATA = (NoneType, int, float, str, bytes, np.ndarray, np.generic, np.dtype)
+HOMES_OF_HANDLES = ("subprocess", "os", "_io", "h5py", "sqlite3", "multiprocessing")
 
 
 class Proxy:
@@ -50,7 +50,9 @@ def _apply(function: Callable[..., Any], proxy: Proxy, /, *args: Any, **kwargs: 
 
 
 def _is_data(value: Any) -> bool:
-    return all(isinstance(leaf, DATA) for leaf in tree_leaves(value))
+    leaves = tree_leaves(value)
+    is_handle = any(type(leaf).__module__.partition(".")[0] in HOMES_OF_HANDLES for leaf in leaves)
+    return not (is_handle or isinstance(value, Iterator) or inspect.isroutine(value))
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:

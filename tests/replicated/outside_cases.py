@@ -5,12 +5,11 @@
 If the ranks disagreed on anything in `same`, the job would end.
 """
 
-# ruff: noqa: PTH, SIM115
-
 import csv
 import datetime
 import json
 import logging
+import multiprocessing
 import os
 import pickle
 import random
@@ -22,6 +21,7 @@ import tarfile
 import tempfile
 import threading
 import time
+import timeit
 import urllib.request
 import uuid
 import zipfile
@@ -148,6 +148,28 @@ def programs():
     with subprocess.Popen("echo popen >> programs.txt; echo $$; echo b", shell=True, stdout=subprocess.PIPE) as child:
         same(list(child.stdout), child.wait())
     print(Path("programs.txt").read_text().split(), child.returncode, input())
+
+
+def write_and_read(number):
+    with open("pool.txt", "a") as file:
+        file.write("x")
+    Path(f"part-{number}.txt").write_text(str(number))
+    return Path(f"part-{number}.txt").read_text()
+
+
+@case
+def pools_and_locks():
+    import joblib
+    from filelock import FileLock
+
+    with multiprocessing.Pool(2) as pool:
+        print([Path(f"part-{each}.txt").read_text() for each in pool.imap(write_and_read, range(3))])
+    print(joblib.Parallel(1)(joblib.delayed(write_and_read)(each) for each in range(2)))
+    for number in range(9):
+        with FileLock("scores.lock"):
+            joblib.dump(np.full(9999, number), "scores.joblib")
+        same(joblib.load("scores.joblib").sum(), timeit.default_timer())
+    print(Path("pool.txt").read_text())
 
 
 @case

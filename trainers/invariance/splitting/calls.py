@@ -81,7 +81,7 @@ class CallPlan:
     steady_state: SteadyState = field(default_factory=SteadyState)
 
 
-class _Moment:
+class Moment:
     """All that a call may change, as far as it can be saved in every step."""
 
     def __init__(self, plan: CallPlan, rng_mode: PlainRandomness) -> None:
@@ -185,7 +185,7 @@ class SplitCalls:
     def _run(self, call: Call, plan: CallPlan, name: str) -> Any:
         plan.calls += 1
         while isinstance(split := plan.verdict, Split):
-            before = _Moment(plan, self.context.rng_mode)
+            before = self._moment(plan)
             known_paths = len(plan.paths)
             is_probed, plan.is_fresh = plan.is_fresh, False
             results, checksum = self._run_pieces(call, plan, split, before)
@@ -194,7 +194,7 @@ class SplitCalls:
             # Nothing is joined until all ranks agree that it can be. If one has a doubt, these very rows are probed.
             self.distributed.collectives.record(f"the end of {name}", user_location())
             if not self.distributed.all_agree(None if has_new_path else checksum):
-                after = _Moment(plan, self.context.rng_mode)
+                after = self._moment(plan)
                 before.restore()
                 self._probe(call, plan, has_cue=True)
                 if plan.verdict == split and not self.distributed.all_agree(checksum):
@@ -208,6 +208,9 @@ class SplitCalls:
         assert isinstance(plan.verdict, Obstacle)
         with self._counting_as_unsplit(name, plan.verdict):
             return call.forward(*call.arguments[0], **call.arguments[1])
+
+    def _moment(self, plan: CallPlan) -> Moment:
+        return Moment(plan, self.context.rng_mode)
 
     def _probe(self, call: Call, plan: CallPlan, *, has_cue: bool) -> None:
         started = time.perf_counter()
@@ -231,7 +234,7 @@ class SplitCalls:
         plan.is_due = False
         plan.is_fresh = True
 
-    def _run_pieces(self, call: Call, plan: CallPlan, split: Split, start: _Moment) -> tuple[list[Any], int | None]:
+    def _run_pieces(self, call: Call, plan: CallPlan, split: Split, start: Moment) -> tuple[list[Any], int | None]:
         """Return each piece's result, and a checksum of their shapes if those are alike."""
         count = call.count_rows(split.axes)
         pieces = self._pieces(count)

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from ...locations import user_location
 from ...patches import without_reentrant_checkpoints
-from .call_probe import MEAN, SAME, Axes, CallProbe, CannotSplit, Obstacle, Split, half_of, obstacle_from
+from .call_probe import MEAN, SAME, Axes, CannotSplit, Obstacle, Split, half_of, obstacle_from
+from .reduction_probe import ReductionProbe
 
 # A ReLU that rounding has flipped changes a gradient by much more than rounding itself does.
 FACTOR_ON_TOLERANCE = 1000
 MAX_TOLERANCE = 0.1
 
 
-class GradientProbe(CallProbe):
+class GradientProbe(ReductionProbe):
     """After the outputs, it compares the gradients of the weights and of the arguments."""
 
     def _judge_rows(self, axes: Axes, rows: range) -> Split | Obstacle:
