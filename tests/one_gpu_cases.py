@@ -336,7 +336,7 @@ def padding_to_the_longest_of_the_batch():
 
     model = module_with(forward, rnn=nn.GRU(6, 6), spy=Spy(6, 3))
     shortest = iter([4, 4, 4, 3, 3])
-    return fit(model, lambda: model(rows(4, 6), torch.tensor([next(shortest)] * 12 + [4])).std(), steps=5)
+    return fit(model, lambda: model(rows(4, 6), torch.tensor([next(shortest)] * 8 + [4] * 5)).std(), steps=5)
 
 
 @case()

@@ -86,6 +86,9 @@ def install() -> None:
     _split_the_work()
     _show_one_gpu()
     _share_the_outside()
+    _write_once()
+    _share_fresh_seeds()
+    _share_signals()
 
 
 def _split_the_work() -> None:
@@ -129,6 +132,11 @@ def _share_the_outside() -> None:
         method: Any = classmethod(partial(_ask_datetime, vars(datetime.datetime)[name]))
         _set_in_built_in_class(datetime.datetime, name, method)
 
+    when_imported("urllib.request", lambda module: wrap(module, "urlopen", outside.open_url))
+    when_imported("wandb", lambda module: wrap(module, "init", trackers.start_wandb))
+
+
+def _write_once() -> None:
     tempfile.gettempdir()  # It finds the folder by writing to it.
     wrap(builtins, "open", files.open_file)
     replace(io, open=builtins.open)
@@ -137,23 +145,25 @@ def _share_the_outside() -> None:
     wrap(tempfile, "_get_candidate_names", files.temporary_names)
     wrap(logging.Logger, "handle", outside.log)
     wrap(torch, "save", files.save)
-    when_imported("urllib.request", lambda module: wrap(module, "urlopen", outside.open_url))
 
+
+def _share_fresh_seeds() -> None:
+    """Each of these seeds a generator from the system."""
     fresh_bits = partial(outside.fresh_bits, random.SystemRandom().getrandbits)
+
+    def seed_python(real: Callable[..., None], generator: Any, a: Any = None, version: int = 2) -> None:
+        real(generator, fresh_bits(128) if a is None else a, version)
+
     replace(np.random.bit_generator, randbits=fresh_bits)
-    wrap(
-        random.Random,
-        "seed",
-        lambda real, self, a=None, **kwargs: real(self, fresh_bits(128) if a is None else a, **kwargs),
-    )
+    wrap(random.Random, "seed", seed_python)
     replace(random, seed=random._inst.seed)
     _set_in_built_in_class(torch.Generator, "seed", lambda self: self.manual_seed(fresh_bits(63)).initial_seed())
 
+
+def _share_signals() -> None:
     wrap(signal, "signal", signals.set_handler)
     wrap(signal, "getsignal", signals.get_handler)
-    signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
-
-    when_imported("wandb", lambda module: wrap(module, "init", trackers.start_wandb))
+    signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))  # Python's own handler is shared like a script's.
 
 
 def _wrap_all(handler: Callable[..., Any], names: list[str], module: ModuleType) -> None:

@@ -27,8 +27,9 @@ def _globals_of(cls: type) -> list[Scope] | None:
 
 
 def scopes_of_own_modules(layers: Iterable[nn.Module]) -> list[Scope]:
-    own = [layer for layer in layers if _globals_of(type(layer)) is not None]
-    shared = [scope for cls in dict.fromkeys(map(type, own)) for scope in _globals_of(cls) or []]
+    classes: dict[nn.Module, Any] = {layer: type(layer) for layer in layers}
+    own = [layer for layer, cls in classes.items() if _globals_of(cls) is not None]
+    shared = [scope for cls in dict.fromkeys(classes.values()) for scope in _globals_of(cls) or []]
     return [*(Scope("", vars(layer)) for layer in own), *shared]
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from anyrank.trainers.batching.rng import fold_in, rand_by_position
 from anyrank.trainers.invariance.randomness import noise
 from anyrank.trainers.invariance.randomness.noise import NoiseSpec, draw_dropout_mask, overwrite
+from anyrank.trainers.invariance.randomness.twister_numba import draw_rows
 
 aten = torch.ops.aten
 
@@ -54,3 +55,17 @@ def test_masks_and_noise_equal_the_plain_formula(min_kernel_size, case, p):
         overwrite(x, spec, aten.uniform_.default, (x,), {})
         assert torch.equal(x, uniform.to(x.dtype))
     assert (whole == 7).sum() == whole.numel() - x.numel()
+
+
+@given(st.integers(0, 700), st.integers(1, 3), st.integers(0, 700), st.integers(1, 700), st.integers(0, 700))
+def test_some_rows_of_a_mask_are_torchs_and_leave_its_generator_where_torch_does(start, outer, before, own, after):
+    results = []
+    for is_torch in (True, False):
+        torch.manual_seed(start)
+        torch.rand(start)  # An odd number of words puts a value on both sides of a renewal.
+        if is_torch:
+            mask = (torch.rand(outer, before + own + after, dtype=torch.float64) < 0.3)[:, before : before + own]
+        else:
+            draw_rows(mask := torch.empty(outer, own), 0.3, before, after)
+        results.append((mask.bool(), torch.rand(700)))
+    assert all(map(torch.equal, *results))

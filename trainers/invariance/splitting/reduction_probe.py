@@ -25,6 +25,7 @@ KEEPING_THE_DEGREE = {
     *("sum", "mean", "neg", "clone", "_to_copy", "detach", "alias", "view", "_unsafe_view", "expand", "squeeze"),
     *("unsqueeze", "t", "transpose", "permute", "select", "slice", "unbind", "split"),
 }
+PADDING = ("_pad_packed_sequence", "pad_sequence")  # These find the longest row without an operator.
 ADDING = {"add", "sub", "rsub", "stack", "cat"}
 
 
@@ -69,12 +70,14 @@ class Recorder(TorchDispatchMode):
 
 
 class ReductionProbe(CallProbe):
-    """If the two runs take different operators, as in a loop over the rows, only the values can be compared."""
+    """Once the two runs take different operators, as in a loop over the rows, only the values can be compared."""
 
     def _judge_rows(self, axes: Axes, rows: range) -> Split | Obstacle:
         verdict = super()._judge_rows(axes, rows)
         if isinstance(verdict, Obstacle):
             return verdict
+        if any(getattr(function, "__name__", "") in PADDING for function in self.watch.functions):
+            return Obstacle("it pads to the longest sequence of the batch", user_location())
         count = min(4, self.call.count_rows(axes) // 2 * 2)
         large, small = Recorder(), Recorder()
         try:
@@ -82,12 +85,12 @@ class ReductionProbe(CallProbe):
             self._run(axes, range(count // 2), small)
         except Exception:
             return verdict
-        if [each.name for each in large.operations] != [each.name for each in small.operations]:
-            return verdict
 
         degrees: dict[int, int | None] = {}
         places: dict[int, SourceLocation | None] = {}
-        for operation, twin in zip(large.operations, small.operations, strict=True):
+        for operation, twin in zip(large.operations, small.operations, strict=False):
+            if operation.name != twin.name:
+                return verdict
             if not _follow(operation, twin, degrees):
                 return Obstacle(COUPLED, operation.location)
             places.update((each.number, operation.location) for each in operation.outputs)
