@@ -98,7 +98,7 @@ class ScriptCalls(SplitCalls):
             return real(module, *args, **kwargs)
         if isinstance(module, _BatchNorm):
             forward = partial(self.context.batch_norm.run_layer, module, module.forward, type(module).__name__)
-        elif self._is_outermost(module) and not _is_being_analysed() and is_worth_splitting_now(module):
+        elif self._is_outermost(module) and not _is_being_analysed() and is_worth_splitting(module):
             if module._compiled_call_impl:
                 return self._split(module, module._compiled_call_impl, *args, **kwargs)
             forward = partial(self._split, module, module.forward)
@@ -118,12 +118,15 @@ class ScriptCalls(SplitCalls):
         name = _name_of(module)
         leaves = leaves_of((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if not tensors or not all(map(_is_real, tensors)):
+        layers = list(module.modules())
+        # A lazy layer makes its weights in its first call, which no probe may be.
+        has_lazy_layers = any(is_lazy(weight) for layer in layers for weight in layer._parameters.values())
+        if not tensors or not all(map(_is_real, tensors)) or has_lazy_layers:
             return forward(*args, **kwargs)
         ranks.shapes_in_call = tuple(tensor.shape for tensor in tensors)
 
         while True:
-            layers = self._layers = list(module.modules())
+            self._layers = layers
             state = self._state = RowState(layers)
             values = state.take()
             try:
@@ -136,7 +139,8 @@ class ScriptCalls(SplitCalls):
                     continue
                 if plan and isinstance(plan.verdict, Split):
                     self._calls_in_step[id(plan)] += 1
-                    drift.note(f"arguments of {name}", tensors[:3] if self._is_watched(plan) else [])
+                    if self._is_watched(plan):
+                        drift.note(f"arguments of {name}", tensors[:3])
                     result = self._run_with_periodic_probes(call, plan, name)
                     if not state.places:
                         return result
@@ -301,11 +305,6 @@ class ScriptCalls(SplitCalls):
 class _NoOutput(io.StringIO):
     def write(self, text: str) -> int:
         raise CannotSplit("it prints")
-
-
-def is_worth_splitting_now(module: nn.Module) -> bool:
-    """A lazy layer makes its weights in its first call, which no probe may be."""
-    return not any(map(is_lazy, module.parameters())) and is_worth_splitting(module)
 
 
 def _is_being_analysed() -> bool:

@@ -18,6 +18,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ...batching.rng import RNGState, generator_checksums
 from ...batching.sampler import split_evenly
@@ -364,7 +365,7 @@ def _cut(count: int, steps: int, rank: int, world_size: int) -> list[Piece]:
 
 def is_worth_splitting(module: nn.Module) -> bool:
     """For a norm or an activation, joining the rows would cost more than computing them."""
-    parameters = module.parameters()
+    parameters = (each for each in module.parameters() if not is_lazy(each))
     return not isinstance(module, torch.jit.ScriptModule) and any(each.dim() > 1 for each in parameters)
 
 
