@@ -120,7 +120,8 @@ class ScriptCalls(SplitCalls):
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         layers = list(module.modules())
         # A lazy layer makes its weights in its first call, which no probe may be.
-        has_lazy_layers = any(is_lazy(weight) for layer in layers for weight in layer._parameters.values())
+        own_weights = (each for layer in layers for each in layer._parameters.values() if each is not None)
+        has_lazy_layers = any(map(is_lazy, own_weights))
         if not tensors or not all(map(_is_real, tensors)) or has_lazy_layers:
             return forward(*args, **kwargs)
         ranks.shapes_in_call = tuple(tensor.shape for tensor in tensors)
