@@ -121,7 +121,7 @@ def test_cpu_ranks_never_choose_mpi(tmp_path):
 def test_rtx_40_cards_get_the_nccl_settings_that_the_user_has_not_made(is_supported, expected, monkeypatch):
     monkeypatch.setattr(os, "environ", {"NCCL_IB_DISABLE": "0"})
     monkeypatch.setattr(process_state, "check_cuda_p2p_ib_support", lambda: is_supported)
-    process_state._avoid_unsupported_nccl_transports()
+    process_state.avoid_unsupported_nccl_transports()
     assert [os.environ.get(name) for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE")] == expected
 
 

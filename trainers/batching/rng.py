@@ -187,10 +187,10 @@ class RNGState(NamedTuple):
 
 def _set_gpu_state(state: Tensor) -> None:
     """Setting a whole state would make cuDNN seed an RNN's dropout anew, so the same seed gets only its offset."""
-    generator = gpu_generator()
-    seed, offset = state.numpy().view(np.uint64).tolist()
+    seed, *rest = state.numpy().view(np.uint64).tolist()
+    generator = gpu_generator() if len(rest) == 1 else None  # torch does not promise this layout.
     if generator and generator.initial_seed() == seed:
-        generator.set_offset(offset)
+        generator.set_offset(rest[0])
     else:
         torch.cuda.set_rng_state(state)
 
