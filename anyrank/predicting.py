@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
-from .custom.datasets import as_dataset
+from .custom.datasets import as_dataset, own_collate
 from .custom.predictions import checked_rows, concatenate
 from .job import evaluation_job
 from .launch.launchers import processes_to_start
@@ -79,8 +79,8 @@ def dataset_to_predict(evaluator: Evaluator, data: Any) -> Any:
     """Turn whatever a recipe's `train` may be into a dataset. A DataLoader's own `collate_fn` is used with it."""
     recipe = evaluator.recipe
     collate = collate_of(recipe, recipe.test, training=False)
-    if isinstance(data, DataLoader) and data.collate_fn is not default_collate:
-        collate = data.collate_fn
+    if isinstance(data, DataLoader):
+        collate = own_collate(data) or collate
     if isinstance(data, Tensor | np.ndarray) and _has_tuples(recipe.train):
         data = (data,)  # Otherwise `batch[0]` would be the first sample, instead of the inputs.
     dataset = as_dataset("dataset", data, evaluator.distributed.dtype)

@@ -13,9 +13,12 @@ from .checks.probe import diagnose
 from .checks.probe.shard_setup import require_shards_large_enough
 from .checks.probe.split_probe import SplitProbe
 from .launch.determinism import deterministic_kernels
-from .trainers import Options, Recipe, RecipeWarning, RunError
+from .trainers import Options, Recipe, RecipeWarning, RunError, UsageError
 from .trainers.batching.loaders import count_total_steps, options_as_used
 from .trainers.batching.rng import seeded_for_building
+from .trainers.batching.stream import Stream
+from .trainers.batching.stream_division import divide
+from .trainers.callbacks.dataset_changes import may_change_training_data
 from .trainers.checkpoint.fingerprints import DataDescription, describe_data
 from .trainers.checkpoint.weights import Weights
 from .trainers.distributed.context import DistributedContext
@@ -70,6 +73,8 @@ def prepare_recipe(
             cleanup.enter_context(deterministic_kernels(distributed.device))
         cleanup.enter_context(without_torchs_sync_batch_norm(recipe.model))
         options = options_as_used(options, recipe)
+        if not trained:
+            _divide_stream(recipe, options)
         is_compared = not trained or bool(trained.data) or distributed.world_size > 1
         data = describe_data(recipe) if is_compared else {"data": {}}
 
@@ -101,6 +106,21 @@ def prepare_recipe(
         file, cause = next(iter(recipe.skipped.items()))
         remarks.append(f"Skipped {len(recipe.skipped)} file(s), such as {file}: {cause}.")
     return PreparedRecipe(recipe, options, data, splitter, probe, remarks, findings)
+
+
+def _divide_stream(recipe: Recipe, options: Options) -> None:
+    """This comes before any sample is read, since the parts may be copies of the stream."""
+    if options.stream_parts == 1:
+        return
+    obstacle: str | None
+    if not isinstance(recipe.train, Stream):
+        obstacle = "it is no IterableDataset"
+    elif may_change_training_data(recipe):
+        obstacle = "a callback may change it, and the parts would not notice"
+    else:
+        obstacle = divide(recipe.train, options.stream_parts, recipe._batching.workers, recipe._batching.worker_init_fn)
+    if obstacle and options.stream_parts:
+        raise UsageError(f"--stream-parts cannot divide the training data, since {obstacle}.")
 
 
 def _calibrate(

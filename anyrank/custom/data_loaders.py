@@ -9,6 +9,8 @@ from anyrank.trainers import Options, UsageError
 from anyrank.trainers.batching.user_sampler import UserSampler
 from anyrank.trainers.recipe import Batching
 
+from .getitems import BatchesAsSamples, makes_batches, with_single_samples
+
 # These visit every sample once in an epoch, so the loop's own order, shuffled or not, takes their place.
 PLAIN_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 
@@ -19,12 +21,13 @@ def dataset_of_loader(name: str, loader: data.DataLoader[Any], seed: int) -> Any
             f"The DataLoader of `{name}` has batch_size=None, so its dataset makes the batches, and they could not "
             "be shared out among the ranks. Let the dataset give single samples, and join them in `collate_fn`."
         )
+    dataset = BatchesAsSamples(loader.dataset) if makes_batches(loader) else with_single_samples(loader.dataset)
     sampler = _user_sampler(loader, seed)
     if sampler is None and type(loader.sampler) is data.SubsetRandomSampler:
-        return data.Subset(loader.dataset, [int(index) for index in loader.sampler.indices])
+        return data.Subset(dataset, [int(index) for index in loader.sampler.indices])
     if sampler is None or name == "train":
-        return loader.dataset
-    return data.Subset(loader.dataset, sampler.order(0).indices.tolist())  # Every validation scores the same samples.
+        return dataset
+    return data.Subset(dataset, sampler.order(0).indices.tolist())  # Every validation scores the same samples.
 
 
 def batching_of(loader: data.DataLoader[Any], options: Options) -> Batching:

@@ -19,6 +19,7 @@ from anyrank.trainers.state.encoding import tensor_checksum
 
 from .augmented_validation import AUGMENTED, LIKE_TEST, Loading, loaded_like_test
 from .data_loaders import batching_of, dataset_of_loader
+from .getitems import after_joining_rows, makes_batches, with_single_samples
 from .splitting import held_out_indices
 
 
@@ -32,7 +33,7 @@ def with_plain_datasets(recipe: Recipe, options: Options) -> Recipe:
     batching = batching_of(recipe.train, options) if isinstance(recipe.train, data.DataLoader) else Batching()
     batching = replace(batching, held_out_collates=held_out_collates)
     if isinstance(train, Stream) and options.workers and "workers" in options.given_now:
-        _warn("--workers does not apply to an IterableDataset. Each process reads it itself, to keep its order.")
+        _warn("--workers does not apply to an IterableDataset. To share out its reading, see --stream-parts.")
 
     if options.fold and val is not None:
         _warn("--fold validates on a part of `train`, so the recipe's own `val` is not used.")
@@ -55,7 +56,7 @@ def _without_augmentation(
         if isinstance(dataset, Stream) or len(dataset) != len(val.dataset.dataset):
             raise UsageError("`unaugmented` must hold the same samples as `train`, in the same order.")
         is_loader = isinstance(recipe.unaugmented, data.DataLoader) and not recipe.collate
-        collate = _own_collate(recipe.unaugmented) if is_loader else val.collate
+        collate = own_collate(recipe.unaugmented) if is_loader else val.collate
         val = Loading(data.Subset(dataset, val.dataset.indices), collate)
     elif val.is_random():
         like_test = loaded_like_test(val.dataset, Loading(test, batching.held_out_collates.get("test", val.collate)))
@@ -83,19 +84,23 @@ def _collates_of(recipe: Recipe) -> tuple[Collate | None, dict[str, Collate | No
     if recipe.collate:
         return recipe.collate, {}
     splits = {"validation": recipe.val, "test": recipe.test, "training": recipe.train}
-    collates = {name: _own_collate(split) for name, split in splits.items() if isinstance(split, data.DataLoader)}
+    collates = {name: own_collate(split) for name, split in splits.items() if isinstance(split, data.DataLoader)}
     borrowed = next(iter(collates.values()), None)
     return collates.pop("training", borrowed), collates
 
 
-def _own_collate(loader: data.DataLoader[Any]) -> Collate | None:
-    return None if loader.collate_fn is data.default_collate else loader.collate_fn
+def own_collate(loader: data.DataLoader[Any]) -> Collate | None:
+    if loader.collate_fn is data.default_collate:
+        return None
+    return after_joining_rows(loader.collate_fn) if makes_batches(loader) else loader.collate_fn
 
 
 def as_dataset(name: str, value: Any, dtype: torch.dtype, seed: int = 0) -> Any:
     """Return a map-style dataset or a `Stream`. `name` is that of the split."""
     if isinstance(value, data.DataLoader):
         value = dataset_of_loader(name, value, seed)
+    else:
+        value = with_single_samples(value)
     if isinstance(value, tuple) and value and all(isinstance(item, Tensor | np.ndarray) for item in value):
         value = _dataset_of_arrays(name, value, dtype)
     elif isinstance(value, Tensor | np.ndarray) and value.ndim:

@@ -85,7 +85,8 @@ def _shortened_recipe(options: Options, source: RecipeSource, lockstep: Lockstep
 
 def _subset(dataset: Any, count: int) -> Any:
     if isinstance(dataset, Stream):
-        return Stream(dataset.source, dataset.seed, limit=count)
+        dataset.limit = count
+        return dataset
     return Subset(dataset, evenly_spaced(len(dataset), count)) if dataset else None
 
 

@@ -179,7 +179,7 @@ def test_a_streams_examples_do_not_copy_the_tensor_that_they_are_rows_of():
             return ({"inputs": deque([row])} for row in self.table)
 
     stream = Stream(Rows(), seed=0)
-    for sample in (stream.examples[0], next(stream.samples(0))):
+    for sample in (stream.examples[0], stream.whole.read(1)[0]):
         assert sample["inputs"][0].untyped_storage().nbytes() == 16
 
 

@@ -4,9 +4,15 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
+from io import IOBase
 from logging import Logger
 from pathlib import Path
+from types import GeneratorType
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from ..state.scopes import (
     COLLECTIONS,
@@ -16,6 +22,8 @@ from ..state.scopes import (
     get_generator_state,
     set_generator_state,
 )
+
+MAX_COPIED_BYTES = 2**26
 
 
 def seedable_transforms(dataset: Any) -> list[Any]:
@@ -38,6 +46,17 @@ def preserve_own_generators(dataset: Any) -> Iterator[None]:
     finally:
         for generator, state in states:
             set_generator_state(generator, state)
+
+
+def copy_of_dataset(dataset: Any) -> Any:
+    """Return a deep copy that shares the large arrays, and that has None for each open file and running iterator."""
+    replacements: dict[int, Any] = {}
+    for _, value in _held_by(dataset):
+        if isinstance(value, IOBase | GeneratorType):
+            replacements[id(value)] = None
+        elif isinstance(value, np.ndarray | Tensor) and value.nbytes > MAX_COPIED_BYTES:
+            replacements[id(value)] = value
+    return deepcopy(dataset, replacements)
 
 
 def _is_seedable(value: Any) -> bool:

@@ -1,7 +1,6 @@
 """From a dataset to this rank's share of each global batch, on its device."""
 
 import io
-import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from ..distributed import pickling
 from ..distributed.context import DistributedContext
@@ -23,9 +22,11 @@ from ..options import Options
 from ..recipe import Batching, Collate, sample_name
 from .dataset_state import preserve_own_generators, reopen_inherited_files, seedable_transforms
 from .nested import map_tensors, tensors_in
-from .rng import RNGState, fork_global_rngs, make_key, seed_all_rngs
+from .rng import RNGState, make_key, seed_all_rngs
 from .sampler import GlobalBatchSampler, MicroBatchSpec
-from .stream import copy_of_sample
+from .samples import collate_samples, copy_of_sample, pickle_samples
+from .seeding import generators_set_aside
+from .shortcuts import Shortcuts
 from .workers import block_stop_signals, exit_with_parent
 
 # Without workers, small batches are loaded several at a time, while the code for that is in the CPU's cache.
@@ -96,12 +97,17 @@ class MicroBatchDataset(Dataset):
         self.seedable = seedable_transforms(dataset)
         self.sends_samples = False  # Whether each rank will collate the global batch from all ranks' samples.
         self.remembered: dict[tuple[int, int], Any] | None = None  # With this, each sample is loaded only once.
+        self.shortcuts: Shortcuts | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle with cloudpickle, so that a spawned worker can get lambdas and a notebook's classes."""
         buffer = io.BytesIO()
         pickling.save((self.dataset, self.dtype, self.collate, self.split), buffer)
-        return _unpickle_dataset, (buffer.getvalue(),), {"sends_samples": self.sends_samples}
+        return _unpickle_dataset, (buffer.getvalue(), bool(self.shortcuts)), {"sends_samples": self.sends_samples}
+
+    def look_for_shortcuts(self) -> None:
+        """This pays if many batches are to be loaded. Call it again when the dataset has changed."""
+        self.shortcuts = Shortcuts(self.dataset, has_collate=bool(self.collate))
 
     def fetch(self, spec: MicroBatchSpec, device: torch.device, known: Mapping[int, Any] | None = None) -> MicroBatch:
         """Load one micro-batch without a DataLoader. `known` has samples that are loaded already, by their position."""
@@ -145,20 +151,32 @@ class MicroBatchDataset(Dataset):
         if hasattr(self.dataset, "unseeded_batch") and not self.collate:
             return self.dataset.unseeded_batch(spec.indices), None
 
-        collate = self.collate or default_collate
-        samples = []
+        collate = self.collate or collate_samples
         pickled = None
-        with fork_global_rngs():
-            for position, (index, key) in enumerate(zip(spec.indices, spec.keys, strict=True)):
-                samples.append(known[position] if known and position in known else self._sample(index, key))
-            if self.sends_samples and self.collate and known is None:
+        with generators_set_aside():
+            samples = self._samples(spec, known)
+            if self.sends_samples and self.collate and known is None and len(samples) == len(spec.indices):
                 with suppress(Exception):  # Then each rank loads all samples by itself.
-                    pickled = pickle.dumps(copy_of_sample(samples))
+                    pickled = pickle_samples(samples)
             try:
                 return collate(samples), pickled
             except Exception as error:
                 error.add_note(f"This happened while collating {self._describe(spec.indices)}.")
                 raise
+
+    def _samples(self, spec: MicroBatchSpec, known: Mapping[int, Any] | None) -> list[Any]:
+        shortcuts = None if known else self.shortcuts
+        samples = shortcuts.load(spec) if shortcuts else None
+        if samples is not None:
+            return samples
+
+        started = time.perf_counter()
+        samples = []
+        for position, (index, key) in enumerate(zip(spec.indices, spec.keys, strict=True)):
+            samples.append(known[position] if known and position in known else self._sample(index, key))
+        if shortcuts:
+            shortcuts.test(spec, samples, seconds=time.perf_counter() - started)
+        return samples
 
     def _sample(self, index: int, key: int) -> Any:
         if self.remembered is None:
@@ -205,6 +223,7 @@ class Loader:
         on_gpu = distributed.device.type == "cuda"
         # A forked worker cannot use CUDA, and a batch that is on the GPU already cannot be pinned.
         feeds_gpu = on_gpu and not dataset.uses_gpu()
+        dataset.look_for_shortcuts()
         default_workers = min(4, distributed.cores - 1) if feeds_gpu else 0
         self.workers = default_workers if options.workers is None else options.workers
         self._is_stale = False
@@ -275,6 +294,7 @@ class Loader:
     def reload(self) -> None:
         """The dataset has changed. Drop the batches that were loaded ahead, and the workers' copies of it."""
         self._is_stale = True
+        self.source.look_for_shortcuts()
         self.close()
 
     def state_dict(self, step: int) -> dict[str, Any]:
@@ -348,8 +368,11 @@ def _to_double(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
-def _unpickle_dataset(pickled: bytes) -> MicroBatchDataset:
-    return MicroBatchDataset(*pickling.load(io.BytesIO(pickled)))
+def _unpickle_dataset(pickled: bytes, has_shortcuts: bool) -> MicroBatchDataset:
+    dataset = MicroBatchDataset(*pickling.load(io.BytesIO(pickled)))
+    if has_shortcuts:
+        dataset.look_for_shortcuts()
+    return dataset
 
 
 def _already_collated(micro_batch: Any) -> Any:

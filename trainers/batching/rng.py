@@ -164,10 +164,10 @@ class RNGState(NamedTuple):
         self.host.restore()
         torch.set_rng_state(self.cpu)
         if self.cuda is not None:
-            _set_gpu_state(self.cuda)
+            set_gpu_state(self.cuda)
 
 
-def _set_gpu_state(state: Tensor) -> None:
+def set_gpu_state(state: Tensor) -> None:
     """Setting a whole state would make cuDNN seed an RNN's dropout anew, so the same seed gets only its offset."""
     seed, *rest = state.numpy().view(np.uint64).tolist()
     generator = gpu_generator() if len(rest) == 1 else None  # torch does not promise this layout.

@@ -1,8 +1,6 @@
 """From an IterableDataset to this rank's share of each global batch.
 
-Every rank reads the whole stream, and collates only its own samples. Dealing files or shards out to the ranks would
-read less, but the order would then depend on their number. A resumed run reads the stream from the start of its
-pass, and skips the batches that it has trained on.
+Every rank gets all samples in one order, from `stream_order.py`, and collates only its own.
 
 This is the one loader that does not go through `accelerator.prepare`. For a stream, that can deal out only batches of
 one size, which the number of processes must divide, and it fills the last one with samples from the start. Its other
@@ -11,32 +9,34 @@ way, in which rank 0 reads for all, concatenates batches, and so fails on padded
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from torch.utils._pytree import tree_leaves
 
 from ..distributed.context import DistributedContext
 from ..errors import RunError, StopWithError, UsageError
 from ..options import Options
 from ..recipe import Collate
 from .loader import SAME_ON_ALL_RANKS, Batch, MicroBatchDataset
-from .rng import make_key
 from .sampler import make_splitter, sample_keys
-from .stream import Stream, copy_of_sample
+from .samples import copy_of_sample, rough_checksum
+from .stream import Stream
+from .stream_order import Bookmark, StreamOrder
 
 
-class StreamBatch(NamedTuple):
+@dataclass
+class StreamBatch:
     samples: list[Any]
     start: int  # The position of the first sample in its pass.
     ends_pass: bool
+    bookmark: Bookmark  # Reading on from there leads to this batch.
 
-    def describe(self) -> str:
-        """Return a few words that are the same wherever the same batch was read."""
+    @cached_property
+    def description(self) -> str:
+        """A few words that are the same wherever the same batch was read."""
         return f"{len(self.samples)} {self.ends_pass} {rough_checksum(self.samples[-1])}"
 
 
@@ -73,12 +73,15 @@ class StreamLoader:
         is_split = distributed.world_size > 1 or options.accumulate > 1
         self._samples_by_position: dict[int, Any] = _Copies() if collate and is_split else {}
         self._dataset = MicroBatchDataset(self._samples_by_position, distributed.dtype, collate, split)
+        self._dataset.look_for_shortcuts()
+        self.num_parts = stream.num_parts if training else 1  # Predictions must come in the stream's own order.
+        self._always_seeds = False  # A run's checkpoint may ask for that.
         self._latest: StreamBatch | None = None
         self._steps_read = 0  # Batches that have been read, over all passes.
         self._pass_number = -1
         self._pass: Iterator[StreamBatch] = iter(())
         self._pass_state: dict[str, Any] = {}
-        self._descriptions: dict[int, str] = {}  # Of the latest two batches, by their step.
+        self._recent: dict[int, StreamBatch] = {}  # The latest two batches, by their step.
 
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         """Yield this rank's share of the epoch's batches. `load_state_dict` has skipped those before `start`."""
@@ -103,20 +106,32 @@ class StreamLoader:
 
     def state_dict(self, step: int) -> dict[str, Any]:
         """The loader may already have read the batch of the step after `step`."""
-        return self._pass_state | {"latest_batch": self._descriptions.get(step)}
+        batch = self._recent.get(step)
+        return self._pass_state | ({"latest_batch": batch.description, "bookmark": batch.bookmark} if batch else {})
 
     def load_state_dict(
         self, state: Mapping[str, Any], step: int, heartbeat: Callable[[], None], warn: Callable[[str], None]
     ) -> None:
+        """Go to the batch of `step`, and read it once more to see that it is the same."""
         if "pass" not in state:
             return
+        self.num_parts = len(state["python_states"])
+        self._always_seeds = state["always_seeds"]
         self._steps_read = state["first_step"]
-        self.stream.python_state.load_state_dict(state["python_state"])
+        self._order.load_python_states(state["python_states"])
         self._begin_pass(state["pass"])
-        while self._steps_read < step:
-            self._read_batch()
+        if step == self._steps_read:
+            return
+
+        bookmark = state["bookmark"]
+        self._order.seek(bookmark, heartbeat)
+        samples = self._order.samples()
+        start = (step - 1 - self._steps_read) * self.options.batch_size
+        for _ in islice(samples, start - bookmark["position"]):
             heartbeat()
-        if self._latest and self._latest.describe() != state["latest_batch"]:
+        self._pass = self._cut_into_batches(samples, start)
+        self._steps_read = step - 1
+        if self._read_batch().description != state["latest_batch"]:
             warn(
                 "The stream gave other samples this time, so the resumed run may repeat some and miss others. "
                 "Make its order depend only on a seed and on `set_epoch`."
@@ -128,13 +143,22 @@ class StreamLoader:
     def close(self) -> None:
         self._pass = iter(())
 
+    @cached_property
+    def _order(self) -> StreamOrder:
+        return StreamOrder(self.stream, self.num_parts, self.options.batch_size, self.distributed)
+
     def _begin_pass(self, pass_number: int) -> None:
         if self.training:
-            # A stream may keep a generator or a count from pass to pass. Before the first, it is as it was built.
-            python_state = deepcopy(self.stream.python_state.state_dict()) if pass_number else {}
-            self._pass_state = {"pass": pass_number, "first_step": self._steps_read, "python_state": python_state}
+            self._pass_state = {
+                "pass": pass_number,
+                "first_step": self._steps_read,
+                # Before the first pass, the stream is as it was built.
+                "python_states": self._order.python_states() if pass_number else [{}] * self.num_parts,
+                "always_seeds": self._always_seeds,
+            }
         self._pass_number = pass_number
-        self._pass = self._cut_into_batches(self.stream.samples(pass_number))
+        self._order.begin(pass_number, always_seeds=self._always_seeds)
+        self._pass = self._cut_into_batches(self._order.samples(), start=0)
         self._latest = None
 
     def _read_batch(self) -> StreamBatch:
@@ -150,12 +174,13 @@ class StreamLoader:
             raise self._empty_pass_error()
         self._latest = batch
         self._steps_read += 1
-        previous_step = self._steps_read - 1
-        self._descriptions = {previous_step: self._descriptions.get(previous_step, "")}
-        self._descriptions[self._steps_read] = batch.describe()
+        self._recent[self._steps_read] = batch
+        self._recent.pop(self._steps_read - 2, None)
+        if self._dataset.collate:
+            _ = batch.description  # It is taken now, since the collate function may change the samples.
         return batch
 
-    def _cut_into_batches(self, samples: Iterator[Any]) -> Iterator[StreamBatch]:
+    def _cut_into_batches(self, samples: Iterator[Any], start: int) -> Iterator[StreamBatch]:
         """Cut as `BatchBounds` does. Reading one batch ahead tells which is the last."""
         size = self.options.batch_size
         drop_last = self.training and self.options.drop_last
@@ -164,14 +189,13 @@ class StreamLoader:
             batch = list(islice(samples, size))
             return [] if drop_last and len(batch) < size else batch
 
-        start = 0
         batch = read()
         while batch:
             following = read()
             if self.training and len(following) == 1 < size:
                 batch += following
                 following = []
-            yield StreamBatch(batch, start, ends_pass=not following)
+            yield StreamBatch(batch, start, ends_pass=not following, bookmark=self._order.bookmark_before(start))
             start += len(batch)
             batch = following
 
@@ -192,10 +216,14 @@ class StreamLoader:
         seems_endless = (
             not self.training and seconds > self.options.timeout and batch.start >= (self.stream.length or 0)
         )
-        descriptions, votes = zip(*self.distributed.all_gather_object((batch.describe(), seems_endless)), strict=True)
-        if len(set(descriptions)) > 1:
-            raise RunError(f"The ranks' streams differ from about sample {batch.start} on. {SAME_ON_ALL_RANKS}")
-        if any(votes):
+        if self.distributed.world_size > 1 and not self._order.is_shared_out:
+            descriptions, votes = zip(
+                *self.distributed.all_gather_object((batch.description, seems_endless)), strict=True
+            )
+            if len(set(descriptions)) > 1:
+                raise RunError(f"The ranks' streams differ from about sample {batch.start} on. {SAME_ON_ALL_RANKS}")
+            seems_endless = any(votes)
+        if seems_endless:
             problem = (
                 f"The {self._dataset.split or 'given'} stream {type(self.stream.source).__name__} has not ended after "
                 f"{batch.start:,} samples and {self.options.timeout:g} s (--timeout). Make it end, as `take(1000)` or "
@@ -209,16 +237,3 @@ class StreamLoader:
             return UsageError(f"{name} has too few samples for one batch of {self.options.batch_size}.")
         problem = f"{name} yields no samples when it is read again. Start it afresh in `__iter__`."
         return StopWithError(UsageError(problem))
-
-
-def rough_checksum(sample: Any) -> str:
-    """Only three digits of a float count, since transforms round differently from one machine to the next."""
-    parts: list[Any] = []
-    for leaf in tree_leaves(sample):
-        if isinstance(leaf, str | bytes | int):
-            parts.append(leaf)
-            continue
-        with suppress(TypeError, ValueError, RuntimeError):  # The leaf is neither a number nor an array.
-            values = torch.as_tensor(leaf)
-            parts.append(f"{values.double().abs().sum():.3g}" if values.is_floating_point() else int(values.sum()))
-    return str(make_key(*parts))

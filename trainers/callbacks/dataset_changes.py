@@ -77,7 +77,11 @@ def _stamp(value: Any, thoroughly: bool) -> Any:
     return id(value) if isinstance(value, GENERATORS) and not thoroughly else fingerprint(value)
 
 
-def _scopes_within_reach(recipe: Recipe) -> list[Scope]:
+def may_change_training_data(recipe: Recipe) -> bool:
+    return bool(_scopes_within_reach(recipe, ["train"]))
+
+
+def _scopes_within_reach(recipe: Recipe, names: Sequence[str] = ("train", "val", "test", "collate")) -> list[Scope]:
     """Return those scopes of the datasets and the collate function that a callback can reach too."""
     if not recipe.callbacks:
         return []
@@ -85,7 +89,7 @@ def _scopes_within_reach(recipe: Recipe) -> list[Scope]:
     def may_enter(value: Any) -> bool:
         return value is not recipe.model and not isinstance(value, (Logger, Optimizer, *GENERATORS))
 
-    splits = {"train": recipe.train, "val": recipe.val, "test": recipe.test, "collate": recipe.collate}
+    splits = {name: getattr(recipe, name) for name in names}
     roots = {name: split.source if isinstance(split, Stream) else split for name, split in splits.items()}
     reachable = set(_identities(find_scopes({"callbacks": list(recipe.callbacks)}, may_enter)))
     return [scope for scope in find_scopes(roots, may_enter) if not reachable.isdisjoint(_identities([scope]))]

@@ -114,8 +114,17 @@ def migrate_checkpoint(
         _fill_in_missing(checkpoint, description, steps_per_epoch)
         notes += _migrate_options(run, recipe)
         notes += _correct(checkpoint, recipe, description, has_init=has_init)
+    _migrate_stream(checkpoint["loader"])
     run["options"] = _decisive_options(run["options"], options)
     return notes
+
+
+def _migrate_stream(state: dict[str, Any]) -> None:
+    """A stream used to be read undivided, with a seed for every sample. Such a run goes on in that way."""
+    if "python_state" in state:
+        state["python_states"] = [state.pop("python_state")]
+        state["always_seeds"] = True
+        state["bookmark"] = {"round": 0, "position": 0, "marks": []}
 
 
 def _decisive_options(stored: Mapping[str, Any], options: Options) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ..batching.loader import SAME_ON_ALL_RANKS
 from ..batching.loaders import count_steps_per_epoch
+from ..batching.samples import rough_checksum
 from ..batching.splits import streams_of
-from ..batching.stream_loader import rough_checksum
 from ..distributed.context import DistributedContext
 from ..errors import UsageError, another_run, warn
 from ..options import Options, Tag, flag

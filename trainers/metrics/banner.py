@@ -8,6 +8,7 @@ import numpy as np
 
 from ..batching.sampler import make_splitter
 from ..batching.stream import length_of
+from ..batching.stream_loader import StreamLoader
 from ..checkpoint.run_folder import REPORT
 from ..distributed.context import DistributedContext
 from ..distributed.ranks import local_world_size
@@ -27,6 +28,7 @@ def describe_job(trainer: Trainer, device_name: str, folder: Path) -> dict[str, 
     steps_per_epoch = trainer.phase.steps_per_epoch
     steps_text = f"{steps_per_epoch} steps each" if steps_per_epoch else "each to the end of the stream"
     resumed_text = f", resumed at step {trainer.progress.step}" if trainer.progress.step else ""
+    parts = trainer.train_loader.num_parts if isinstance(trainer.train_loader, StreamLoader) else 1
     return {
         "model": f"{options.title}, {parameter_count:,} parameters",
         "data": recipe.description,
@@ -34,6 +36,7 @@ def describe_job(trainer: Trainer, device_name: str, folder: Path) -> dict[str, 
         "epochs": f"{epochs_text}; {steps_text}, in batches of {options.batch_size}",
         "ranks": f"{distributed.world_size} x {device_name}, {distributed.threads} thread(s) each, {options.precision}",
         "per rank": f"{_samples_text(options, distributed)}, {trainer.train_loader.workers} loader worker(s)",
+        "stream": f"read in {parts} parts, which the ranks share out" if parts > 1 else "",
         "shards": _shards_text(options.shards, distributed),
         "folder": f"{folder}{resumed_text}",
     }

@@ -117,7 +117,7 @@ def _slow_data_warning(window: Sequence[Sequence[RankStats]], seconds: float) ->
         return None
     return (
         f"Training spends {share:.0%} of its time waiting for data. "
-        "Raise --workers, or move costly transforms from the dataset to the device."
+        "Raise --workers (for a stream, see --stream-parts), or move costly transforms from the dataset to the device."
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from anyrank.scripts.patching import caller_of_wrapped, wrap
-from anyrank.trainers.batching.stream import Stream
+from anyrank.trainers.batching.stream_part import StreamPart
 from anyrank.trainers.batching.user_sampler import UserSampler
 from anyrank.trainers.locations import SourceLocation, is_user_frame, recipe_frames, user_location
 
@@ -21,7 +21,7 @@ from ..findings import Findings
 
 ANSWERS = {"is_initialized": True, "get_world_size": 2, "get_rank": 0}
 ANSWERS_ALONE = {"is_initialized": False, "get_world_size": 1, "get_rank": 0}
-READING_IN_ORDER = (Stream._seeded_samples.__code__, UserSampler._draw.__code__)
+READING_IN_ORDER = (StreamPart._take.__code__, UserSampler._draw.__code__)
 
 
 class PretendGroup:

@@ -1,0 +1,176 @@
+"""Reading a stream, or one part of it, in chunks. The same chunk has the same samples on any rank and after a resume.
+
+The global generators are seeded before each sample, so a shuffle buffer or a random transform follows the seed. While
+a pass has drawn nothing, they are seeded only once for each chunk, which is far quicker.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from copy import deepcopy
+from itertools import islice
+from typing import Any
+
+from ..distributed.world import among_all_ranks
+from ..locations import is_user_class
+from ..state.encoding import can_encode
+from ..state.python_state import PythonState
+from ..state.scopes import Scope, find_scopes
+from .dataset_state import copy_of_dataset
+from .rng import make_key, seed_all_rngs
+from .samples import copy_of_sample, rough_checksum
+from .seeding import DrawWatch, generators_set_aside
+
+HEAD_SAMPLES = 16  # The dry run and the fingerprint look at so many samples before training.
+MARKING_SHARE = 0.01  # Asking a source for its `state_dict` may take this share of the time.
+
+Mark = dict[str, Any]  # A source's `state_dict` before one of its chunks, and where that was. Checkpoints store it.
+
+
+class StreamPart:
+    """Iterates over `source` exactly once for each pass, as a plain loop does. The whole stream has no `index`.
+
+    `around_reading` takes the number of the pass, and gives a context in which the source's code runs.
+    """
+
+    def __init__(
+        self,
+        source: Iterable[Any],
+        seed: int,
+        index: int | None = None,
+        around_reading: Callable[[int], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        self.source: Any = source
+        self.seed = seed
+        self.index = index
+        self.around_reading = around_reading
+        # What cannot be saved, such as an open file, needs no warning. A resumed run checks the samples themselves.
+        self.python_state = PythonState(self._scopes, warn=lambda _text: None)
+        self._head: list[Any] | None = None  # It is kept while only the first samples of pass 0 have been read.
+        self._has_state_dict = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self._next_mark_at = 0.0
+        self.begin(0)
+
+    def begin(self, pass_number: int, *, always_seeds: bool = False) -> None:
+        self.chunks_read = 0
+        self.mark: Mark | None = None  # The latest of this pass.
+        if pass_number or self._head is None:
+            self._head = None
+            self._pass_number = pass_number
+            self._samples: Iterator[Any] | None = None
+            self._position = 0
+            self._draws = False
+        self._draws |= always_seeds
+
+    def look_at_head(self) -> list[Any]:
+        """Return the first chunk of pass 0. If that pass is the next to begin, it goes on from there."""
+        self.begin(0)
+        head = self.read(HEAD_SAMPLES)
+        self._head = copy_of_sample(head)
+        return head
+
+    def read(self, size: int) -> list[Any]:
+        """Return the next chunk. It has `size` samples, unless it is the last, or the first of the whole stream."""
+        self.chunks_read += 1
+        if self._head is not None:
+            head = self._head
+            self._head = None
+            return head
+        with self._running_source():
+            if self.index is None and self.chunks_read == 1:
+                return [sample for _ in range(HEAD_SAMPLES) for sample in self._next_samples(1)]
+            if self._has_state_dict and self._position and time.perf_counter() >= self._next_mark_at:
+                return self._mark_and_read(size)
+            return self._next_samples(size)
+
+    def jump_to(self, mark: Mark) -> None:
+        """Go on from a mark of this pass, if the source's `load_state_dict` really restores it. Otherwise stay.
+
+        That is tried on a copy first. A Hugging Face stream, for one, forgets what its shuffle buffer held.
+        """
+        is_exact = False
+        with suppress(Exception):
+            trial = StreamPart(copy_of_dataset(self.source), self.seed, self.index, self.around_reading)
+            trial.begin(self._pass_number)
+            trial._load(mark)
+            with trial._running_source():
+                is_exact = _checksum(trial._next_samples(mark["size"])) == mark["checksum"]
+        if is_exact:
+            self._load(mark)
+
+    def _load(self, mark: Mark) -> None:
+        self._head = None
+        self._samples = None  # A generator's `finally` runs now, and not after the state is loaded.
+        self.chunks_read = mark["chunks_read"]
+        self.mark = mark
+        self._position = mark["position"]
+        self._draws = mark["draws"]
+        with self._running_source():
+            seed_all_rngs(self._key(0))
+            self._samples = self._start(deepcopy(mark["state"]))
+
+    def _mark_and_read(self, size: int) -> list[Any]:
+        started = time.perf_counter()
+        mark = {"chunks_read": self.chunks_read - 1, "position": self._position, "draws": self._draws, "size": size}
+        self._has_state_dict = False
+        with suppress(Exception):  # A resumed run can also read its pass again.
+            mark["state"] = copy_of_sample(self.source.state_dict())
+            self._has_state_dict = can_encode(mark["state"])
+        seconds = time.perf_counter() - started
+
+        samples = self._next_samples(size)
+        started = time.perf_counter()
+        if samples and self._has_state_dict:
+            self.mark = mark | {"checksum": _checksum(samples)}
+        seconds += time.perf_counter() - started
+        self._next_mark_at = started + seconds / MARKING_SHARE
+        return samples
+
+    def _next_samples(self, count: int) -> list[Any]:
+        if self._draws:
+            samples = []
+            for position in range(self._position, self._position + count):
+                seed_all_rngs(self._key(position))
+                samples += self._take(1)
+        else:
+            watch = DrawWatch()
+            with watch.watching(self._key(self._position)):
+                samples = self._take(count)
+            self._draws = bool(watch.drawn)
+        self._position += len(samples)
+        return samples
+
+    def _take(self, count: int) -> list[Any]:
+        if self._samples is None:
+            self._samples = self._start()
+        samples = list(islice(self._samples, count))
+        if len(samples) < count:
+            self._samples = iter(())  # An iterator that is asked again might start anew.
+        return samples
+
+    def _start(self, state: Any = None) -> Iterator[Any]:
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(self._pass_number)
+        if state is not None:
+            self.source.load_state_dict(state)
+        return iter(self.source)
+
+    def _key(self, position: int) -> int:
+        """All parts start from one seed, so that they agree if they shuffle the list of files before dividing it."""
+        if not position:
+            return make_key(self.seed, "stream", self._pass_number)
+        part = () if self.index is None else ("part", self.index)
+        return make_key(self.seed, "stream", self._pass_number, position - 1, *part)
+
+    @contextmanager
+    def _running_source(self) -> Iterator[None]:
+        with generators_set_aside(), among_all_ranks(), self.around_reading(self._pass_number):
+            yield
+
+    def _scopes(self) -> list[Scope]:
+        return find_scopes({type(self.source).__name__: self.source}, lambda value: is_user_class(type(value)))
+
+
+def _checksum(samples: list[Any]) -> str:
+    """The first and the last samples stand for a chunk."""
+    return rough_checksum([*samples[:4], *samples[-4:]])
