@@ -11,9 +11,10 @@ from typing import Any
 from torch.utils.data import Subset
 
 from .dataset_state import own_generators, seedable_transforms
+from .rng import fork_global_rngs
 from .sampler import MicroBatchSpec
 from .samples import Rows, collate_samples, pickle_samples
-from .seeding import DrawWatch, generators_set_aside
+from .seeding import DrawWatch
 from .tables import look_up_rows
 
 TESTED_SAMPLES = 16
@@ -55,7 +56,7 @@ class Shortcuts:
         if not self.untested or is_slow:
             return
         first = spec._replace(indices=spec.indices[:TESTED_SAMPLES], keys=spec.keys[:TESTED_SAMPLES])
-        with generators_set_aside():
+        with fork_global_rngs():
             while self.ways and not self._gives(first, samples[:TESTED_SAMPLES]):
                 del self.ways[0]
                 self.untested = TESTED_SAMPLES

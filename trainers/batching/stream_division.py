@@ -78,7 +78,10 @@ def _obstacle_in_pipeline(source: Any) -> str | None:
         counts_samples = getattr(step, "with_indices", False) or getattr(step, "drop_last_batch", False)
         if type(step).__name__ not in HUGGING_FACE_STEPS or counts_samples:
             return "one of its steps spans its shards, as `skip`, `take` and `interleave_datasets` do"
-        if own_generators([value for name, value in vars(step).items() if name not in ("generator", "ex_iterable")]):
+        held = {name: value for name, value in vars(step).items() if not name.startswith("_")}
+        if own_generators(
+            held | {"generator": None, "ex_iterable": None}
+        ):  # That of `shuffle` is copied for each pass.
             return "one of its functions has a random generator of its own, which its parts would share"
         step = getattr(step, "ex_iterable", None)
     return None

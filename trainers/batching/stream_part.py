@@ -67,6 +67,7 @@ class StreamPart:
         self.begin(0)
         head = self.read(HEAD_SAMPLES)
         self._head = copy_of_sample(head)
+        self.python_state.always_keep_changed()  # A job that resumes in a later pass has to undo this look.
         return head
 
     def read(self, size: int) -> list[Any]:

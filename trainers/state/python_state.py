@@ -50,6 +50,11 @@ class PythonState:
                 self.warn(cannot_save(".".join(key), value))
         return state
 
+    def always_keep_changed(self) -> None:
+        """What has changed by now is kept from here on, even if it gets its first value back."""
+        for key in self.state_dict():
+            self._initial.pop(key, None)
+
     def load_state_dict(self, state: Mapping[Key, Any]) -> None:
         scopes = {scope.path: scope for scope in self.find_scopes()}
         for (path, name), value in state.items():
