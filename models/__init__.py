@@ -4,6 +4,7 @@ from .barlow import TwinNet, barlow_terms, cross_correlation, spread, y_aware_lo
 from .errors import ModelError
 from .hebbian import HebbianBlock, HebbianNet, HebbianStack
 from .layerwise import Layerwise
+from .over_time import run_over_time
 from .probabilistic_unet import ProbabilisticUNet
 from .probe import linear_probe
 from .rules import HebbianRule, KrotovRule, OjaRule, SoftHebbRule
@@ -32,6 +33,7 @@ __all__ = [
     "kl_divergence",
     "linear_probe",
     "predicted_classes",
+    "run_over_time",
     "segmentation_loss",
     "spread",
     "y_aware_loss",

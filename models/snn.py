@@ -1,7 +1,6 @@
 """A spiking CNN for event cameras and still images, on snnTorch's neurons."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -11,20 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import event_driven
 from .errors import ModelError
-from .neurons import fused, fused_works, is_covered, leaky, step_by_step, with_membranes
+from .neurons import Integrate, fused, fused_works, is_covered, layer_by_layer, leaky, step_by_step, with_membranes
 
-MAX_DENSITY = 0.6  # If a larger fraction of the cells has events, torch's dense convolutions are faster.
-MAX_HIDDEN_WEIGHTS = 50_000  # The event-driven kernel keeps a gradient for each sample, which wide layers make slow.
 MAX_PADDED_SIDE = 1024
-GRAY_LEVELS = 255
 POOLS: dict[str, Callable[[], nn.Module]] = {
     "max": partial(nn.MaxPool2d, 2),
     "average": partial(nn.AvgPool2d, 2),
     "none": nn.Identity,
 }
-
-Integrate = Callable[[snntorch.Leaky, Tensor, int], Tensor]  # It runs a layer of neurons over all time steps.
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +90,6 @@ class SpikingCNN(nn.Sequential):
         self.pool = pool
         self.sensor = (sensor[0], sensor[1])
         self.padded = padded
-        self.last_map = (height, width)
         self.backend = backend
         self._original_layers: list[Any] = list(self)  # This shows later whether a user has replaced a layer.
 
@@ -106,21 +100,21 @@ class SpikingCNN(nn.Sequential):
         x and count. A count of 0 pads a list, and events outside the sensor or the frames are ignored.
         """
         implementation = self._choose_implementation(recordings, steps)
-        if implementation == "events":
-            spikes, _ = self._run_event_kernel(recordings, steps)
+        if isinstance(implementation, event_driven.Recordings):
+            spikes, _ = self._run_event_kernel(implementation)
             return spikes
         frames = recordings if steps is None else self.frames(recordings, steps)
-        return self._layer_by_layer(frames, fused if implementation == "triton" else step_by_step)[-1]
+        return self._layer_by_layer(frames, implementation)[-1]
 
     def spikes_and_membranes(self, recordings: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
         """Like `forward`, but also return the output neurons' membrane potentials (time, batch, classes)."""
         implementation = self._choose_implementation(recordings, steps)
-        if implementation == "events":
-            return self._run_event_kernel(recordings, steps)
+        if isinstance(implementation, event_driven.Recordings):
+            return self._run_event_kernel(implementation)
         frames = recordings if steps is None else self.frames(recordings, steps)
         *earlier_layers, output_neurons = self
-        currents, _ = self._run(earlier_layers, frames, fused if implementation == "triton" else step_by_step)
-        return with_membranes(output_neurons, currents, frames.shape[1])
+        currents, _ = layer_by_layer(earlier_layers, self._padded_with_time_first(frames), implementation)
+        return with_membranes(output_neurons, currents.flatten(0, 1), frames.shape[1])
 
     def spikes(self, frames: Tensor) -> list[Tensor]:
         """Return the spikes of each layer of neurons, with time as the first axis. This always runs snnTorch."""
@@ -155,24 +149,35 @@ class SpikingCNN(nn.Sequential):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     @torch.compiler.disable
-    def _choose_implementation(self, recordings: Tensor, steps: int | None) -> str:
+    def _choose_implementation(self, recordings: Tensor, steps: int | None) -> Integrate | event_driven.Recordings:
+        """Return the function that runs the neurons layer by layer, or else the event-driven kernel's input."""
         if steps is None and recordings.shape[2:] != (self.channels, *self.sensor):
             sides = ", ".join(map(str, (self.channels, *self.sensor)))
             raise ModelError(f"Expected (batch, time, {sides}), not {tuple(recordings.shape)}.")
         if steps is not None and (recordings.shape[1:-1] != (5,) or recordings.dtype != torch.int16):
             raise ModelError(f"Expected int16 events (batch, 5, n), not {recordings.dtype} {tuple(recordings.shape)}.")
-        reason = self._reason_for_snntorch(recordings, steps)
-        if reason:
-            log.info("snnTorch's neurons, %s", reason)
-            return "snntorch"
-        if recordings.is_cuda:
+        reason = self._reason_for_snntorch(recordings)
+        if reason is None and recordings.is_cuda:
             log.info("a fused Triton kernel for the neurons")
-            return "triton"
-        log.info("the event-driven kernel, in %s", str(self[-2].weight.dtype).removeprefix("torch."))
-        return "events"
+            return fused
+        if reason is None:
+            if steps is None:
+                events = event_driven.from_frames(recordings.transpose(0, 1))
+            else:
+                events = event_driven.from_events(recordings, steps, (self.channels, *self.sensor))
+            blocks = self._blocks()
+            if blocks and blocks[-1].end == len(self):
+                reason = event_driven.reason_against_kernel(blocks, events)
+            else:
+                reason = "since the kernels do not cover these"
+            if reason is None and events is not None:
+                log.info("%s", event_driven.describe(blocks))
+                return events
+        log.info("snnTorch's neurons, %s", reason)
+        return step_by_step
 
-    def _reason_for_snntorch(self, recordings: Tensor, steps: int | None) -> str | None:
-        """Return why the device's kernel cannot be used, or None if it can."""
+    def _reason_for_snntorch(self, recordings: Tensor) -> str | None:
+        """Return why no kernel can run these layers on this device, or None if one can."""
         if self.backend == "snntorch":
             return "as asked"
         if not all(is_covered(layer) for layer in self if isinstance(layer, snntorch.Leaky)):
@@ -186,99 +191,22 @@ class SpikingCNN(nn.Sequential):
             return "since Triton does not work"
         if not recordings.is_cpu:
             return f"since {recordings.device.type} has no kernel"
-        if steps is None and (recordings.requires_grad or _counts_per_unit(recordings) is None):
-            return "since the input is not plain counts"
-        if any(layer.threshold < 0 for layer in self if isinstance(layer, snntorch.Leaky)):
-            return "since a threshold is negative"
-        hidden_layers = [layer for layer in self._original_layers[:-2] if isinstance(layer, nn.Linear)]
-        if sum(layer.weight.numel() for layer in hidden_layers) > MAX_HIDDEN_WEIGHTS:
-            return "since matrix products are faster for such wide linear layers"
-
-        counts = recordings if steps is None else recordings[:, 4]
-        num_frames = len(recordings) * (steps or recordings.shape[1])
-        num_cells = num_frames * self.channels * math.prod(self.sensor)
-        if counts.count_nonzero() > MAX_DENSITY * num_cells:
-            return "since the input is dense"
         return None
 
+    def _blocks(self) -> list[event_driven.Block]:
+        return event_driven.find_blocks(list(self), (self.channels, *self.padded))
+
     @torch.compiler.disable
-    def _run_event_kernel(self, recordings: Tensor, steps: int | None) -> tuple[Tensor, Tensor]:
-        from .kernels.events import Layer, run_layers
-
-        counts_per_unit = 1
-        if steps is None:
-            steps = recordings.shape[1]
-            counts_per_unit = _counts_per_unit(recordings) or 1
-            recordings = _frames_to_events((recordings * counts_per_unit).round())
-
-        all_synapses = [layer for layer in self._original_layers if isinstance(layer, nn.Conv2d | nn.Linear)]
-        all_neurons = [layer for layer in self._original_layers if isinstance(layer, snntorch.Leaky)]
-        linear_input = self.last_map
-        layers: list[Layer] = []
-        for synapses, neurons in zip(all_synapses, all_neurons, strict=True):
-            weight: Tensor = synapses.weight
-            pool: Any = self.pool
-            if isinstance(synapses, nn.Linear):  # A linear layer is a convolution whose kernel covers the whole map.
-                weight = weight.unflatten(1, (-1, *linear_input))
-                linear_input = (1, 1)
-                pool = "none"
-            if pool == "average":  # The average of four outputs is their sum with a quarter of the weights.
-                weight = weight / 4
-                pool = "sum"
-            if not layers and counts_per_unit > 1:
-                weight = weight / counts_per_unit
-            layer = Layer(
-                weight=weight,
-                bias=synapses.bias,  # type: ignore[arg-type]
-                pool=pool,
-                beta=neurons.beta.clamp(0, 1),
-                threshold=neurons.threshold,
-                reset=neurons.reset_mechanism,
-                surrogate=neurons.spike_grad.coefficients,
-            )
-            layers.append(layer)
-        spikes, membranes = run_layers(recordings, (steps, *self.sensor), self.padded, layers)
-        return spikes.flatten(2), membranes.flatten(2)
+    def _run_event_kernel(self, recordings: event_driven.Recordings) -> tuple[Tensor, Tensor]:
+        return event_driven.run_blocks(self._blocks(), recordings, self.padded)
 
     def _layer_by_layer(self, frames: Tensor, integrate: Integrate) -> list[Tensor]:
         """Return the spikes of each layer of neurons."""
-        _, spikes = self._run(list(self), frames, integrate)
+        _, spikes = layer_by_layer(list(self), self._padded_with_time_first(frames), integrate)
         return spikes
 
-    def _run(self, layers: list[nn.Module], frames: Tensor, integrate: Integrate) -> tuple[Tensor, list[Tensor]]:
-        """Return the output of the first few `layers`, and the spikes of the neurons among them."""
-        batch, steps, _, height, width = frames.shape
+    def _padded_with_time_first(self, frames: Tensor) -> Tensor:
+        height, width = frames.shape[3:]
         if [height, width] != self.padded:
             frames = F.pad(frames, (0, self.padded[1] - width, 0, self.padded[0] - height))
-
-        # Only neurons have a state, so every other layer takes all time steps as one large batch.
-        x = frames.permute(1, 0, 3, 4, 2).flatten(0, 1)  # One copy gives (time * batch, height, width, polarity).
-        x = x.permute(0, 3, 1, 2)  # The polarity is the channel axis again, in channels_last memory format.
-        spikes = []
-        for layer in layers:
-            if isinstance(layer, snntorch.Leaky):
-                x = integrate(layer, x, steps)
-                spikes.append(x.unflatten(0, (steps, batch)))
-            else:
-                x = layer(x)
-        return x, spikes
-
-
-def _counts_per_unit(frames: Tensor) -> int | None:
-    """Return 1 for counts of events, and 255 for 8-bit images in [0, 1], whose gray levels can serve as counts."""
-    for scale in (1, GRAY_LEVELS):
-        counts = (frames * scale).round().short()
-        if torch.equal(frames, counts.to(frames.dtype) / scale):
-            return scale
-    return None
-
-
-def _frames_to_events(frames: Tensor) -> Tensor:
-    """Turn counts (batch, time, channels, height, width) into int16 events (batch, 5, n), padded with zeros."""
-    lists = []
-    for recording in frames:
-        coordinates = recording.nonzero().T
-        counts = recording[tuple(coordinates)]
-        events = torch.cat([coordinates, counts[None]])
-        lists.append(events.T.short())  # pad_sequence pads the first axis.
-    return nn.utils.rnn.pad_sequence(lists, batch_first=True).mT
+        return frames.transpose(0, 1)

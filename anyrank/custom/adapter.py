@@ -217,6 +217,9 @@ def _cast_spikes(neuron: Any, _inputs: Any, output: Any) -> Any:
     return map_tensors(cast, output)
 
 
+vars(_cast_spikes).update(allows_spiking_kernels=True)  # `run_over_time` may use its kernels in spite of this hook.
+
+
 def _require_known_parameters(function: Function, role: str) -> None:
     parameters = signature_of(function)
     positional, optional = ARGUMENTS[role]

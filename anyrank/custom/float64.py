@@ -12,6 +12,8 @@ from anyrank.trainers.batching.nested import map_tensors
 class Float64Mode(TorchFunctionMode):
     """Wherever the code asks for float32, by name or by default, it gets float64."""
 
+    allows_spiking_kernels = True  # `run_over_time` may use its kernels under this mode.
+
     def __init__(self) -> None:
         super().__init__()
         self._outer_dtypes: list[torch.dtype] = []  # Activation checkpointing enters a running mode once more.

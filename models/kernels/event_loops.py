@@ -68,6 +68,7 @@ def sort_by_frame(columns: Array, height: int, width: int, polarities: int, even
 def fire(
     events: Array,
     starts: Array,
+    padding: tuple[int, int],
     weight: Array,
     bias: Array,
     neurons: Neurons,
@@ -81,6 +82,7 @@ def fire(
     """Run the layer from rest. Fills `membranes` and `winners`, and lists the `spikes` as the next layer's events.
 
     If `sums` has twice the sides of `membranes`, it is pooled: by the maximum if `takes_max`, and else by the sum.
+    `padding` is the number of rows of zeros above the input, and that of the columns to its left.
     """
     threshold = neurons.threshold
     _, height, width, channels = membranes.shape
@@ -89,7 +91,7 @@ def fire(
     sums[:] = 0
     for t in range(len(winners)):
         for n in range(starts[t], starts[t + 1]):
-            _convolve_event(events, n, weight, sums, False)
+            _convolve_event(events, n, padding, weight, sums, False)
         for y in range(height):
             for x in range(width):
                 for c in range(0, channels, LANES):
@@ -120,6 +122,7 @@ def fire(
 def backpropagate(
     events: Array,
     starts: Array,
+    padding: tuple[int, int],
     membranes: Array,
     winners: Array,
     neurons: Neurons,
@@ -173,7 +176,7 @@ def backpropagate(
             store(grad_beta, (c,), beta_total)
             store(grad_threshold, (c,), threshold_total)
         for n in range(starts[t], starts[t + 1]):
-            _convolve_event(events, n, grad_weight, grad_sums, True)
+            _convolve_event(events, n, padding, grad_weight, grad_sums, True)
 
 
 @kernel
@@ -200,12 +203,69 @@ def backpropagate_to_inputs(grad_currents: Array, winners: Array, kernel_rows: A
                         store(grad_inputs, index, load(grad_inputs, index, WIDE_LANES) + total)
 
 
+@kernel
+def pool_spikes(membranes: Array, threshold: float, size: int, takes_max: bool, spikes: Array, starts: Array) -> None:
+    """List a layer's `spikes` anew, pooled over windows of `size` x `size`: by the maximum, or else by the sum."""
+    _, height, width, channels = membranes.shape
+    num_spikes = 0
+    for t in range(1, len(membranes)):
+        for y in range(height // size):
+            for x in range(width // size):
+                for c in range(0, channels, LANES):
+                    listed = 0
+                    for row in range(size * y, size * y + size):
+                        for column in range(size * x, size * x + size):
+                            firing = (load(membranes, (t, row, column, c), LANES) > threshold) & ~listed
+                            if takes_max:  # Only a channel's first spike in the window counts.
+                                listed |= firing
+                            while firing:
+                                _write_event(spikes, num_spikes, c + trailing_zeros(firing), y, x, 1)
+                                num_spikes += 1
+                                firing &= firing - 1
+        starts[t] = num_spikes
+
+
+@kernel
+def backpropagate_to_spikes(
+    grad_inputs: Array,
+    padding: tuple[int, int],
+    membranes: Array,
+    threshold: float,
+    size: int,
+    takes_max: bool,
+    grad_spikes: Array,
+) -> None:
+    """Fill a layer's `grad_spikes`, from the gradient of the next layer's pooled and padded inputs.
+
+    As in torch, the first of equal values wins a maximum. That is the first spike, or the corner of a silent window.
+    """
+    steps, height, width, channels = grad_spikes.shape
+    for t in range(steps):
+        for y in range(height // size):
+            for x in range(width // size):
+                for c in range(0, channels, LANES):
+                    grad = load(grad_inputs, (t, y + padding[0], x + padding[1], c), LANES)
+                    decided = 0
+                    for row in range(size * y, size * y + size):
+                        for column in range(size * x, size * x + size):
+                            won = ALL_LANES
+                            if takes_max:
+                                won = (load(membranes, (t + 1, row, column, c), LANES) > threshold) & ~decided
+                                decided |= won
+                            store(grad_spikes, (t, row, column, c), where(won, grad, 0))
+                    if takes_max:
+                        corner = (t, size * y, size * x, c)
+                        store(grad_spikes, corner, where(decided, load(grad_spikes, corner, LANES), grad))
+
+
 @inlined
-def _convolve_event(events: Array, n: int, weight: Array, sums: Array, backward: bool) -> None:
+def _convolve_event(
+    events: Array, n: int, padding: tuple[int, int], weight: Array, sums: Array, backward: bool
+) -> None:
     """Add event n's weights to the sums that it reaches. If `backward`, add those sums to its weights instead."""
     channel = events[n, 0]
-    y = events[n, 1]
-    x = events[n, 2]
+    y = events[n, 1] + padding[0]
+    x = events[n, 2] + padding[1]
     count = events[n, 3]
     # The event reaches the sums from (top, left) to (y, x), as far as those exist.
     top = y - weight.shape[1] + 1

@@ -9,6 +9,7 @@ The recordings' gradients are added in a fixed order, so the result does not dep
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -24,7 +25,9 @@ from .event_loops import (
     Neurons,
     backpropagate,
     backpropagate_to_inputs,
+    backpropagate_to_spikes,
     fire,
+    pool_spikes,
     sort_by_frame,
 )
 
@@ -35,10 +38,11 @@ MAX_KEPT_BYTES = 48 * 2**20  # If a batch's membranes take more than this, the b
 
 
 class Layer(NamedTuple):
-    """A convolution without padding, 2x2 pooling, and leaky neurons with snnTorch's `reset` mechanism.
+    """A convolution, 2x2 pooling, and leaky neurons with snnTorch's `reset` mechanism.
 
     A spike's gradient is p / (1 + a |x| + b x^2) at a distance x from the threshold, with `surrogate` = (p, a, b).
     The threshold must not be negative, or the channels that only pad a vector would fire.
+    Any layer but the first may begin by pooling the spikes that it gets, with its `input_pool`.
     """
 
     weight: Tensor
@@ -48,6 +52,9 @@ class Layer(NamedTuple):
     threshold: Tensor
     reset: str
     surrogate: tuple[float, float, float]
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)  # Left, right, top and bottom.
+    input_pool: Literal["max", "sum", "none"] = "none"
+    input_pool_size: int = 1
 
 
 def run_layers(events: Tensor, shape: Shape, padded: Sequence[int], layers: Sequence[Layer]) -> tuple[Tensor, Tensor]:
@@ -79,6 +86,7 @@ class _Network(torch.autograd.Function):
             packed_layers.append(_PackedLayer(layer, sides))
             sides = packed_layers[-1].output_sides
         ctx.save_for_backward(events)
+        ctx.set_materialize_grads(False)
         ctx.shape = shape
         ctx.packed_layers = packed_layers
 
@@ -104,11 +112,12 @@ class _Network(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         (events,) = ctx.saved_tensors
         recordings = events.contiguous().numpy()
-        # The batch comes first now, and the channels last.
-        grad_spikes, grad_membranes = (_pad_and_align(grad.permute(1, 0, 3, 4, 2), LANES) for grad in grad_outputs)
+        last = ctx.packed_layers[-1]
+        grad_spikes = _batch_first(grad_outputs[0], last, len(recordings), steps=ctx.shape[0])
+        grad_membranes = _batch_first(grad_outputs[1], last, len(recordings), steps=0)
         all_grads = [_PerSampleGrads(layer, len(recordings)) for layer in ctx.packed_layers]
 
         def run_samples(samples: range) -> None:
@@ -125,7 +134,10 @@ class _Network(torch.autograd.Function):
         grad_parameters: list[Tensor] = []
         for grads in all_grads:
             grad_parameters.extend(grads.totals())
-        return None, None, None, None, None, *grad_parameters
+        # A beta or a threshold that was given as an integer cannot take a gradient.
+        are_needed = ctx.needs_input_grad[5:]
+        needed = [grad if is_needed else None for grad, is_needed in zip(grad_parameters, are_needed, strict=True)]
+        return None, None, None, None, None, *needed
 
 
 class _PackedLayer:
@@ -136,7 +148,14 @@ class _PackedLayer:
         self.channels, _, kernel_height, kernel_width = weight.shape
         self.pool = 1 if layer.pool == "none" else 2
         self.takes_max = layer.pool == "max"
-        height, width = input_sides
+        self.input_pool_size = layer.input_pool_size
+        self.input_takes_max = layer.input_pool == "max"
+        left, right, top, bottom = layer.padding
+        self.padding = (top, left)
+        height = top + input_sides[0] // self.input_pool_size + bottom
+        width = left + input_sides[1] // self.input_pool_size + right
+        self.input_shape = (height, width, weight.shape[1])  # This is what the convolution sees.
+        self.pools_or_pads_input = self.input_pool_size > 1 or any(layer.padding)
         self.output_sides = ((height - kernel_height + 1) // self.pool, (width - kernel_width + 1) // self.pool)
 
         # The axes are (input channel, y, x, output channel). The kernel is flipped, so that an event's weights
@@ -218,7 +237,7 @@ class _Activations:
 
 
 class _LayerScratch:
-    def __init__(self, layer: _PackedLayer, steps: int) -> None:
+    def __init__(self, layer: _PackedLayer, next_layer: _PackedLayer | None, steps: int) -> None:
         height, width = layer.output_sides
         padded_channels = len(layer.bias)
         dtype = layer.bias.dtype
@@ -226,9 +245,14 @@ class _LayerScratch:
         # There is an extra step of zeros, since no gradient comes from after the end.
         self.grad_currents = _aligned_array((steps + 1, height, width, padded_channels), dtype)
         self.grad_currents[-1] = 0
+        if next_layer is None:
+            return
         # These channels are not padded, so that a row of the next layer's kernel covers consecutive values.
         # The last vector then reaches past the end, into the spare values.
-        self.grad_spikes = _aligned_array((steps, height, width, layer.channels), dtype, spare=WIDE_LANES)
+        self.grad_next_inputs = _aligned_array((steps, *next_layer.input_shape), dtype, spare=WIDE_LANES)
+        self.grad_spikes = self.grad_next_inputs
+        if next_layer.pools_or_pads_input:  # Spikes that lie beyond the last whole window keep the gradient 0.
+            self.grad_spikes = _aligned_array((steps, height, width, padded_channels), dtype, zeroed=True)
 
 
 class _Workspace:
@@ -236,7 +260,9 @@ class _Workspace:
 
     def __init__(self, layers: Sequence[_PackedLayer], steps: int) -> None:
         self.layers = layers
-        self.scratch = [_LayerScratch(layer, steps) for layer in layers]
+        self.scratch = [
+            _LayerScratch(layer, next_layer, steps) for layer, next_layer in zip_longest(layers, layers[1:])
+        ]
 
     def forward(self, recording: np.ndarray, activations: _Activations, slot: int) -> np.ndarray:
         """Fill one slot of `activations`, and return the last layer's membranes."""
@@ -248,9 +274,19 @@ class _Workspace:
         for depth, layer in enumerate(self.layers):
             inputs = activations.inputs[depth]
             outputs = activations.layers[depth]
+            if layer.input_pool_size > 1:
+                pool_spikes(
+                    activations.layers[depth - 1].membranes[slot],
+                    self.layers[depth - 1].neurons.threshold,
+                    layer.input_pool_size,
+                    layer.input_takes_max,
+                    inputs.rows[slot],
+                    inputs.starts[slot],
+                )
             fire(
                 inputs.rows[slot],
                 inputs.starts[slot],
+                layer.padding,
                 layer.weight,
                 layer.bias,
                 layer.neurons,
@@ -282,6 +318,7 @@ class _Workspace:
             backpropagate(
                 inputs.rows[slot],
                 inputs.starts[slot],
+                layer.padding,
                 outputs.membranes[slot],
                 outputs.winners[slot],
                 layer.neurons,
@@ -297,7 +334,28 @@ class _Workspace:
             if depth > 0:
                 grad_membranes = grad_membranes[:0]  # Only the last layer's membranes reach the loss directly.
                 grad_spikes = self.scratch[depth - 1].grad_spikes
-                backpropagate_to_inputs(scratch.grad_currents, outputs.winners[slot], layer.kernel_rows, grad_spikes)
+                grad_inputs = self.scratch[depth - 1].grad_next_inputs
+                backpropagate_to_inputs(scratch.grad_currents, outputs.winners[slot], layer.kernel_rows, grad_inputs)
+                if layer.pools_or_pads_input:
+                    backpropagate_to_spikes(
+                        grad_inputs,
+                        layer.padding,
+                        activations.layers[depth - 1].membranes[slot],
+                        self.layers[depth - 1].neurons.threshold,
+                        layer.input_pool_size,
+                        layer.input_takes_max,
+                        grad_spikes,
+                    )
+
+
+def _batch_first(grad: Tensor | None, layer: _PackedLayer, batch: int, steps: int) -> np.ndarray:
+    """Return an output's gradient with the batch first and the channels last. An unused one is `steps` of zeros."""
+    if grad is None:
+        return _aligned_array((batch, steps, *layer.output_sides, len(layer.bias)), layer.bias.dtype, zeroed=True)
+    result = _aligned_array((batch, len(grad), *layer.output_sides, len(layer.bias)), layer.bias.dtype)
+    result[..., layer.channels :] = 0
+    torch.from_numpy(result)[..., : layer.channels] = grad.permute(1, 0, 3, 4, 2)
+    return result
 
 
 def _run_in_threads(run_samples: Callable[[range], None], num_samples: int) -> None:

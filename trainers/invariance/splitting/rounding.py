@@ -13,6 +13,8 @@ TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 5e-3, to
 class PrecisionWatch(TorchFunctionMode):
     """Notes the lowest precision that the code inside computes in, and which of torch's functions it calls."""
 
+    allows_spiking_kernels = True  # `run_over_time` then runs in a trial as it will in training.
+
     def __init__(self) -> None:
         super().__init__()
         self.tolerance = TOLERANCES[torch.float64]
