@@ -6,6 +6,7 @@ The peers take its model, its loss and its DataLoader.
 import io
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,10 @@ class Table(Dataset[Any]):
 
 def table(rows: int = 200_000) -> anyrank.Recipe:
     return classifier(small_mlp(), Table(rows), 256)
+
+
+def validated_table() -> anyrank.Recipe:
+    return replace(table(1000), val=DataLoader(Table(200_000), 256))
 
 
 class TableStream(IterableDataset[Any]):

@@ -1,16 +1,18 @@
 """`anyrank train` as a contender that takes turns."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from turns import AfterStep, Contender
 
+import anyrank
 from anyrank import cli
 
 WORKLOADS = Path(__file__).absolute().with_name("workloads.py")
+EVERYDAY = WORKLOADS.with_name("everyday.py")
 
 
 def anyrank_with(*flags: object, processes: int = 1, independent_runs: int = 1) -> Contender:
@@ -19,16 +21,32 @@ def anyrank_with(*flags: object, processes: int = 1, independent_runs: int = 1) 
 
 def train(after_step: AfterStep, *flags: str) -> None:
     """All that the loop does between two steps counts in the time: loading, logging and the guards."""
+    with _counting("_train_batch", after_step):
+        cli.main(["train", "--epochs", "10000", *flags])
+
+
+def train_in_python(after_step: AfterStep, model: str) -> None:
+    """This is how a notebook trains."""
+    with _counting("_train_batch", after_step):
+        anyrank.train(model, epochs=10_000)
+
+
+def validate(after_step: AfterStep, model: str) -> None:
+    """A batch of validation counts as a step."""
+    with _counting("_after_evaluation_batch", after_step):
+        cli.main(["train", "--model", model, "--epochs", "10000", "--val-every", "1"])
+
+
+def _counting(name: str, after_step: AfterStep) -> AbstractContextManager[Any]:
     from anyrank.trainers.trainer import Trainer
 
-    train_batch = Trainer._train_batch
+    method = getattr(Trainer, name)
 
-    def train_batch_and_count(trainer: Trainer, batch: Any) -> None:
-        train_batch(trainer, batch)
+    def call_and_count(trainer: Trainer, *args: Any) -> None:
+        method(trainer, *args)
         after_step(lambda: _clocks_stopped(trainer))
 
-    with patch.object(Trainer, "_train_batch", train_batch_and_count):
-        cli.main(["train", "--epochs", "10000", *flags])
+    return patch.object(Trainer, name, call_and_count)
 
 
 @contextmanager

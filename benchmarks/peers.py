@@ -1,15 +1,18 @@
 """A workload in a plain PyTorch loop, a plain Accelerate loop, Lightning and the Hugging Face Trainer.
 
 All get fused Adam, and none logs, clips, saves or draws a progress bar. On several processes they have the same global
-batch as anyrank, but each rank's own BatchNorm. The `tuned` ones also get the allocator settings that anyrank makes
-for itself.
+batch as anyrank, and each rank's own BatchNorm unless it is synchronized. The `tuned` ones also get the allocator
+settings that anyrank makes for itself.
 """
 
 import os
 from typing import Any
 
+import everyday
 import torch
 import workloads
+from accelerate.utils import send_to_device
+from synced_batch_norm import synchronize_batch_norm
 from timing import DEVICE
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -27,8 +30,12 @@ def set_up(workload: str, *, tuned: bool = False) -> tuple[nn.Module, Any]:
     if tuned:
         keep_freed_memory()
     torch.set_flush_denormal(True)
-    recipe = getattr(workloads, workload)()
+    recipe = (getattr(workloads, workload, None) or getattr(everyday, workload))()
     return recipe.model.to(DEVICE) if WORLD_SIZE == 1 else recipe.model, recipe.train
+
+
+def as_loader(train: Any) -> DataLoader[Any]:
+    return train if isinstance(train, DataLoader) else DataLoader(train, BATCH_SIZE, shuffle=True)
 
 
 def adam(model: nn.Module) -> torch.optim.Adam:
@@ -49,6 +56,33 @@ def plain_loop(after_step: AfterStep, workload: str, compiled: bool = False) -> 
             after_step()
 
 
+def loader_loop(after_step: AfterStep, workload: str) -> None:
+    """This is the loop of torch's tutorials, over the workload's own DataLoader."""
+    model, loader = set_up(workload)
+    optimizer = adam(model)
+    while True:
+        for batch in loader:
+            everyday.cross_entropy(model, _on_device(batch)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            after_step()
+
+
+@torch.no_grad()
+def validation_loop(after_step: AfterStep, workload: str) -> None:
+    recipe = getattr(everyday, workload)()
+    model = recipe.model.to(DEVICE).eval()
+    while True:
+        total = 0.0
+        for batch in recipe.val:
+            total += everyday.cross_entropy(model, _on_device(batch)).item()
+            after_step()
+
+
+def _on_device(batch: Any) -> Any:
+    return batch if ON_CPU else send_to_device(batch, DEVICE)
+
+
 def accelerate_loop(after_step: AfterStep, workload: str, tuned: bool = False) -> None:
     from accelerate import Accelerator
 
@@ -64,11 +98,13 @@ def accelerate_loop(after_step: AfterStep, workload: str, tuned: bool = False) -
             after_step()
 
 
-def lightning_trainer(after_step: AfterStep, workload: str) -> None:
+def lightning_trainer(after_step: AfterStep, workload: str, syncs_batch_norm: bool = False) -> None:
     import lightning
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
     model, dataset = set_up(workload)
+    if syncs_batch_norm:
+        model = synchronize_batch_norm(model, DEVICE)
 
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
@@ -92,13 +128,14 @@ def lightning_trainer(after_step: AfterStep, workload: str) -> None:
         barebones=True,
     )
     assert trainer.world_size == WORLD_SIZE
-    trainer.fit(Module(), DataLoader(dataset, BATCH_SIZE, shuffle=True))
+    trainer.fit(Module(), as_loader(dataset))
 
 
 def hugging_face_trainer(after_step: AfterStep, workload: str) -> None:
     import transformers
 
     model, dataset = set_up(workload)
+    loader = as_loader(dataset)
 
     class WithLoss(nn.Module):
         def __init__(self) -> None:
@@ -113,7 +150,7 @@ def hugging_face_trainer(after_step: AfterStep, workload: str) -> None:
             after_step()
 
     arguments = transformers.TrainingArguments(
-        per_device_train_batch_size=BATCH_SIZE,
+        per_device_train_batch_size=loader.batch_size,
         num_train_epochs=10_000,
         learning_rate=1e-3,
         lr_scheduler_type="constant",
@@ -132,7 +169,7 @@ def hugging_face_trainer(after_step: AfterStep, workload: str) -> None:
     trainer = transformers.Trainer(
         WithLoss(),
         arguments,
-        train_dataset=dataset,
+        train_dataset=loader.dataset,
         data_collator=lambda samples: {"batch": torch.utils.data.default_collate(samples)},
         callbacks=[Counter()],
     )

@@ -1,14 +1,26 @@
 """Printing a table of results as they come in, and saving it."""
 
 import argparse
+import re
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from timing import add_setup_flags, hardware
+from timing import Row, add_setup_flags, hardware
 
 Measure = Callable[[], Iterable[Sequence[str]]]
+
+JUDGED_COLUMNS = ["work", "anyrank", "beside", "takes", "result", "target", "aim"]
+
+
+def judged(row: Row, target: str, aim: str) -> list[str]:
+    """`target` begins with "at least" or "at most", or is empty."""
+    if target:
+        figure, limit = (float(re.findall(r"-?[\d.]+", text)[0]) for text in (row.ratio, target))
+        is_met = figure >= limit if target.startswith("at least") else figure <= limit
+        target = target if is_met else f"{target}: **missed**"
+    return [*row, target, aim]
 
 
 def make_parser(description: str | None, name: str, parts: Collection[str]) -> argparse.ArgumentParser:

@@ -3,7 +3,6 @@
 Needs the extra `benchmarks`, Linux, and 20 to 30 minutes on two cores. Nothing else should be running.
 """
 
-import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,7 +12,7 @@ import limits
 import scaling
 import spiking
 import users_models
-from table import make_parser, write_table
+from table import JUDGED_COLUMNS, judged, make_parser, write_table
 from timing import Row, Setup, prepare_process
 
 Measure = Callable[[Setup], Iterator[Row]]
@@ -36,21 +35,14 @@ TARGETS_BY_RIVAL = dict.fromkeys([users_models.ACCELERATE_LOOP, users_models.TUN
 
 def with_targets(measure: Measure, target: str, aim: str, setup: Setup) -> Iterator[list[str]]:
     for row in measure(setup):
-        own_target = TARGETS_BY_RIVAL.get(row.rival, target)
-        figure, limit = (_first_number(text) for text in (row.ratio, own_target))
-        is_met = figure >= limit if own_target.startswith("at least") else figure <= limit
-        yield [*row, own_target if is_met else f"{own_target}: **missed**", aim]
-
-
-def _first_number(text: str) -> float:
-    return float(re.findall(r"-?[\d.]+", text)[0])
+        yield judged(row, TARGETS_BY_RIVAL.get(row.rival, target), aim)
 
 
 def main() -> int:
     options = make_parser(__doc__, "targets", PARTS).parse_args()
     setup = prepare_process(options)
     parts = {name: partial(with_targets, *PARTS[name], setup) for name in options.only}
-    return write_table(options.out, ["work", "anyrank", "beside", "takes", "result", "target", "aim"], parts)
+    return write_table(options.out, JUDGED_COLUMNS, parts)
 
 
 if __name__ == "__main__":

@@ -100,9 +100,12 @@ def compare_turns(work: str, seconds: Mapping[str, Sequence[float]]) -> Iterator
     for rival, theirs in rivals:
         low, _, high = statistics.quantiles(map(operator.truediv, theirs, ours), method="inclusive")
         ratio = f"{sum(theirs) / sum(ours):.2f}x ({low:.2f}-{high:.2f})"
-        yield Row(
-            work, f"{1000 * statistics.mean(ours):.1f} ms", rival, f"{1000 * statistics.mean(theirs):.1f} ms", ratio
-        )
+        yield Row(work, _spell_mean(ours), rival, _spell_mean(theirs), ratio)
+
+
+def _spell_mean(seconds: Sequence[float]) -> str:
+    milliseconds = 1000 * statistics.mean(seconds)
+    return f"{milliseconds:,.{1 if milliseconds >= 3 else 2}f} ms"
 
 
 def compare_memory(work: str, ours: float, rival: str, theirs: float) -> Row:
@@ -124,9 +127,9 @@ def hardware() -> str:
     return f"{name}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
 
 
-def train_quietly(model: str, **options: Any) -> anyrank.Run:
+def train_quietly(model: Any, **options: Any) -> anyrank.Run:
     with tempfile.TemporaryDirectory() as out, redirect_stdout(io.StringIO()):
-        return anyrank.train(model, out=out, wandb="disabled", threads=torch.get_num_threads(), **options)
+        return anyrank.train(model, wandb="disabled", threads=torch.get_num_threads(), **{"out": out} | options)
 
 
 @contextmanager

@@ -36,15 +36,16 @@ class Contender(NamedTuple):
 
 
 def take_turns(
-    contenders: Mapping[str, Contender], steps: int, rounds: int, warmup_seconds: float = 0
+    contenders: Mapping[str, Contender], steps: int, rounds: int, warmup_seconds: float = 0, *, from_start: bool = False
 ) -> dict[str, list[float]]:
     """Return each contender's seconds for a step, in each of its turns of `steps` steps.
 
-    Each one first warms up for one turn, and then for `warmup_seconds`.
+    Each one first warms up for one turn, and then for `warmup_seconds`. With `from_start`, that turn is one step.
     """
+    first_steps = 1 if from_start else steps
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     with ExitStack() as stack:
-        turns = {name: stack.enter_context(_started(contender, steps)) for name, contender in contenders.items()}
+        turns = {name: stack.enter_context(_started(each, first_steps, steps)) for name, each in contenders.items()}
         for take_turn in turns.values():
             warm_at = time.perf_counter() + warmup_seconds
             while time.perf_counter() < warm_at:
@@ -56,7 +57,7 @@ def take_turns(
 
 
 @contextmanager
-def _started(contender: Contender, steps: int) -> Iterator[Callable[[], float]]:
+def _started(contender: Contender, first_steps: int, steps: int) -> Iterator[Callable[[], float]]:
     """Start a contender and let it warm up. Yields a function that gives it a turn, and returns the seconds."""
     connections = []
     with ExitStack() as stack:
@@ -81,7 +82,7 @@ def _started(contender: Contender, steps: int) -> Iterator[Callable[[], float]]:
                 stack.enter_context(process)
                 stack.callback(process.kill)
                 other_end.close()
-                connection.send((contender.function, contender.args, steps))
+                connection.send((contender.function, contender.args, first_steps, steps))
                 connections.append(connection)
 
         def wait_for_turn_to_end() -> float:
@@ -121,8 +122,8 @@ def _environments(processes: int) -> list[dict[str, str]]:
 
 def _train(connection: Connection) -> None:
     """This is a contender's process."""
-    function, args, steps = connection.recv()
-    steps_done = 0
+    function, args, first_steps, steps = connection.recv()
+    steps_done = -first_steps
     began = time.perf_counter()
 
     def after_step(while_waiting: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
