@@ -1,10 +1,15 @@
-"""Memory and time that grow with the size of a model or of a dataset, beside a tiny one of each."""
+"""Memory, disk and time that grow with the size of a model or of a dataset, beside a tiny one of each."""
 
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import workloads
 from ours import WORKLOADS
@@ -34,6 +39,37 @@ def _peaks_of_saving_and_resuming(processes: int, *flags: object) -> list[float]
                 pass
             peaks.append(summary["peak_memory_mib"][0])
     return peaks
+
+
+def verify_disk(_setup: Setup) -> Iterator[Row]:
+    """The most that `anyrank verify` holds in its temporary folder at any moment."""
+    weights_mib = sum(parameter.nbytes for parameter in workloads.resnet().model.parameters()) / 2**20
+    for flags in ([], ["--shards", "3"]):
+        peak = _peak_of_temporary_mib("verify", "--model", f"{WORKLOADS}:resnet", *flags)
+        work = " ".join(["temporary disk of verify, ResNet-18", *flags])
+        yield Row(work, f"{peak:.0f} MiB", "the weights", f"{weights_mib:.0f} MiB", f"{peak / weights_mib:.1f}x")
+
+
+def _peak_of_temporary_mib(*arguments: str) -> float:
+    words = [sys.executable, "-m", "anyrank", *arguments]
+    peak = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with subprocess.Popen(words, env=os.environ | {"TMPDIR": folder}, stdout=subprocess.DEVNULL) as process:
+            while process.poll() is None:
+                peak = max(peak, _bytes_in(folder))
+                time.sleep(0.02)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, words)
+    return peak / 2**20
+
+
+def _bytes_in(folder: str) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # The command has just removed it.
+                total += Path(parent, name).stat().st_size
+    return total
 
 
 @cache

@@ -2,6 +2,7 @@
 
 `lockstep.py` makes all runs take each step from the same weights, so that rounding cannot grow from step to step.
 With --shards there is no rounding to allow for, and `hashes.py` compares hashes instead.
+`recorder.py` writes down the weights of each step, and `compact.py` keeps all that is written small.
 """
 
 import shutil
@@ -26,7 +27,7 @@ from .hashes import compare_bits
 from .short_runs import EPOCHS, count_processes, findings_of, train_briefly
 
 SHORT_RUN = {"epochs": EPOCHS, "patience": None, "resume": False, "processes": None}
-RECORD_EVERY_STEP = {"checkpoint_every": 1, "keep_checkpoints": 10**6, "log_every": 1, "log_with": []}
+RECORD_EVERY_STEP = {"checkpoint_every": 1, "log_every": 1, "log_with": []}
 
 
 def find_mismatch(options: Options, world_sizes: Sequence[int], source: RecipeSource = None) -> str | None:
@@ -104,7 +105,7 @@ def _print_new_warnings(runs: Sequence[Run], shown: set[str]) -> None:
 
 
 def _replicas_mismatch(title: str, runs: Sequence[Run]) -> str | None:
-    """A checkpoint holds only the main rank's weights, so no gap shows whether the other ranks have the same."""
+    """Only the main rank's weights are written down, so no gap shows whether the other ranks have the same."""
     for text, rule in findings_of(*runs).items():
         if rule == "replicas":
             return f"With {title}, the ranks do not keep the same model. {text}"

@@ -8,8 +8,10 @@ import torch
 
 from anyrank.run import Run
 
-from .lockstep import Directions, read_directions
-from .short_runs import Verdict, checkpoint_after, findings_of
+from .compact import Sketch, largest_value
+from .lockstep import Sketches, read_directions
+from .recorder import read_weights_after
+from .short_runs import Verdict, findings_of
 
 TOLERANCE = 1e-9  # It is relative to a value's size. `_gaps` says what counts as the size of a small value.
 SMALLEST_GRADIENT = 1e-2  # As a share of the model's largest. A smaller gradient is measured as if it had this size.
@@ -48,7 +50,7 @@ def _gaps(reference: Run, run: Run) -> Iterator[Gap]:
 
         # Some gradients are nothing but rounding, such as that of a bias before BatchNorm, so their own size is no
         # measure for them. That can be true of a whole step, which is why the phase's first step counts too.
-        size = max(map(_largest_value, expected.values()), default=0.0)
+        size = max(map(largest_value, expected.values()), default=0.0)
         first_size = first_sizes.setdefault(row["phase"], size)
         smallest_size = SMALLEST_GRADIENT * max(size, first_size)
         for rank in range(run.summary["processes"]):
@@ -60,25 +62,25 @@ def _gaps(reference: Run, run: Run) -> Iterator[Gap]:
             yield Gap(step, name, _gap(expected_values.get(name), values.get(name)))
 
 
-def _direction_gaps(step: int, expected: Directions, actual: Directions, smallest_size: float) -> Iterator[Gap]:
+def _direction_gaps(step: int, expected: Sketches, actual: Sketches, smallest_size: float) -> Iterator[Gap]:
     """A gradient's gap is relative to its largest element, however small, since Adam scales small gradients up."""
     for name, tensor in (expected | actual).items():
-        zeros = torch.zeros_like(tensor)  # They stand for a gradient that one of the runs does not have.
+        zeros = _zeros_like(tensor)  # They stand for a gradient that one of the runs does not have.
         wanted = expected.get(name, zeros)
-        size = max(_largest_value(wanted), smallest_size)
+        size = max(largest_value(wanted), smallest_size)
         yield Gap(step, name, _gap(wanted, actual.get(name, zeros), smallest_size=size))
 
 
-def _largest_value(tensor: torch.Tensor) -> float:
-    return float(tensor.to_dense().abs().max()) if tensor.numel() else 0.0
+def _zeros_like(tensor: torch.Tensor | Sketch) -> torch.Tensor | Sketch:
+    if isinstance(tensor, Sketch):
+        return Sketch(tensor.shape, torch.zeros_like(tensor.sums), largest=0.0)
+    return torch.zeros_like(tensor)
 
 
 def _values_after_step(run: Run, row: Mapping[str, Any]) -> dict[str, Any]:
     """Return each weight and buffer in the model's order, and then each logged score."""
-    checkpoint = checkpoint_after(run, row["step"])
     scores = {name: value for name, value in row.items() if name.startswith(("train/", "val/"))}
-    averages = {f"the average of {name}": value for name, value in checkpoint.get("ema", {}).items()}
-    return checkpoint["model"] | averages | scores
+    return read_weights_after(run.folder, row["step"]) | scores
 
 
 def _gap(expected: Any, actual: Any, smallest_size: float = 1) -> float:
@@ -87,6 +89,8 @@ def _gap(expected: Any, actual: Any, smallest_size: float = 1) -> float:
     A NaN in only one of them counts as infinite. So does any difference in what is not a number, which a module's
     extra state may hold.
     """
+    if isinstance(expected, Sketch) and isinstance(actual, Sketch):
+        return _gap_of_sketches(expected, actual, smallest_size)
     if isinstance(expected, Mapping) and isinstance(actual, Mapping):
         if expected.keys() != actual.keys():
             return math.inf
@@ -106,6 +110,14 @@ def _gap(expected: Any, actual: Any, smallest_size: float = 1) -> float:
     differs = (a != b) & ~(a.isnan() & b.isnan())
     gaps = (a - b).abs() / a.abs().clamp(min=smallest_size)
     return float(gaps.nan_to_num(math.inf)[differs].max()) if differs.any() else 0.0
+
+
+def _gap_of_sketches(expected: Sketch, actual: Sketch, size: float) -> float:
+    """The gap is not relative to a sum, which may be far larger than the element that differs."""
+    if expected.shape != actual.shape:
+        return math.inf
+    differences = expected.sums - actual.sums
+    return _gap(torch.zeros_like(differences), differences, size)
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

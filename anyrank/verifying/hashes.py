@@ -2,9 +2,9 @@
 
 from anyrank.run import Run
 from anyrank.trainers.metrics.rows import first_difference
-from anyrank.trainers.state.state_dicts import weights_sha256
 
-from .short_runs import Verdict, checkpoint_after
+from .recorder import read_weights_after
+from .short_runs import Verdict
 
 
 def compare_bits(reference: Run, run: Run) -> Verdict:
@@ -22,9 +22,9 @@ def compare_bits(reference: Run, run: Run) -> Verdict:
 
 def _first_differing_tensor(reference: Run, run: Run) -> tuple[int, str] | None:
     for step in range(1, min(reference.summary["steps"], run.summary["steps"]) + 1):
-        expected = checkpoint_after(reference, step)["model"]
-        actual = checkpoint_after(run, step)["model"]
-        for name, value in expected.items():
-            if weights_sha256({name: value}) != weights_sha256({name: actual.get(name)}):
+        expected = read_weights_after(reference.folder, step)
+        actual = read_weights_after(run.folder, step)
+        for name, digest in expected.items():
+            if digest != actual.get(name):
                 return step, name
     return None

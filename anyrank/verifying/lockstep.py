@@ -4,6 +4,8 @@ Training magnifies rounding, so two sound runs drift apart until they look like 
 down the gradients that it has computed, and then hands its optimizer those of the reference run instead. Equal
 gradients give equal weights and an equal optimizer state. So a gap holds the rounding of one step and no more.
 
+Of a large gradient, only a rounded copy is kept for that. The reference run steps along that copy too.
+
 Nothing but the gradients is replaced. An optimizer that loses its state in a stop still shows in the weights.
 """
 
@@ -21,27 +23,41 @@ from torch import Tensor, nn
 from anyrank.trainers import Phase, Recipe
 from anyrank.trainers.distributed import pickling
 
+from .compact import Rounded, Sketch, rounded, sketch
+
 # What a step would move the weights along, by name: the gradients, or the changes that a local rule asks for.
 Directions = dict[str, Tensor]
+Sketches = dict[str, Tensor | Sketch]
 
 
-def read_directions(run_folder: Path, step: int, rank: int = 0) -> Directions:
+def read_directions(run_folder: Path, step: int, rank: int = 0) -> Sketches:
     """Return what one rank of a run has computed for a step."""
-    return pickling.load(_file(run_folder, step, rank))
+    return pickling.load(_directions_file(run_folder, step, rank))
 
 
-def _file(run_folder: Path, step: int, rank: int) -> Path:
-    return run_folder / "directions" / f"step-{step}-rank-{rank}.pt"
+def remove_followed(reference_folder: Path, last_step: int) -> None:
+    """Afterwards, no run can follow the reference through the steps up to `last_step`."""
+    for step in range(1, last_step + 1):
+        _followed_file(reference_folder, step).unlink(missing_ok=True)
+
+
+def _directions_file(run_folder: Path, step: int, rank: int) -> Path:
+    return run_folder / f"directions-{step}-rank-{rank}.pt"
+
+
+def _followed_file(reference_folder: Path, step: int) -> Path:
+    return reference_folder / f"followed-{step}.pt"
 
 
 class Lockstep:
-    """Each rank of a job has one. The reference run has no `reference_folder`, and keeps its own gradients."""
+    """Each rank of a job has one. The reference run has no `reference_folder`, and rounds its own gradients."""
 
     def __init__(self, run_folder: Path, reference_folder: Path | None, steps_done: int) -> None:
         self.run_folder = run_folder
         self.reference_folder = reference_folder
         self.step = steps_done + 1
-        self._directions: Directions = {}  # Those of this step so far.
+        self._directions: Sketches = {}  # Those of this step so far.
+        self._followed: dict[str, Rounded] = {}  # What all runs follow in this step.
         self._updates_done = 0
 
     def attach(self, recipe: Recipe) -> Recipe:
@@ -60,11 +76,13 @@ class Lockstep:
 
     def on_step_end(self, step: int) -> None:
         """This makes it a callback. It writes down the directions of the step that has ended."""
-        file = _file(self.run_folder, step, int(os.environ["RANK"]))
-        file.parent.mkdir(parents=True, exist_ok=True)
-        pickling.save(self._directions, file)
+        rank = int(os.environ["RANK"])
+        pickling.save(self._directions, _directions_file(self.run_folder, step, rank))
+        if self.reference_folder is None and rank == 0:
+            pickling.save(self._followed, _followed_file(self.run_folder, step))
         self.step = step + 1
         self._directions = {}
+        self._followed = {}
         self._updates_done = 0
 
     def _attach_to_rule(self, phase: Phase) -> Phase:
@@ -96,16 +114,21 @@ class Lockstep:
         self._updates_done += 1
         if self._updates_done > 1:
             own = {f"{name} of update {self._updates_done}": tensor for name, tensor in own.items()}
-        self._directions |= {name: tensor.detach().clone() for name, tensor in own.items()}
+        self._directions |= {name: sketch(tensor) for name, tensor in own.items()}
 
-        reference = read_directions(self.reference_folder, self.step) if self.reference_folder else {}
-        return [_in_place_of(tensor, reference.get(name)) for name, tensor in own.items()]
+        if self.reference_folder is None:
+            self._followed |= {name: rounded(tensor) for name, tensor in own.items()}
+        elif not self._followed:
+            self._followed = pickling.load(_followed_file(self.reference_folder, self.step))
+        return [_in_place_of(tensor, self._followed.get(name)) for name, tensor in own.items()]
 
 
-def _in_place_of(own: Tensor, reference: Tensor | None) -> Tensor:
+def _in_place_of(own: Tensor, reference: Rounded | None) -> Tensor:
     """Return the reference's values on this rank's device, and in the memory format that a fused optimizer expects."""
-    if reference is None or reference.shape != own.shape:
+    if reference is None or reference.values.shape != own.shape:
         return own
     if own.is_sparse:
-        return reference.to(own.device)
-    return torch.empty_like(own).copy_(reference.to_dense())
+        values = reference.values.to(own.device, own.dtype, copy=True)
+    else:
+        values = torch.empty_like(own).copy_(reference.values.to_dense())
+    return values if reference.scale == 1 else values.mul_(reference.scale)

@@ -1,4 +1,4 @@
-"""The runs that `anyrank verify` compares. Each has a few steps, and keeps a checkpoint of every one."""
+"""The runs that `anyrank verify` compares. Each has a few steps, and writes down what is compared after every one."""
 
 import io
 import signal
@@ -17,9 +17,9 @@ from anyrank.trainers import Options, Recipe, RunError
 from anyrank.trainers.batching.loaders import options_as_used
 from anyrank.trainers.batching.sampler import evenly_spaced
 from anyrank.trainers.batching.stream import Stream
-from anyrank.trainers.checkpoint.serialization import Checkpoint, read_checkpoint
 
 from .lockstep import Lockstep
+from .recorder import install_recorder
 
 EPOCHS = 2  # For each phase.
 
@@ -42,7 +42,7 @@ def train_briefly(
 ) -> Run:
     options = options.model_copy(update={"out": out, **changes})
     lockstep = None if options.shards else Lockstep(out, reference_folder, steps_done)
-    build = partial(_shortened_recipe, source=source, lockstep=lockstep)
+    build = partial(_prepare_rank, source=source, reference_folder=reference_folder, lockstep=lockstep)
     output = io.StringIO()
     try:
         with redirect_stdout(output), redirect_stderr(output):
@@ -62,7 +62,16 @@ def _require_success(status: int) -> None:
         raise RunError(f"The run was stopped by {signal.Signals(status - 128).name} before it could be compared.")
 
 
-def _shortened_recipe(options: Options, source: RecipeSource, lockstep: Lockstep | None) -> Recipe:
+def _prepare_rank(
+    options: Options, source: RecipeSource, reference_folder: Path | None, lockstep: Lockstep | None
+) -> Recipe:
+    """This runs in each process of the job, and returns the recipe to train."""
+    install_recorder(reference_folder)
+    recipe = _shortened_recipe(options, source)
+    return lockstep.attach(recipe) if lockstep else recipe
+
+
+def _shortened_recipe(options: Options, source: RecipeSource) -> Recipe:
     """An epoch has three steps. The last has two samples, which leaves a third process without any."""
     recipe = build_recipe(options, source)
     batch_size = options_as_used(options, recipe).batch_size
@@ -72,7 +81,7 @@ def _shortened_recipe(options: Options, source: RecipeSource, lockstep: Lockstep
         sampler.shorten(3 if sampler.yields_batches else 2 * batch_size + 2)
     else:
         train = _subset(train, 2 * batch_size + 2)
-    shortened = replace(
+    return replace(
         recipe,
         train=train,
         val=_subset(recipe.val, batch_size + 2),
@@ -80,7 +89,6 @@ def _shortened_recipe(options: Options, source: RecipeSource, lockstep: Lockstep
         phases=[replace(phase, epochs=EPOCHS) for phase in recipe.phases],
         pictures=None,
     )
-    return lockstep.attach(shortened) if lockstep else shortened
 
 
 def _subset(dataset: Any, count: int) -> Any:
@@ -97,7 +105,3 @@ def findings_of(*runs: Run) -> dict[str, str]:
 
 def count_processes(count: int) -> str:
     return "1 process" if count == 1 else f"{count} processes"
-
-
-def checkpoint_after(run: Run, step: int) -> Checkpoint:
-    return read_checkpoint(run.folder / f"checkpoints/step-{step:09d}.safetensors")

@@ -15,7 +15,8 @@ import anyrank
 from anyrank import LocalRule, Phase, Recipe
 from anyrank.configuration import options_from_keywords
 from anyrank.job import train_in_subprocesses
-from anyrank.verifying import short_runs
+from anyrank.verifying import comparison, short_runs
+from anyrank.verifying.compact import BLOCK, rounded, sketch
 from anyrank.verifying.gaps import TOLERANCE, _direction_gaps, _gap
 
 
@@ -183,6 +184,68 @@ def test_only_ctrl_c_is_an_interrupt(number, error, monkeypatch):
     monkeypatch.setattr(short_runs, "train_in_subprocesses", lambda *_: (128 + number, None))
     with pytest.raises(error):
         anyrank.verify(classifier)
+
+
+def wide(loss=cross_entropy):
+    model = nn.Sequential(nn.Linear(4, 500), nn.Tanh(), nn.Linear(500, 1000), nn.Tanh(), nn.Linear(1000, 3))
+    return Recipe(model=model, train=samples(), loss=loss)
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_the_disk_holds_at_most_ten_times_the_weights(shards, monkeypatch):
+    """A job removes files only before it writes its checkpoint, so the folder is at its fullest when a job ends."""
+    sizes = []
+
+    def train_and_measure(*arguments, **changes):
+        run = short_runs.train_briefly(*arguments, **changes)
+        sizes.append(sum(file.stat().st_size for file in run.folder.parent.rglob("*")))
+        return run
+
+    monkeypatch.setattr(comparison, "train_briefly", train_and_measure)
+    anyrank.verify(wide, processes=[1, 2], batch_size=4, shards=shards)
+    weights = sum(parameter.nbytes for parameter in wide().model.parameters())
+    assert 3 * weights < max(sizes) < 10 * weights  # The checkpoint of the stop alone has three times their size.
+
+
+def test_a_fault_in_one_element_of_a_large_gradient_is_found():
+    def loss(model, batch):
+        element = model[2].weight[123, 456]
+        return cross_entropy(model, batch) + 1e-8 * int(os.environ["RANK"]) * (element - element.detach())
+
+    with pytest.raises(
+        anyrank.RunError, match=r"With 2 processes, the run first differs at step 1, in 2\.weight\.grad"
+    ):
+        anyrank.verify(lambda: wide(loss), processes=[1, 2], batch_size=4)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1, 1e6])
+@pytest.mark.parametrize("neighbour", [0, 1e12, math.nan, -math.inf])
+def test_a_sketch_never_shrinks_the_gap_of_one_element(size, neighbour):
+    expected = torch.full((5000,), size, dtype=torch.float64)
+    expected[0] = neighbour
+    wanted = sketch(expected, is_relative=True)
+    assert _gap(wanted, sketch(expected.clone(), is_relative=True)) == 0
+    for place in (*range(1, BLOCK), 4999):
+        actual = expected.clone()
+        actual[place] += 1.01 * TOLERANCE * max(size, 1)
+        assert TOLERANCE < _gap(wanted, sketch(actual, is_relative=True)) < 2.1 * TOLERANCE
+
+
+def test_a_sketch_shows_another_shape_a_nan_and_a_missing_gradient():
+    ones = torch.ones(5000)
+    assert _gap(sketch(ones), sketch(ones.view(50, 100))) == math.inf
+    assert _gap(sketch(ones), sketch(ones[:10])) == math.inf
+    assert _gap(sketch(ones), None) == math.inf
+    assert _gap(sketch(ones), sketch(ones.index_fill(0, torch.tensor(7), math.nan))) > 1
+    assert _gap(sketch(ones), sketch(ones.to_sparse())) == 0
+    assert _gap(sketch(ones * 2j, is_relative=True), sketch(ones * 3j, is_relative=True)) > 0.5
+    assert next(_direction_gaps(1, {"lost": sketch(ones)}, {}, smallest_size=1e-7)).size >= 1
+
+
+def test_rounding_keeps_tiny_gradients():
+    gradient = torch.logspace(-80, -60, 5000, dtype=torch.float64)
+    copy = rounded(gradient)
+    torch.testing.assert_close(copy.values.double() * copy.scale, gradient, rtol=0.01, atol=0)
 
 
 def test_a_gradients_gap_is_relative_to_its_size_unless_it_is_only_rounding():
