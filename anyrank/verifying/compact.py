@@ -1,6 +1,7 @@
 """Small stand-ins for large tensors, since whole copies of every step would take a hundred times the model's size.
 
-A `Sketch` is for comparing two tensors, and a `Rounded` is for stepping along one.
+A `Sketch` is for comparing two tensors, and a `Rounded` is for stepping along one. A sketch makes rounding noise look
+larger than it is. Gradients have such noise, so `LastDigits` measures their gaps precisely.
 """
 
 import math
@@ -10,6 +11,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from anyrank.trainers.state.encoding import tensor_checksum
 
 LARGEST_WHOLE = 4096  # A tensor with no more elements than this is kept as it is.
 BLOCK = 128  # A sketch has one sum for so many elements.
@@ -36,6 +39,33 @@ class Sketch:
     shape: torch.Size
     sums: Tensor
     largest: float  # The size of the largest element.
+    gap_limits: tuple[float, float] = (0.0, math.inf)  # The gap from the reference run is known to lie between these.
+
+
+@dataclass
+class LastDigits:
+    """Each element is rounded to a whole number of units, and only the lowest byte of that number is kept.
+
+    Whoever has a tensor that is close enough can work out the other bytes, as one can tell the time from a minute hand
+    if one knows it roughly. The checksum says whether that has worked.
+    """
+
+    digits: Tensor
+    unit: float
+    checksum: int
+
+    def gap_limits(self, tensor: Tensor) -> tuple[float, float]:
+        """Return the least and the most that the largest gap between `tensor` and the original can be."""
+        units = _real_values(tensor) / self.unit
+        if units.shape != self.digits.shape:
+            return 0.0, math.inf
+        own = units.round().long()
+        distances = (self.digits - own).to(torch.int8)  # This wraps around, to a number from -128 to 127.
+        original = own + distances
+        if tensor_checksum(original) != self.checksum:
+            return 127 * self.unit, math.inf
+        gap = largest_value(units - original)
+        return max(gap - 0.5, 0.0) * self.unit, (gap + 0.5) * self.unit
 
 
 @dataclass
@@ -72,6 +102,18 @@ def sketch(tensor: Tensor, *, is_relative: bool = False) -> Tensor | Sketch:
 
     blocks = F.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK)
     return Sketch(tensor.shape, blocks @ blocks.new_tensor(FACTORS), largest)
+
+
+def last_digits(tensor: Tensor, unit: float) -> LastDigits | None:
+    """Return None if the tensor is compared whole, or if it cannot be counted in real units."""
+    if tensor.numel() <= LARGEST_WHOLE or tensor.is_complex() or not 0 < unit < math.inf:
+        return None
+    units = (_real_values(tensor) / unit).round().long()
+    return LastDigits(units.to(torch.uint8), unit, tensor_checksum(units))
+
+
+def _real_values(tensor: Tensor) -> Tensor:
+    return tensor.to_dense().to("cpu", torch.float64)
 
 
 def rounded(tensor: Tensor) -> Rounded:

@@ -9,12 +9,11 @@ import torch
 from anyrank.run import Run
 
 from .compact import Sketch, largest_value
-from .lockstep import Sketches, read_directions
+from .lockstep import SMALLEST_GRADIENT, Sketches, read_directions
 from .recorder import read_weights_after
 from .short_runs import Verdict, findings_of
 
 TOLERANCE = 1e-9  # It is relative to a value's size. `_gaps` says what counts as the size of a small value.
-SMALLEST_GRADIENT = 1e-2  # As a share of the model's largest. A smaller gradient is measured as if it had this size.
 
 
 class Gap(NamedTuple):
@@ -116,8 +115,9 @@ def _gap_of_sketches(expected: Sketch, actual: Sketch, size: float) -> float:
     """The gap is not relative to a sum, which may be far larger than the element that differs."""
     if expected.shape != actual.shape:
         return math.inf
-    differences = expected.sums - actual.sums
-    return _gap(torch.zeros_like(differences), differences, size)
+    least, most = actual.gap_limits
+    gap = (expected.sums - actual.sums).abs().max().clamp(least, most)
+    return _gap(0.0, gap, size)
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

@@ -23,7 +23,10 @@ from torch import Tensor, nn
 from anyrank.trainers import Phase, Recipe
 from anyrank.trainers.distributed import pickling
 
-from .compact import Rounded, Sketch, rounded, sketch
+from .compact import LastDigits, Rounded, Sketch, largest_value, last_digits, rounded, sketch
+
+SMALLEST_GRADIENT = 1e-2  # As a share of the model's largest. A smaller gradient is measured as if it had this size.
+RESOLUTION = 1e-11  # A large gradient's gap is measured to this share of its size, as far as 127 times this share.
 
 # What a step would move the weights along, by name: the gradients, or the changes that a local rule asks for.
 Directions = dict[str, Tensor]
@@ -56,8 +59,9 @@ class Lockstep:
         self.run_folder = run_folder
         self.reference_folder = reference_folder
         self.step = steps_done + 1
-        self._directions: Sketches = {}  # Those of this step so far.
+        self._directions: Directions = {}  # Those of this step so far.
         self._followed: dict[str, Rounded] = {}  # What all runs follow in this step.
+        self._last_digits: dict[str, LastDigits | None] = {}  # Those of the reference's directions in this step.
         self._updates_done = 0
 
     def attach(self, recipe: Recipe) -> Recipe:
@@ -77,13 +81,28 @@ class Lockstep:
     def on_step_end(self, step: int) -> None:
         """This makes it a callback. It writes down the directions of the step that has ended."""
         rank = int(os.environ["RANK"])
-        pickling.save(self._directions, _directions_file(self.run_folder, step, rank))
+        pickling.save(self._sketches(), _directions_file(self.run_folder, step, rank))
         if self.reference_folder is None and rank == 0:
-            pickling.save(self._followed, _followed_file(self.run_folder, step))
+            pickling.save((self._followed, self._own_last_digits()), _followed_file(self.run_folder, step))
         self.step = step + 1
         self._directions = {}
         self._followed = {}
+        self._last_digits = {}
         self._updates_done = 0
+
+    def _sketches(self) -> Sketches:
+        sketches = {name: sketch(tensor) for name, tensor in self._directions.items()}
+        for name, each in sketches.items():
+            digits = self._last_digits.get(name)
+            if digits and isinstance(each, Sketch):
+                each.gap_limits = digits.gap_limits(self._directions[name])
+        return sketches
+
+    def _own_last_digits(self) -> dict[str, LastDigits | None]:
+        sizes = {name: largest_value(tensor) for name, tensor in self._directions.items()}
+        smallest_size = SMALLEST_GRADIENT * max(sizes.values(), default=0.0)
+        units = {name: RESOLUTION * max(size, smallest_size) for name, size in sizes.items()}
+        return {name: last_digits(tensor, units[name]) for name, tensor in self._directions.items()}
 
     def _attach_to_rule(self, phase: Phase) -> Phase:
         rule = phase.rule
@@ -114,12 +133,12 @@ class Lockstep:
         self._updates_done += 1
         if self._updates_done > 1:
             own = {f"{name} of update {self._updates_done}": tensor for name, tensor in own.items()}
-        self._directions |= {name: sketch(tensor) for name, tensor in own.items()}
+        self._directions |= {name: tensor.detach().clone() for name, tensor in own.items()}
 
         if self.reference_folder is None:
             self._followed |= {name: rounded(tensor) for name, tensor in own.items()}
         elif not self._followed:
-            self._followed = pickling.load(_followed_file(self.reference_folder, self.step))
+            self._followed, self._last_digits = pickling.load(_followed_file(self.reference_folder, self.step))
         return [_in_place_of(tensor, self._followed.get(name)) for name, tensor in own.items()]
 
 

@@ -16,8 +16,9 @@ from anyrank import LocalRule, Phase, Recipe
 from anyrank.configuration import options_from_keywords
 from anyrank.job import train_in_subprocesses
 from anyrank.verifying import comparison, short_runs
-from anyrank.verifying.compact import BLOCK, rounded, sketch
+from anyrank.verifying.compact import BLOCK, last_digits, rounded, sketch
 from anyrank.verifying.gaps import TOLERANCE, _direction_gaps, _gap
+from anyrank.verifying.lockstep import RESOLUTION
 
 
 def samples(count=10):
@@ -240,6 +241,24 @@ def test_a_sketch_shows_another_shape_a_nan_and_a_missing_gradient():
     assert _gap(sketch(ones), sketch(ones.to_sparse())) == 0
     assert _gap(sketch(ones * 2j, is_relative=True), sketch(ones * 3j, is_relative=True)) > 0.5
     assert next(_direction_gaps(1, {"lost": sketch(ones)}, {}, smallest_size=1e-7)).size >= 1
+
+
+@pytest.mark.parametrize("gap", [0, 3e-10, 0.98e-9, 1.02e-9])
+def test_noise_in_every_element_of_a_large_gradient_is_measured_at_its_own_size(gap):
+    expected = torch.linspace(-1, 1, 5000, dtype=torch.float64)
+    actual = expected + gap * torch.randn(5000).sign()
+    measured = sketch(actual)
+    measured.gap_limits = last_digits(expected, RESOLUTION).gap_limits(actual)
+    assert _gap(sketch(expected), measured) == pytest.approx(gap, abs=1.01 * RESOLUTION)
+
+
+@pytest.mark.parametrize("gap", [128 * RESOLUTION, -256 * RESOLUTION, 256 * RESOLUTION, 1, math.nan])
+def test_a_gap_that_the_last_digits_cannot_measure_is_beyond_the_tolerance(gap):
+    expected = torch.linspace(-1, 1, 5000, dtype=torch.float64)
+    actual = expected.clone()
+    actual[77] += gap
+    least, _ = last_digits(expected, RESOLUTION).gap_limits(actual)
+    assert least > TOLERANCE
 
 
 def test_rounding_keeps_tiny_gradients():
