@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from . import __version__
 from .arguments import Parser, parse_command, parse_model_first, parse_training
 from .custom.options import is_custom
+from .launch.imports import load_libraries
 from .launch.launchers import exit_with_error, exit_with_launcher, processes_to_start, require_same_accumulation
 from .launch.spawn import start_processes
 from .recipes import MODEL_CHOICES, bad_input_as_usage_error, build_recipe
@@ -30,6 +31,7 @@ def train(args: Sequence[str]) -> int:
     world_size = processes_to_start(options.processes)
     if world_size > 1:
         return start_processes(["-P", "-m", "anyrank", "train", *args], world_size)
+    load_libraries()
     from .job import run_job
 
     return run_job(build_recipe, options).exit_status
@@ -78,6 +80,7 @@ def evaluate(args: Sequence[str]) -> int:
     world_size = processes_to_start(options.processes)
     if world_size > 1:
         return start_processes(["-P", "-m", "anyrank", "eval", *args], world_size)
+    load_libraries()
     from .commands.evaluate import print_scores
 
     print_scores(options, split=extra.part, cases_file=extra.cases, overwrite=extra.overwrite)
@@ -126,6 +129,7 @@ def predict(args: Sequence[str]) -> int:
     world_size = processes_to_start(options.processes) if is_custom(options.model) else 1
     if world_size > 1:
         return start_processes(["-P", "-m", "anyrank", "predict", *args], world_size)
+    load_libraries()
     from .commands.predict import write_predictions
 
     message = write_predictions(options, **vars(extra))
@@ -202,6 +206,7 @@ def verify(args: Sequence[str]) -> int:
     )
     known, rest = parser.parse_known_args(args)
     options = parse_model_first(parser, "verify", rest)
+    load_libraries()
     from .verifying.comparison import find_mismatch
     from .verifying.gaps import TOLERANCE
 

@@ -16,9 +16,10 @@ from .launch.determinism import deterministic_kernels
 from .trainers import Options, Recipe, RecipeWarning, RunError, UsageError
 from .trainers.batching.loaders import count_total_steps, options_as_used
 from .trainers.batching.rng import seeded_for_building
+from .trainers.batching.splits import streams_of
 from .trainers.batching.stream import Stream
 from .trainers.batching.stream_division import divide
-from .trainers.callbacks.dataset_changes import may_change_training_data
+from .trainers.callbacks.dataset_changes import is_steered
 from .trainers.checkpoint.fingerprints import DataDescription, describe_data
 from .trainers.checkpoint.weights import Weights
 from .trainers.distributed.context import DistributedContext
@@ -73,6 +74,8 @@ def prepare_recipe(
             cleanup.enter_context(deterministic_kernels(distributed.device))
         cleanup.enter_context(without_torchs_sync_batch_norm(recipe.model))
         options = options_as_used(options, recipe)
+        for stream in streams_of(recipe):  # A callback may also steer a stream through a global variable.
+            stream.may_read_ahead = not recipe.callbacks and not is_steered(stream.source, recipe)
         if not trained:
             _divide_stream(recipe, options)
         is_compared = not trained or bool(trained.data) or distributed.world_size > 1
@@ -115,8 +118,8 @@ def _divide_stream(recipe: Recipe, options: Options) -> None:
     obstacle: str | None
     if not isinstance(recipe.train, Stream):
         obstacle = "it is no IterableDataset"
-    elif may_change_training_data(recipe):
-        obstacle = "a callback may change it, and the parts would not notice"
+    elif is_steered(recipe.train.source, recipe):
+        obstacle = "a callback, the loss or the model may change it, and its parts would not notice"
     else:
         obstacle = divide(recipe.train, options.stream_parts, recipe._batching.workers, recipe._batching.worker_init_fn)
     if obstacle and options.stream_parts:

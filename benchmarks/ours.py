@@ -10,6 +10,7 @@ from turns import AfterStep, Contender
 
 import anyrank
 from anyrank import cli
+from anyrank.launch.imports import load_libraries
 
 WORKLOADS = Path(__file__).absolute().with_name("workloads.py")
 EVERYDAY = WORKLOADS.with_name("everyday.py")
@@ -21,6 +22,7 @@ def anyrank_with(*flags: object, processes: int = 1, independent_runs: int = 1) 
 
 def train(after_step: AfterStep, *flags: str) -> None:
     """All that the loop does between two steps counts in the time: loading, logging and the guards."""
+    load_libraries()  # The command does this first, and `_counting` would forestall it.
     with _counting("_train_batch", after_step):
         cli.main(["train", "--epochs", "10000", *flags])
 
@@ -33,6 +35,7 @@ def train_in_python(after_step: AfterStep, model: str) -> None:
 
 def validate(after_step: AfterStep, model: str) -> None:
     """A batch of validation counts as a step."""
+    load_libraries()
     with _counting("_after_evaluation_batch", after_step):
         cli.main(["train", "--model", model, "--epochs", "10000", "--val-every", "1"])
 

@@ -3,6 +3,7 @@
 Needs the extra `benchmarks`, Linux, and about 15 minutes on two cores. Nothing else should be running.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -138,9 +139,11 @@ def resnet(setup: Setup) -> Rows:
 def one_step(setup: Setup) -> Rows:
     """Here the result is anyrank's time over the other's."""
 
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # The first round compiles what pip has not.
+
     def python(*words: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            subprocess.run([sys.executable, *words], cwd=folder, check=True, capture_output=True)
+            subprocess.run([sys.executable, *words], cwd=folder, env=environment, check=True, capture_output=True)
 
     words = ["-m", "anyrank", "train", "--model", f"{EVERYDAY}:table", "--max-steps", "1", "--wandb", "offline"]
     seconds = race({"ours": partial(python, *words), "theirs": partial(python, "-c", IMPORTS)}, setup.rounds // 3)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import accelerate.data_loader
 import accelerate.optimizer
 import accelerate.utils
 import numpy as np
@@ -66,6 +67,11 @@ def without_searches_for_lomo() -> AbstractContextManager[None]:
     That takes about 0.15 ms, which is a seventh of a small MLP's step on a CPU. So the answer is remembered.
     """
     return replacing(accelerate.optimizer, "is_lomo_available", functools.cache(accelerate.utils.is_lomo_available))
+
+
+def without_import_of_datasets() -> AbstractContextManager[None]:
+    """`prepare` would spend a second on importing Hugging Face's datasets, only to see that it was given none."""
+    return replacing(accelerate.data_loader, "is_datasets_available", lambda: False)
 
 
 @contextmanager

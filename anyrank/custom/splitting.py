@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from anyrank.data import DataError
-from anyrank.data.splitting import choose_validation
 from anyrank.trainers import Options, UsageError
 from anyrank.trainers.options import parse_fold
 
 
 def held_out_indices(num_samples: int, groups: Sequence[Any] | None, options: Options) -> tuple[list[int], list[int]]:
     """Return the indices to train on and those to validate on, both in order. --fold overrides --val-fraction."""
+    from anyrank.data import DataError  # The readers take a while to load, and most recipes need none.
+    from anyrank.data.splitting import choose_validation
+
     names = None if groups is None else _group_names(groups, num_samples)
     fold = parse_fold(options.fold) if options.fold else None
     try:

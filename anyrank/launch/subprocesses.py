@@ -15,6 +15,7 @@ from typing import Any
 from anyrank.trainers import Options, RunError, UsageError
 from anyrank.trainers.distributed import pickling
 
+from .imports import load_libraries
 from .launchers import exit_with_launcher
 from .spawn import start_processes
 
@@ -25,6 +26,8 @@ RankJob = Callable[[Callable[[], Any], Options, Callable[[str], None]], tuple[in
 RANK_PROGRAM = f"""
 import pathlib, sys
 try:
+    from {load_libraries.__module__} import load_libraries
+    load_libraries()
     from {__name__} import run_rank
     sys.exit(run_rank(pathlib.Path(sys.argv[1])))
 except KeyboardInterrupt:

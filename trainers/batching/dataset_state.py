@@ -12,7 +12,7 @@ from types import GeneratorType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..state.scopes import (
     COLLECTIONS,
@@ -35,6 +35,11 @@ def seedable_transforms(dataset: Any) -> list[Any]:
 def own_generators(dataset: Any) -> dict[str, Any]:
     """Return the random generators that the dataset holds and that nothing seeds, by the path of their attribute."""
     return {path: value for path, value in _held_by(dataset) if isinstance(value, GENERATORS)}
+
+
+def holds_trained_weights(dataset: Any) -> bool:
+    """Whether its samples may depend on when they are loaded, as labels do that the model itself gives."""
+    return any(isinstance(value, nn.Parameter) and value.requires_grad for _, value in _held_by(dataset))
 
 
 @contextmanager

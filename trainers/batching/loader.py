@@ -19,8 +19,10 @@ from ..distributed import pickling
 from ..distributed.context import DistributedContext
 from ..errors import RunError
 from ..options import Options
+from ..patches import without_import_of_datasets
 from ..recipe import Batching, Collate, sample_name
-from .dataset_state import preserve_own_generators, reopen_inherited_files, seedable_transforms
+from .bursts import in_bursts
+from .dataset_state import holds_trained_weights, preserve_own_generators, reopen_inherited_files, seedable_transforms
 from .nested import map_tensors, tensors_in
 from .rng import RNGState, make_key, seed_all_rngs
 from .sampler import GlobalBatchSampler, MicroBatchSpec
@@ -28,9 +30,6 @@ from .samples import collate_samples, copy_of_sample, pickle_samples
 from .seeding import generators_set_aside
 from .shortcuts import Shortcuts
 from .workers import block_stop_signals, exit_with_parent
-
-# Without workers, small batches are loaded several at a time, while the code for that is in the CPU's cache.
-PREFETCH_SECONDS = 0.004
 
 SAME_ON_ALL_RANKS = (
     "Every rank must get the same samples in the same order, and anyrank shares them out. Remove any split by rank, "
@@ -227,6 +226,9 @@ class Loader:
         default_workers = min(4, distributed.cores - 1) if feeds_gpu else 0
         self.workers = default_workers if options.workers is None else options.workers
         self._is_stale = False
+        self._was_reloaded = False  # Then it may change again soon, and batches that were loaded ahead would be lost.
+        # How far a burst gets depends on the clock. That must not show in the samples.
+        self._may_load_ahead = not self.workers and not holds_trained_weights(self.dataset)
         self.wait_seconds = 0.0  # How long the latest batch took to arrive.
         self.sampler = GlobalBatchSampler(
             len(dataset.dataset),
@@ -250,7 +252,8 @@ class Loader:
         )
 
         # `prepare` gives each rank every Nth micro-batch of the sampler, and moves it to that rank's GPU.
-        self.prepared = distributed.accelerator.prepare(loader, device_placement=[on_gpu])
+        with without_import_of_datasets():
+            self.prepared = distributed.accelerator.prepare(loader, device_placement=[on_gpu])
 
     @property
     def epoch_length(self) -> int:
@@ -267,7 +270,9 @@ class Loader:
         while position < self.epoch_length:
             self.sampler.seek(epoch, position)
             self._is_stale = False
-            for batch in self._batches_from(position):
+            may_load_ahead = self._may_load_ahead and not self._was_reloaded
+            for batch, seconds in in_bursts(self._batches_from(position), may_load_ahead=may_load_ahead):
+                self.wait_seconds = seconds
                 position += 1
                 yield batch
                 if self._is_stale:
@@ -276,24 +281,17 @@ class Loader:
 
     def _batches_from(self, start: int) -> Iterator[Batch]:
         micro_batches = iter(self.prepared)
-        position = start
-        while position < self.epoch_length:
-            started = time.perf_counter()
+        for position in range(start, self.epoch_length):
             starts_workers = self.workers and position == start
             with block_stop_signals() if starts_workers else nullcontext():
-                ready = [_next_batch(micro_batches, self.source)]
-            prefetch_until = started if self.workers else started + PREFETCH_SECONDS
-            while position + len(ready) < self.epoch_length and time.perf_counter() < prefetch_until:
-                ready.append(_next_batch(micro_batches, self.source))
-
-            position += len(ready)
-            self.wait_seconds = (time.perf_counter() - started) / len(ready)
-            yield from ready
+                batch = _next_batch(micro_batches, self.source)
+            yield batch
         next(micro_batches, None)  # This lets Accelerate see the end of the epoch.
 
     def reload(self) -> None:
         """The dataset has changed. Drop the batches that were loaded ahead, and the workers' copies of it."""
         self._is_stale = True
+        self._was_reloaded = True
         self.source.look_for_shortcuts()
         self.close()
 

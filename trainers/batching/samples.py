@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map  # t
 from .rng import make_key
 
 MAX_SMALL_ARRAY_BYTES = 2**14
+NUMPY_TYPES = (np.ndarray, np.float32, np.float64, np.int64)
 
 
 class Rows(NamedTuple):
@@ -29,7 +31,7 @@ class Rows(NamedTuple):
 def collate_samples(samples: Sequence[Any]) -> Any:
     """Return what torch's `default_collate` does."""
     if not isinstance(samples[0], Rows):
-        return collate(samples, collate_fn_map={**default_collate_fn_map, np.ndarray: _stack_arrays})
+        return collate(samples, collate_fn_map=default_collate_fn_map | dict.fromkeys(NUMPY_TYPES, _stack_arrays))
     if len(samples) == 1:
         return samples[0].batch
     batches = [rows.batch for rows in samples]
@@ -40,11 +42,10 @@ def _stack_arrays(arrays: Sequence[Any], *, collate_fn_map: Any) -> Any:
     """torch makes a tensor of each array first, which for short rows takes most of the time."""
     first = arrays[0]
     is_small = first.ndim <= 2 and first.nbytes <= MAX_SMALL_ARRAY_BYTES and first.dtype.kind in "biuf"
-    if is_small and all(isinstance(each, np.ndarray) for each in arrays):
-        layouts = {(each.dtype, each.shape) for each in arrays}
-        if len(layouts) == 1:
+    if is_small and len(set(map(type, arrays))) == 1 and len(set(map(attrgetter("dtype"), arrays))) == 1:
+        with suppress(ValueError):  # The shapes differ, which torch explains.
             return torch.from_numpy(np.array(arrays))
-    return default_collate_fn_map[np.ndarray](arrays, collate_fn_map=collate_fn_map)
+    return collate(arrays, collate_fn_map=default_collate_fn_map)
 
 
 def _concatenate(*columns: Any) -> Any:

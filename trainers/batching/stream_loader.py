@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -20,31 +20,51 @@ from ..distributed.context import DistributedContext
 from ..errors import RunError, StopWithError, UsageError
 from ..options import Options
 from ..recipe import Collate
+from .bursts import in_bursts
 from .loader import SAME_ON_ALL_RANKS, Batch, MicroBatchDataset
 from .sampler import make_splitter, sample_keys
-from .samples import copy_of_sample, rough_checksum
+from .samples import collate_samples, copy_of_sample, rough_checksum
 from .stream import Stream
 from .stream_order import Bookmark, StreamOrder
 
 
 @dataclass
 class StreamBatch:
-    samples: list[Any]
+    samples: list[Any]  # It is emptied once nothing needs them.
+    size: int
+    last_sample: Any
     start: int  # The position of the first sample in its pass.
     ends_pass: bool
     bookmark: Bookmark  # Reading on from there leads to this batch.
+    pass_state: dict[str, Any]  # What a checkpoint says of its pass.
+    step: int = 0  # Its number among all batches that the loader has read.
 
     @cached_property
     def description(self) -> str:
         """A few words that are the same wherever the same batch was read."""
-        return f"{len(self.samples)} {self.ends_pass} {rough_checksum(self.samples[-1])}"
+        return f"{self.size} {self.ends_pass} {rough_checksum(self.last_sample)}"
 
 
-class _Copies(dict[int, Any]):
-    """A sample may be collated a second time, with the global batch, and a collate function may change it."""
+class _CurrentSamples:
+    """The samples of one batch, by their position in the pass."""
+
+    batch: StreamBatch
+
+    def __init__(self, *, makes_copies: bool) -> None:
+        self.makes_copies = makes_copies  # A collate function may change a sample, which the global batch needs again.
 
     def __getitem__(self, position: int) -> Any:
-        return copy_of_sample(super().__getitem__(position))
+        sample = self.batch.samples[position - self.batch.start]
+        return copy_of_sample(sample) if self.makes_copies else sample
+
+    def unseeded_batch(self, positions: list[int]) -> Any:
+        samples = self.batch.samples
+        start = self.batch.start
+        try:
+            return collate_samples([samples[position - start] for position in positions])
+        except Exception as error:
+            error.add_note(f"This happened while collating a stream's samples {positions[0]} to {positions[-1]}.")
+            raise
 
 
 class StreamLoader:
@@ -70,9 +90,10 @@ class StreamLoader:
         self.wait_seconds = 0.0
         self.workers = 0
 
-        is_split = distributed.world_size > 1 or options.accumulate > 1
-        self._samples_by_position: dict[int, Any] = _Copies() if collate and is_split else {}
-        self._dataset = MicroBatchDataset(self._samples_by_position, distributed.dtype, collate, split)
+        # Only a batch that is split is examined, or collated a second time.
+        self._is_split = distributed.world_size > 1 or options.accumulate > 1 or bool(options.shards)
+        self._current = _CurrentSamples(makes_copies=bool(collate) and self._is_split)
+        self._dataset = MicroBatchDataset(self._current, distributed.dtype, collate, split)
         self._dataset.look_for_shortcuts()
         self.num_parts = stream.num_parts if training else 1  # Predictions must come in the stream's own order.
         self._always_seeds = False  # A run's checkpoint may ask for that.
@@ -81,7 +102,7 @@ class StreamLoader:
         self._pass_number = -1
         self._pass: Iterator[StreamBatch] = iter(())
         self._pass_state: dict[str, Any] = {}
-        self._recent: dict[int, StreamBatch] = {}  # The latest two batches, by their step.
+        self._recent: dict[int, StreamBatch] = {}  # From the step before the current one on, by their step.
 
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         """Yield this rank's share of the epoch's batches. `load_state_dict` has skipped those before `start`."""
@@ -91,23 +112,26 @@ class StreamLoader:
             is_over = self._latest is not None and self._latest.ends_pass
             self.epoch_length = start if is_over else None
 
-        position = start
-        pass_started = time.perf_counter()
-        while position != self.epoch_length:
-            started = time.perf_counter()
-            batch = self._read_batch()
-            self._check_on_all_ranks(batch, seconds=started - pass_started)
-            position += 1
+        may_load_ahead = self.stream.may_read_ahead and not self._is_split  # Ranks would have to agree on each burst.
+        loaded = in_bursts(self._load_batches(start), may_load_ahead=may_load_ahead)
+        for position, ((batch, own_share), seconds) in enumerate(loaded, start=start + 1):
+            self.wait_seconds = seconds
             if batch.ends_pass and not self.fixed_epoch_length:
                 self.epoch_length = position
-            own_share = self._own_share(batch)
-            self.wait_seconds = time.perf_counter() - started
+            if self.training and self._is_split:
+                self.stream.examples.samples = batch.samples
+            self._recent.pop(batch.step - 2, None)
             yield own_share
 
     def state_dict(self, step: int) -> dict[str, Any]:
-        """The loader may already have read the batch of the step after `step`."""
+        """The loader may already have read the batches of later steps. If the next begins a pass, that is enough."""
         batch = self._recent.get(step)
-        return self._pass_state | ({"latest_batch": batch.description, "bookmark": batch.bookmark} if batch else {})
+        following = self._recent.get(step + 1)
+        if following and following.start == 0:
+            return following.pass_state
+        if batch is None:
+            return self._pass_state
+        return batch.pass_state | {"latest_batch": batch.description, "bookmark": batch.bookmark}
 
     def load_state_dict(
         self, state: Mapping[str, Any], step: int, heartbeat: Callable[[], None], warn: Callable[[str], None]
@@ -167,15 +191,15 @@ class StreamLoader:
         try:
             batch = next(self._pass, None)
         except Exception as error:
-            read = self._latest.start + len(self._latest.samples) if self._latest else 0
+            read = self._latest.start + self._latest.size if self._latest else 0
             error.add_note(f"This happened in the {self._dataset.split or 'given'} stream, after sample {read}.")
             raise
         if batch is None:
             raise self._empty_pass_error()
         self._latest = batch
         self._steps_read += 1
-        self._recent[self._steps_read] = batch
-        self._recent.pop(self._steps_read - 2, None)
+        batch.step = self._steps_read
+        self._recent[batch.step] = batch
         if self._dataset.collate:
             _ = batch.description  # It is taken now, since the collate function may change the samples.
         return batch
@@ -195,18 +219,30 @@ class StreamLoader:
             if self.training and len(following) == 1 < size:
                 batch += following
                 following = []
-            yield StreamBatch(batch, start, ends_pass=not following, bookmark=self._order.bookmark_before(start))
-            start += len(batch)
+            end = start + len(batch)
+            bookmark = self._order.bookmark_before(start)
+            yield StreamBatch(batch, len(batch), batch[-1], start, not following, bookmark, self._pass_state)
+            start = end
             batch = following
 
-    def _own_share(self, batch: StreamBatch) -> Batch:
-        if self.training:
-            self.stream.examples.samples = batch.samples
-        positions = np.arange(batch.start, batch.start + len(batch.samples))
-        keys = sample_keys(self.options.seed, self._pass_number, positions, training=self.training)
-        self._samples_by_position.clear()
-        self._samples_by_position.update(enumerate(batch.samples, batch.start))
+    def _load_batches(self, start: int) -> Iterator[tuple[StreamBatch, Batch]]:
+        """Yield the rest of the epoch's batches, each with this rank's share of it."""
+        began = time.perf_counter()
+        for _ in count() if self.epoch_length is None else range(start, self.epoch_length):
+            seconds = time.perf_counter() - began
+            batch = self._read_batch()
+            self._check_on_all_ranks(batch, seconds)
+            own_share = self._own_share(batch)
+            if not self._is_split:
+                batch.samples.clear()  # Many small objects that live on would keep the garbage collector busy.
+            yield batch, own_share
+            if batch.ends_pass and not self.fixed_epoch_length:
+                return
 
+    def _own_share(self, batch: StreamBatch) -> Batch:
+        self._current.batch = batch
+        positions = np.arange(batch.start, batch.start + batch.size)
+        keys = sample_keys(self.options.seed, self._pass_number, positions, training=self.training)
         specs = list(self.splitter.split(positions, keys))
         own_specs = specs[self.distributed.rank :: self.distributed.world_size]
         return [self._dataset.fetch(spec, self.distributed.device) for spec in own_specs]

@@ -4,6 +4,7 @@ A divided stream takes one sample from each of its parts in turn. Each part is r
 samples to the others. An undivided stream is one part, and every rank reads it.
 """
 
+import math
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 from ..distributed.context import DistributedContext
 from .samples import pickle_samples
 from .stream import Stream
-from .stream_part import HEAD_SAMPLES, StreamPart
+from .stream_part import StreamPart
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ class StreamOrder:
         self.is_shared_out = num_parts > 1 and distributed.world_size > 1
         own = range(distributed.rank, num_parts, distributed.world_size) if self.is_shared_out else range(num_parts)
         self.parts = {index: stream.part(index, num_parts) for index in own}
-        self.chunk_size = max(HEAD_SAMPLES, batch_size) if num_parts == 1 else -(-batch_size // num_parts)
+        self.chunk_size = math.ceil(batch_size / num_parts)
         self._bookmarks = deque([START])
 
     def python_states(self) -> list[Any]:

@@ -71,7 +71,7 @@ class StreamPart:
         return head
 
     def read(self, size: int) -> list[Any]:
-        """Return the next chunk. It has `size` samples, unless it is the last, or the first of the whole stream."""
+        """Return the next chunk, which has about `size` samples, or none if the pass is over."""
         self.chunks_read += 1
         if self._head is not None:
             head = self._head
@@ -80,6 +80,10 @@ class StreamPart:
         with self._running_source():
             if self.index is None and self.chunks_read == 1:
                 return [sample for _ in range(HEAD_SAMPLES) for sample in self._next_samples(1)]
+            if self.index is None:
+                # How far a stream is read ahead decides when it sees a callback's change, so this is stored format.
+                end_of_batch = _round_up(self._position + 1, size)
+                size = _round_up(end_of_batch, HEAD_SAMPLES) - self._position
             if self._has_state_dict and self._position and time.perf_counter() >= self._next_mark_at:
                 return self._mark_and_read(size)
             return self._next_samples(size)
@@ -170,6 +174,10 @@ class StreamPart:
 
     def _scopes(self) -> list[Scope]:
         return find_scopes({type(self.source).__name__: self.source}, lambda value: is_user_class(type(value)))
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
 
 
 def _checksum(samples: list[Any]) -> str:

@@ -5,6 +5,7 @@ A checkpoint has to hold it. And workers have their own copy of the dataset, so 
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from logging import Logger
 from typing import Any
 
@@ -12,8 +13,9 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..batching.dataset_state import holds_trained_weights
 from ..batching.stream import Stream
-from ..recipe import Recipe
+from ..recipe import Recipe, all_phases, learning_functions
 from ..state.encoding import can_encode
 from ..state.fingerprint import fingerprint
 from ..state.python_state import CPU, Key, cannot_save, restore_value
@@ -77,19 +79,26 @@ def _stamp(value: Any, thoroughly: bool) -> Any:
     return id(value) if isinstance(value, GENERATORS) and not thoroughly else fingerprint(value)
 
 
-def may_change_training_data(recipe: Recipe) -> bool:
-    return bool(_scopes_within_reach(recipe, ["train"]))
+def is_steered(dataset: Any, recipe: Recipe) -> bool:
+    """Whether a callback or the loss can reach an object of the dataset's, or the dataset holds trained weights."""
+    may_enter = partial(_may_enter, recipe)
+    functions = [function for phase in all_phases(recipe) for function in learning_functions(phase)]
+    reachable = set(_identities(find_scopes({"steering": [*recipe.callbacks, *functions]}, may_enter)))
+    objects = [scope for scope in find_scopes({"dataset": dataset}, may_enter) if type(scope) is Scope]
+    return holds_trained_weights(dataset) or not reachable.isdisjoint(_identities(objects))
 
 
-def _scopes_within_reach(recipe: Recipe, names: Sequence[str] = ("train", "val", "test", "collate")) -> list[Scope]:
+def _may_enter(recipe: Recipe, value: Any) -> bool:
+    return value is not recipe.model and not isinstance(value, (Logger, Optimizer, *GENERATORS))
+
+
+def _scopes_within_reach(recipe: Recipe) -> list[Scope]:
     """Return those scopes of the datasets and the collate function that a callback can reach too."""
     if not recipe.callbacks:
         return []
 
-    def may_enter(value: Any) -> bool:
-        return value is not recipe.model and not isinstance(value, (Logger, Optimizer, *GENERATORS))
-
-    splits = {name: getattr(recipe, name) for name in names}
+    may_enter = partial(_may_enter, recipe)
+    splits = {"train": recipe.train, "val": recipe.val, "test": recipe.test, "collate": recipe.collate}
     roots = {name: split.source if isinstance(split, Stream) else split for name, split in splits.items()}
     reachable = set(_identities(find_scopes({"callbacks": list(recipe.callbacks)}, may_enter)))
     return [scope for scope in find_scopes(roots, may_enter) if not reachable.isdisjoint(_identities([scope]))]

@@ -26,7 +26,8 @@ from ..rules.rule import NOW_GLOBAL
 # The guards run whenever they have used less than their time budget. That grows by a share of the job's time, and by
 # a fixed amount whenever the number of steps doubles. So they run often at first, and then rarely.
 BUDGET_SHARE = 0.005
-BUDGET_SECONDS_PER_DOUBLING = 0.1
+BUDGET_SECONDS_PER_DOUBLING = 0.025
+UNSPLIT_FACTOR = 0.2  # If no batch is split, only the loading is checked, and that gets less of the fixed amount.
 
 DUE_VOTE = "/guards"
 MIN_CHECKED_SAMPLES = 4
@@ -71,7 +72,8 @@ class Guards(Hook):
         """Clocks differ between the ranks, so the main rank's decides. Any rank that has a finding may also vote."""
         steps = self.progress.step + 1 - self._first_step
         budget = BUDGET_SHARE * (time.perf_counter() - self._started_at)
-        budget += BUDGET_SECONDS_PER_DOUBLING * math.log2(1 + steps)
+        factor = 1 if self.splitter.planner or self.options.shards else UNSPLIT_FACTOR
+        budget += factor * BUDGET_SECONDS_PER_DOUBLING * math.log2(1 + steps)
         has_time = self.options.guards and self.distributed.is_main and self.seconds < budget
         return {DUE_VOTE: float(has_time or bool(self._pending))}
 

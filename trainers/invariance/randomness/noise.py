@@ -1,5 +1,6 @@
 """The values that a random operator gets in place of its own. They follow from the samples' keys."""
 
+import itertools
 import logging
 import math
 import re
@@ -29,7 +30,11 @@ FROM_UNIFORM: dict[str, Callable[[Tensor, Mapping[str, Any]], Tensor]] = {
 }
 
 FUSED_KERNELS = re.compile("attention|_rnn")
-MIN_KERNEL_SIZE = 4096  # For fewer values, a kernel is not worth the moment that it takes to load.
+# A kernel takes most of a second to load. That pays for so many values at once, or after so many smaller draws.
+MIN_KERNEL_SIZE = 2**16
+MAX_DRAWS_WITHOUT_KERNEL = 200
+
+_small_draws = itertools.count()
 
 
 class NoiseSpec(NamedTuple):
@@ -135,7 +140,9 @@ def fill_with_torch(
 
 
 def _fastest_way_to_fill(output: Tensor) -> Callable[..., None]:
-    if output.numel() < MIN_KERNEL_SIZE or type(output) is not Tensor or output.is_complex():
+    if type(output) is not Tensor or output.is_complex() or not output.numel():
+        return fill_with_torch
+    if output.numel() < MIN_KERNEL_SIZE and next(_small_draws) < MAX_DRAWS_WITHOUT_KERNEL:
         return fill_with_torch
     if output.is_cpu:
         from .noise_numba import fill_with_numba
