@@ -44,7 +44,7 @@ PRELOADED_MODULES += [
     RUNTIME,
     *("torch._dynamo", "torch.distributed.tensor", "torchvision", "wandb", "numba", "pytest"),
     *("anyrank.job", "anyrank.data", "anyrank.models"),
-    "datasets",  # If this is installed, Accelerate imports it on every rank, which takes a second.
+    "datasets",
 ]
 FORKSERVER.set_forkserver_preload(PRELOADED_MODULES)
 

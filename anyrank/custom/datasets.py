@@ -32,8 +32,8 @@ def with_plain_datasets(recipe: Recipe, options: Options) -> Recipe:
     collate, held_out_collates = _collates_of(recipe)
     batching = batching_of(recipe.train, options) if isinstance(recipe.train, data.DataLoader) else Batching()
     batching = replace(batching, held_out_collates=held_out_collates)
-    if isinstance(train, Stream) and options.workers and "workers" in options.given_now:
-        _warn("--workers does not apply to an IterableDataset. To share out its reading, see --stream-parts.")
+    if isinstance(train, Stream):
+        train.loader_workers = batching.workers or 0
 
     if options.fold and val is not None:
         _warn("--fold validates on a part of `train`, so the recipe's own `val` is not used.")

@@ -1,5 +1,6 @@
 """A stream that can be divided is read once in all, and one with a `state_dict` resumes without being read again."""
 
+import multiprocessing
 import os
 import pickle
 import random
@@ -20,13 +21,15 @@ from anyrank.trainers.batching.stream_part import StreamPart
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
+IN_A_WORKER = -1
 FILES = [list(range(*bounds)) for bounds in pairwise([0, 30, 41, 70, 90, 100])]
 
 
 def decode(number, log):
     """Notes the rank that has decoded the sample, and gives it noise."""
     with Path(log).open("a") as file:
-        print(os.environ.get("RANK", "0"), number, file=file)
+        is_worker = multiprocessing.current_process().daemon and "ANYRANK_LAUNCHER" not in os.environ
+        print(IN_A_WORKER if is_worker else os.environ.get("RANK", "0"), number, file=file)
     return {"number": torch.tensor(number), "inputs": torch.rand(2, 3, dtype=torch.float64).T + np.random.normal()}
 
 
@@ -136,6 +139,34 @@ def test_a_divided_stream_is_one_run_and_each_sample_is_decoded_once(kind, tmp_p
     resumed, _ = train(DIVIDED[kind], tmp_path / "stopped", resume=True, max_steps=None, processes=3)
     assert resumed.summary["warnings"] == []
     assert column(resumed, "loss") == pytest.approx(column(alone, "loss"), rel=1e-10)
+
+
+@pytest.mark.parametrize("kind", ["workers", "Hugging Face, shuffled"])
+def test_workers_read_the_parts_and_change_nothing(kind, tmp_path):
+    alone, _ = train(DIVIDED[kind], tmp_path / "alone")
+    train(DIVIDED[kind], tmp_path / "run", max_steps=13, workers=2)
+    train(DIVIDED[kind], tmp_path / "run", resume=True, max_steps=25, workers=1, processes=2)
+    run, decoded = train(DIVIDED[kind], tmp_path / "run", resume=True, max_steps=None, workers=3)
+    assert run.summary["warnings"] == []
+    assert column(run, "loss") == pytest.approx(column(alone, "loss"), rel=1e-10)
+    assert sum(count for (rank, _), count in decoded.items() if rank == IN_A_WORKER) >= 100
+
+
+LEVEL = 0
+
+
+def test_a_stream_that_a_callback_steers_through_a_global_is_not_read_far_ahead(tmp_path):
+    class Levels(ByInitFunction):
+        def __iter__(self):
+            return (decode(LEVEL, self.log) for _ in range(80))
+
+    class Curriculum:
+        def on_step_end(self, step):
+            global LEVEL
+            LEVEL = step
+
+    run, _ = train(Levels, tmp_path / "run", callbacks=lambda _stream: [Curriculum()], epochs=1)
+    assert column(run, "number") == [0, 0, 1, 1, 3, 3, 5, 5, 7, 7]
 
 
 class SeededByWorker(ByInitFunction):

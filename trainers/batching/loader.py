@@ -306,11 +306,7 @@ class Loader:
             self.sampler.resize(state["samples"])
 
     def close(self) -> None:
-        """End persistent workers now, instead of whenever the garbage is collected."""
-        loader = self.prepared.base_dataloader
-        if loader._iterator is not None:
-            loader._iterator._shutdown_workers()
-            loader._iterator = None
+        end_workers(self.prepared.base_dataloader)
 
     def _require_same_order(self, epoch: int) -> None:
         if not self.user_sampler:
@@ -333,11 +329,18 @@ def _worker_kwargs(workers: int, options: Options, batching: Batching) -> dict[s
         "num_workers": workers,
         "persistent_workers": options.persistent_workers,
         "multiprocessing_context": start_method,
-        "worker_init_fn": partial(_init_worker, batching.worker_init_fn),
+        "worker_init_fn": partial(init_worker, users_function=batching.worker_init_fn),
     }
 
 
-def _init_worker(users_function: Callable[[int], None] | None, worker_id: int) -> None:
+def end_workers(loader: Any) -> None:
+    """End a DataLoader's persistent workers now, instead of whenever the garbage is collected."""
+    if loader._iterator is not None:
+        loader._iterator._shutdown_workers()
+        loader._iterator = None
+
+
+def init_worker(worker_id: int, users_function: Callable[[int], None] | None = None) -> None:
     torch.set_flush_denormal(True)  # The rank does so too, and a spawned worker would not inherit it.
     reopen_inherited_files()
     exit_with_parent()

@@ -18,6 +18,7 @@ class Stream:
         self.limit: int | None = None  # Each pass ends after at most so many samples.
         self.whole = StreamPart(source, seed)
         self.num_parts = 1  # Training reads it in so many parts.
+        self.loader_workers = 0  # Those of its DataLoader.
         self.may_read_ahead = False  # Whether it is known that training has no effect on its samples.
         self.make_part: Callable[[int, int], StreamPart] | None = None  # It takes an index and the number of parts.
 

@@ -31,11 +31,8 @@ HUGGING_FACE_STEPS = {
 }
 
 
-def divide(stream: Stream, parts: int | None, workers: int | None, worker_init_fn: Any) -> str | None:
-    """Tell the stream how to make its parts, or return why it cannot be divided.
-
-    `parts` is the number that the user asks for, and `workers` is that of the stream's DataLoader.
-    """
+def divide(stream: Stream, parts: int | None, worker_init_fn: Any) -> str | None:
+    """Tell the stream how to make its parts, or return why it cannot be divided. The user has asked for `parts`."""
     source: Any = stream.source
     if hasattr(source, "num_shards") and callable(getattr(source, "shard", None)):
         count = min(parts or DEFAULT_PARTS, source.num_shards)
@@ -48,7 +45,7 @@ def divide(stream: Stream, parts: int | None, workers: int | None, worker_init_f
         make_part = partial(_as_shard, shard, stream.seed)
     else:
         # No default is safe here. Code such as `len(files) // num_workers` drops files for numbers that it never had.
-        count = parts or workers or 1
+        count = parts or stream.loader_workers
         if count < 2:
             return "it has no `shard` method, and its DataLoader has no workers"
         try:

@@ -7,6 +7,7 @@ one size, which the number of processes must divide, and it fills the last one w
 way, in which rank 0 reads for all, concatenates batches, and so fails on padded text.
 """
 
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,7 +26,8 @@ from .loader import SAME_ON_ALL_RANKS, Batch, MicroBatchDataset
 from .sampler import make_splitter, sample_keys
 from .samples import collate_samples, copy_of_sample, rough_checksum
 from .stream import Stream
-from .stream_order import Bookmark, StreamOrder
+from .stream_order import StreamOrder
+from .stream_readers import START, Bookmark, PassStart
 
 
 @dataclass
@@ -88,7 +90,6 @@ class StreamLoader:
         self.fixed_epoch_length = options.steps_per_epoch if training else None
         self.epoch_length = self.fixed_epoch_length  # Otherwise it is known once the epoch's last batch has been read.
         self.wait_seconds = 0.0
-        self.workers = 0
 
         # Only a batch that is split is examined, or collated a second time.
         self._is_split = distributed.world_size > 1 or options.accumulate > 1 or bool(options.shards)
@@ -107,8 +108,9 @@ class StreamLoader:
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         """Yield this rank's share of the epoch's batches. `load_state_dict` has skipped those before `start`."""
         if not self.fixed_epoch_length:
-            if start == 0:
-                self._begin_pass(epoch)
+            has_just_begun = self._pass_number == epoch and self._latest is None
+            if start == 0 and not has_just_begun:
+                self._begin_pass(PassStart(epoch, self._always_seeds))
             is_over = self._latest is not None and self._latest.ends_pass
             self.epoch_length = start if is_over else None
 
@@ -142,13 +144,11 @@ class StreamLoader:
         self.num_parts = len(state["python_states"])
         self._always_seeds = state["always_seeds"]
         self._steps_read = state["first_step"]
-        self._order.load_python_states(state["python_states"])
-        self._begin_pass(state["pass"])
+        bookmark = state["bookmark"] if step > self._steps_read else START
+        self._begin_pass(PassStart(state["pass"], self._always_seeds, state["python_states"], bookmark), heartbeat)
         if step == self._steps_read:
             return
 
-        bookmark = state["bookmark"]
-        self._order.seek(bookmark, heartbeat)
         samples = self._order.samples()
         start = (step - 1 - self._steps_read) * self.options.batch_size
         for _ in islice(samples, start - bookmark["position"]):
@@ -162,32 +162,41 @@ class StreamLoader:
             )
 
     def reload(self) -> None:
-        """A stream has no workers, and its samples cannot be read a second time."""
+        """A stream that a callback can change has no workers, and its samples cannot be read a second time."""
 
     def close(self) -> None:
         self._pass = iter(())
+        self._order.close()
+
+    @property
+    def workers(self) -> int:
+        return self._order.num_workers
 
     @cached_property
     def _order(self) -> StreamOrder:
-        return StreamOrder(self.stream, self.num_parts, self.options.batch_size, self.distributed)
+        """It is made late, since a checkpoint decides the number of parts."""
+        options = self.options
+        workers = options.workers
+        if workers is None:
+            workers = self.stream.loader_workers if self.distributed.device.type == "cuda" else 0
+        can_fork = sys.platform == "linux" and options.start_method != "spawn"
+        workers = workers if can_fork and self.stream.may_read_ahead else 0
+        return StreamOrder(self.stream, self.num_parts, options.batch_size, workers, self.distributed)
 
-    def _begin_pass(self, pass_number: int) -> None:
-        if self.training:
-            self._pass_state = {
-                "pass": pass_number,
-                "first_step": self._steps_read,
-                # Before the first pass, the stream is as it was built.
-                "python_states": self._order.python_states() if pass_number else [{}] * self.num_parts,
-                "always_seeds": self._always_seeds,
-            }
-        self._pass_number = pass_number
-        self._order.begin(pass_number, always_seeds=self._always_seeds)
+    def _begin_pass(self, start: PassStart, heartbeat: Callable[[], None] = lambda: None) -> None:
+        self._pass_state = {
+            "pass": start.number,
+            "first_step": self._steps_read,
+            "python_states": self._order.begin(start, heartbeat),
+            "always_seeds": start.always_seeds,
+        }
+        self._pass_number = start.number
         self._pass = self._cut_into_batches(self._order.samples(), start=0)
         self._latest = None
 
     def _read_batch(self) -> StreamBatch:
         if self._pass_number < 0 or (self._latest and self._latest.ends_pass):
-            self._begin_pass(self._pass_number + 1)
+            self._begin_pass(PassStart(self._pass_number + 1, self._always_seeds))
         try:
             batch = next(self._pass, None)
         except Exception as error:

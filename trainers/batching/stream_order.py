@@ -7,21 +7,14 @@ samples to the others. An undivided stream is one part, and every rank reads it.
 import math
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count, islice, zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 from ..distributed.context import DistributedContext
 from .samples import pickle_samples
 from .stream import Stream
-from .stream_part import StreamPart
-
-T = TypeVar("T")
-
-# Where a round began. In a round, each part reads one chunk. Checkpoints store it.
-Bookmark = Mapping[str, Any]
-START: Bookmark = {"round": 0, "position": 0, "marks": []}
+from .stream_readers import START, Bookmark, Message, PartReader, PassStart, Workers
 
 _NO_SAMPLE = object()
 
@@ -29,37 +22,33 @@ _NO_SAMPLE = object()
 class StreamOrder:
     """All ranks must call each method together."""
 
-    def __init__(self, stream: Stream, num_parts: int, batch_size: int, distributed: DistributedContext) -> None:
+    def __init__(
+        self, stream: Stream, num_parts: int, batch_size: int, workers: int, distributed: DistributedContext
+    ) -> None:
         self.limit = stream.limit
         self.num_parts = num_parts
         self.distributed = distributed
         self.is_shared_out = num_parts > 1 and distributed.world_size > 1
         own = range(distributed.rank, num_parts, distributed.world_size) if self.is_shared_out else range(num_parts)
-        self.parts = {index: stream.part(index, num_parts) for index in own}
-        self.chunk_size = math.ceil(batch_size / num_parts)
+        chunk_size = math.ceil(batch_size / num_parts)
+
+        # Workers read ahead, which would leave a trace in a stream whose passes are cut short.
+        self.num_workers = min(workers, len(own)) if num_parts > 1 and not stream.limit else 0
+        shares = [own[first :: self.num_workers] for first in range(self.num_workers)] or [own]
+        self._readers = [PartReader(stream, share, num_parts, chunk_size) for share in shares]
+        self._workers = Workers(self._readers) if self.num_workers else None
+        self._messages: Iterator[Any] = iter(())
         self._bookmarks = deque([START])
 
-    def python_states(self) -> list[Any]:
-        """A part may keep a generator or a count from pass to pass."""
-        return self._of_all_parts(lambda part: deepcopy(part.python_state.state_dict()))
-
-    def load_python_states(self, states: Sequence[Any]) -> None:
-        for index, part in self.parts.items():
-            part.python_state.load_state_dict(states[index])
-
-    def begin(self, pass_number: int, *, always_seeds: bool = False) -> None:
-        for part in self.parts.values():
-            part.begin(pass_number, always_seeds=always_seeds)
-        self._bookmarks = deque([START])
-
-    def seek(self, bookmark: Bookmark, heartbeat: Callable[[], None]) -> None:
-        """Go from the start of a pass to a bookmark. A part without a usable mark reads its way there."""
-        for index, part in self.parts.items():
-            if bookmark["marks"] and bookmark["marks"][index]:
-                part.jump_to(bookmark["marks"][index])
-            while part.chunks_read < bookmark["round"] and part.read(self.chunk_size):
-                heartbeat()
-        self._bookmarks = deque([bookmark])
+    def begin(self, start: PassStart, heartbeat: Callable[[], None]) -> list[Any]:
+        """Go to the start of a pass, or to its bookmark. Returns the Python state that each part began it with."""
+        self._messages = (self._workers or self._readers[0]).read_pass(start)
+        python_states = self._next_of_all_parts()
+        for _ in start.replay_goals:
+            next(self._messages)
+            heartbeat()
+        self._bookmarks = deque([start.bookmark])
+        return python_states
 
     def samples(self) -> Iterator[Any]:
         """Yield the rest of the pass."""
@@ -73,11 +62,15 @@ class StreamOrder:
             self._bookmarks.popleft()
         return self._bookmarks[0]
 
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+
     def _rounds(self, start: Bookmark) -> Iterator[list[Any]]:
         position = start["position"]
         marks = start["marks"] or [None] * self.num_parts
         for number in count(start["round"]):
-            chunks, new_marks = zip(*self._of_all_parts(self._read_chunk), strict=True)
+            chunks, new_marks = zip(*self._next_of_all_parts(), strict=True)
             marks = [new or old for new, old in zip(new_marks, marks, strict=True)]
             samples = chunks[0] if len(chunks) == 1 else _interleave(chunks)
             if not samples:
@@ -86,19 +79,20 @@ class StreamOrder:
             position += len(samples)
             yield samples
 
-    def _read_chunk(self, part: StreamPart) -> tuple[list[Any], Any]:
-        """Return the samples, and the part's mark if it is a new one."""
-        old_mark = part.mark
-        samples = part.read(self.chunk_size)
-        return samples, None if part.mark is old_mark else part.mark
-
-    def _of_all_parts(self, function: Callable[[StreamPart], T]) -> list[T]:
-        results = {index: function(part) for index, part in self.parts.items()}
+    def _next_of_all_parts(self) -> list[Any]:
+        """Return each part's entry in the next message, whichever rank and worker has read it."""
+        own = next(self._messages)
+        entries: Message = {}
         if self.is_shared_out:
-            for rank, pickled in enumerate(self.distributed.all_gather_object(pickle_samples(results))):
-                if rank != self.distributed.rank:
-                    results |= pickle.loads(pickled)
-        return [results[index] for index in range(self.num_parts)]
+            gathered = self.distributed.all_gather_object(own if self._workers else [pickle_samples(own)])
+        else:
+            gathered = [own]
+        if not self._workers:  # Then this rank's own message need not be unpickled.
+            entries = own
+            del gathered[self.distributed.rank if self.is_shared_out else 0]
+        for pickled in chain.from_iterable(gathered):
+            entries |= pickle.loads(pickled)
+        return [entries[index] for index in range(self.num_parts)]
 
 
 def _interleave(chunks: Sequence[list[Any]]) -> list[Any]:

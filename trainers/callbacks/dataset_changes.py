@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from logging import Logger
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,21 @@ def is_steered(dataset: Any, recipe: Recipe) -> bool:
     reachable = set(_identities(find_scopes({"steering": [*recipe.callbacks, *functions]}, may_enter)))
     objects = [scope for scope in find_scopes({"dataset": dataset}, may_enter) if type(scope) is Scope]
     return holds_trained_weights(dataset) or not reachable.isdisjoint(_identities(objects))
+
+
+def may_share_globals(dataset: Any, recipe: Recipe) -> bool:
+    """Whether a callback's code names a global or a closure's variable of the dataset's code, that holds plain data."""
+
+    def variables_of(root: Any) -> set[tuple[int, str]]:
+        scopes = find_scopes({"root": root}, partial(_may_enter, recipe))
+        return {
+            (id(getattr(scope, "cls", scope.variables)), name)
+            for scope in scopes
+            for name, value in scope.read().items()
+            if not callable(value) and not isinstance(value, ModuleType)
+        }
+
+    return not variables_of(list(recipe.callbacks)).isdisjoint(variables_of(dataset))
 
 
 def _may_enter(recipe: Recipe, value: Any) -> bool:

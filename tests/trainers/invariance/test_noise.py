@@ -45,6 +45,7 @@ def test_masks_and_noise_equal_the_plain_formula(min_kernel_size, case, p):
     uniform = plain_formula(spec, x)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(noise, "MIN_KERNEL_SIZE", min_kernel_size)
+        patch.setattr(noise, "MAX_DRAWS_WITHOUT_KERNEL", float("inf"))
         output, mask = draw_dropout_mask(spec, aten.native_dropout.default, (x, p, True))
         assert torch.equal(mask, uniform < 1 - p)
         assert torch.equal(output, x * mask / (1 - p))
