@@ -1,7 +1,7 @@
 """A training step of a user's own Sequential of snnTorch layers through `run_over_time`, beside snnTorch's loop.
 
 Both get the same dense frames and the same briefly trained weights, since an untrained net hardly fires, which would
-flatter a kernel that pays by the spike. snnTorch's loop runs in torch's default memory format and in channels_last.
+flatter a kernel that pays by the spike.
 """
 
 import copy
@@ -47,6 +47,17 @@ def padded_net() -> nn.Sequential:
         nn.Sequential(nn.Conv2d(16, 32, 3, padding="same"), leaky(), nn.AvgPool2d(2)),
         *(nn.Flatten(), nn.Linear(32 * 8 * 8, 64), leaky()),
         *(nn.Linear(64, 10), leaky(output=True)),
+    )
+
+
+def deep_net() -> nn.Sequential:
+    """Three small kernels, average pooling, and neurons that reset to zero."""
+    leaky = partial(snntorch.Leaky, beta=0.8, reset_mechanism="zero", threshold=0.5, init_hidden=True)
+    return nn.Sequential(
+        *(nn.Conv2d(2, 8, 3, padding=1), nn.AvgPool2d(2), leaky()),
+        *(nn.Conv2d(8, 24, 3, padding=1), nn.MaxPool2d(2), leaky()),
+        *(nn.Conv2d(24, 48, 3), nn.MaxPool2d(2), leaky()),
+        *(nn.Flatten(), nn.Linear(48 * 3 * 3, 10), leaky(output=True)),
     )
 
 
@@ -96,17 +107,18 @@ def require_equal_spikes(net: nn.Module, frames: Tensor) -> None:
 
 def measure(setup: Setup) -> Iterator[Row]:
     part = load_events(setup.nmnist, time_steps=TIME_STEPS).train
-    for name, make_net in (("the tutorial's net", tutorial_net), ("a padded net", padded_net)):
+    for name, make_net in (
+        ("the tutorial's net", tutorial_net),
+        ("a padded net", padded_net),
+        ("a deep net", deep_net),
+    ):
         net = make_net().to(DEVICE)
         train_briefly(net, part)
         frames, labels = random_batch(part)
         require_equal_spikes(net, frames)
-        net_channels_last = copy.deepcopy(net).to(memory_format=torch.channels_last)
-        frames_channels_last = frames.movedim(2, -1).contiguous().movedim(-1, 2)
         contenders = {
             "anyrank": make_step(run_over_time, net, frames, labels),
             "snnTorch": make_step(snntorchs_loop, copy.deepcopy(net), frames, labels),
-            "snnTorch, channels_last": make_step(snntorchs_loop, net_channels_last, frames_channels_last, labels),
         }
         work = f"`run_over_time` step, {name}, {'N-MNIST' if setup.nmnist else 'demo recordings'}, T={TIME_STEPS}"
         yield from compare(work, race(contenders, setup.rounds))

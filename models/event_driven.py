@@ -13,6 +13,7 @@ from .neurons import coefficients_of
 
 MAX_DENSITY = 0.6  # If a larger fraction of the cells has events, torch's dense convolutions are faster.
 MAX_HIDDEN_WEIGHTS = 50_000  # The event-driven kernel keeps a gradient for each sample, which wide layers make slow.
+WEIGHTS_AS_SLOW_AS_A_NEURON = 30
 MAX_SIDE = 2**15 - 1  # An event's coordinates are int16.
 GRAY_LEVELS = 255
 
@@ -45,6 +46,7 @@ class Block(NamedTuple):
     padding: tuple[int, int, int, int]  # Left, right, top and bottom.
     pool: Pool
     neurons: snntorch.Leaky
+    num_neurons: int
     end: int  # The index of the first layer after this block.
 
 
@@ -112,7 +114,9 @@ def find_blocks(layers: Sequence[nn.Module], frame_shape: Sequence[int], *, is_f
             padding = (0, 0, 0, 0)
             channels, height, width = layer.out_features, 1, 1
         elif isinstance(layer, snntorch.Leaky) and synapses is not None and coefficients_of(layer):
-            blocks.append(Block(input_pool, synapses, kernel_size, padding, pool, layer, end=index + 1))
+            blocks.append(
+                Block(input_pool, synapses, kernel_size, padding, pool, layer, channels * height * width, index + 1)
+            )
             synapses = None
             input_pool = Pool()
             pool = Pool()
@@ -123,18 +127,26 @@ def find_blocks(layers: Sequence[nn.Module], frame_shape: Sequence[int], *, is_f
     return blocks
 
 
-def has_wide_layers(blocks: Sequence[Block]) -> bool:
+def hidden_weights_worth_keeping(blocks: Sequence[Block]) -> int:
+    """Leaving the kernel after the convolutions means writing out their last map of spikes, and its gradient."""
+    last_map = next((block.num_neurons for block in reversed(blocks) if isinstance(block.synapses, nn.Conv2d)), 0)
+    return max(MAX_HIDDEN_WEIGHTS, min(WEIGHTS_AS_SLOW_AS_A_NEURON * last_map, 10 * MAX_HIDDEN_WEIGHTS))
+
+
+def has_wide_layers(blocks: Sequence[Block], max_weights: int) -> bool:
     hidden_layers = [block.synapses for block in blocks[:-1] if isinstance(block.synapses, nn.Linear)]
-    return sum(layer.weight.numel() for layer in hidden_layers) > MAX_HIDDEN_WEIGHTS
+    return sum(layer.weight.numel() for layer in hidden_layers) > max_weights
 
 
-def reason_against_kernel(blocks: Sequence[Block], recordings: Recordings | None) -> str | None:
+def reason_against_kernel(
+    blocks: Sequence[Block], recordings: Recordings | None, max_weights: int = MAX_HIDDEN_WEIGHTS
+) -> str | None:
     """Return why the kernel should not run these blocks, or None if it should."""
     if recordings is None:
         return "since the input is not plain counts"
     if any(block.neurons.threshold < 0 for block in blocks):
         return "since a threshold is negative"
-    if has_wide_layers(blocks):
+    if has_wide_layers(blocks, max_weights):
         return "since matrix products are faster for such wide linear layers"
     if recordings.is_dense:
         return "since the input is dense"

@@ -64,12 +64,13 @@ def _run_on_cpu(layers: Sequence[nn.Module], frames: Tensor, wants_membranes: bo
     if frames.dim() in (3, 5) or (layers and isinstance(layers[0], nn.Flatten)):
         blocks = event_driven.find_blocks(layers, maps.shape[2:], is_flat=frames.dim() == 3)
     why_not_all = "since the event-driven kernel does not cover them"
-    if event_driven.has_wide_layers(blocks):
+    max_weights = event_driven.hidden_weights_worth_keeping(blocks)
+    if event_driven.has_wide_layers(blocks, max_weights):
         blocks = [block for block in blocks if isinstance(block.synapses, nn.Conv2d)]
         why_not_all = "since matrix products are faster for such wide linear layers"
 
     recordings = event_driven.from_frames(maps) if blocks else None
-    reason = event_driven.reason_against_kernel(blocks, recordings) if blocks else why_not_all
+    reason = event_driven.reason_against_kernel(blocks, recordings, max_weights) if blocks else why_not_all
     if reason or recordings is None:
         log.info("layers batched over time, %s", reason)
         return _batched_over_time(layers, frames, wants_membranes)

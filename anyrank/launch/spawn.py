@@ -108,7 +108,10 @@ def _output_relay(processes: Sequence[Process]) -> Iterator[Callable[[], object]
 
 
 def _may_exit_by_itself(process: Process) -> bool:
-    return process.poll() is None and psutil.Process(process.pid).status() != psutil.STATUS_STOPPED
+    try:
+        return process.poll() is None and psutil.Process(process.pid).status() != psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:  # It has exited just now.
+        return False
 
 
 def _wait_at_most(seconds: float, processes: Sequence[Process], relay_output: Callable[[], object]) -> None:
