@@ -52,7 +52,7 @@ def fold_in(key: Tensor | int, counter: Tensor | int) -> Tensor:
     return x ^ _top_bits(x, 33)
 
 
-def fold_in_array(key: int, counters: np.ndarray) -> np.ndarray:
+def fold_in_array(key: int | np.ndarray, counters: np.ndarray) -> np.ndarray:
     """`fold_in` for an int64 array. With unsigned numbers and no copies, NumPy is several times as fast."""
     x = (key + (counters + 1) * GOLDEN_GAMMA).view(np.uint64)
     x ^= x >> 30
@@ -85,6 +85,11 @@ def rand_by_position(keys: Tensor, shape: Sequence[int], dtype: torch.dtype) -> 
     """Return uniform noise in (0, 1). The value at an index does not depend on `shape`, so padding changes nothing."""
     for size in shape:
         keys = fold_in(keys[..., None], torch.arange(size, device=keys.device))
+    return uniform_from(keys, dtype)
+
+
+def uniform_from(keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a number in (0, 1) for each key."""
     bits = MANTISSA_BITS[dtype]
     return _top_bits(keys, bits).to(dtype).add_(0.5).div_(2**bits)
 

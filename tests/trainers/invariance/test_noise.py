@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from anyrank.trainers.batching.rng import fold_in, rand_by_position
 from anyrank.trainers.invariance.randomness import noise
 from anyrank.trainers.invariance.randomness.noise import NoiseSpec, draw_dropout_mask, overwrite
+from anyrank.trainers.invariance.randomness.noise_numba import fill_with_numba
 from anyrank.trainers.invariance.randomness.twister_numba import draw_rows
 
 aten = torch.ops.aten
@@ -38,14 +39,13 @@ def tensors_and_specs(draw):
     return whole, whole[(slice(margin, None),) * len(shape)], spec
 
 
-@pytest.mark.parametrize("min_kernel_size", [pytest.param(0, id="numba"), pytest.param(10**9, id="torch")])
+@pytest.mark.parametrize("fill", [fill_with_numba, noise.fill_with_numpy, noise.fill_with_torch])
 @given(case=tensors_and_specs(), p=st.floats(0.01, 0.99))
-def test_masks_and_noise_equal_the_plain_formula(min_kernel_size, case, p):
+def test_masks_and_noise_equal_the_plain_formula(fill, case, p):
     whole, x, spec = case
     uniform = plain_formula(spec, x)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(noise, "MIN_KERNEL_SIZE", min_kernel_size)
-        patch.setattr(noise, "MAX_DRAWS_WITHOUT_KERNEL", float("inf"))
+        patch.setattr(noise, "_fastest_way_to_fill", lambda _output: fill)
         output, mask = draw_dropout_mask(spec, aten.native_dropout.default, (x, p, True))
         assert torch.equal(mask, uniform < 1 - p)
         assert torch.equal(output, x * mask / (1 - p))

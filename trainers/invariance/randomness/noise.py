@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.special import ndtri
 
-from ...batching.rng import fold_in, rand_by_position
+from ...batching.rng import fold_in, fold_in_array, rand_by_position, salt_of, uniform_from
 
 aten = torch.ops.aten
 log = logging.getLogger(__name__)
@@ -30,9 +31,10 @@ FROM_UNIFORM: dict[str, Callable[[Tensor, Mapping[str, Any]], Tensor]] = {
 }
 
 FUSED_KERNELS = re.compile("attention|_rnn")
-# A kernel takes most of a second to load. That pays for so many values at once, or after so many smaller draws.
-MIN_KERNEL_SIZE = 2**16
-MAX_DRAWS_WITHOUT_KERNEL = 200
+MIN_TRITON_SIZE = 4096  # For fewer values, a kernel is not worth the moment that it takes to load.
+# Numba takes most of a second to load. That pays for so many values at once, or after so many smaller draws.
+MIN_NUMBA_SIZE = 2**15
+MAX_DRAWS_WITHOUT_NUMBA = 5000
 
 _small_draws = itertools.count()
 
@@ -139,16 +141,29 @@ def fill_with_torch(
     output.copy_(uniform if below is None else uniform < below)
 
 
+def fill_with_numpy(
+    output: Tensor, keys: Tensor, counters: tuple[int, ...], dtype: torch.dtype, below: float | None
+) -> None:
+    """The same steps in NumPy, whose operators take a fraction of the time on a few values."""
+    hashes = keys.numpy(force=True)
+    for counter in counters:
+        hashes = fold_in_array(hashes ^ salt_of(counter), np.array([-1]))  # The counter -1 adds nothing to a key.
+    for size in output.shape[1:]:
+        hashes = fold_in_array(hashes[..., None], np.arange(size))
+    uniform = uniform_from(torch.from_numpy(hashes), dtype)
+    output.copy_(uniform if below is None else uniform < below)
+
+
 def _fastest_way_to_fill(output: Tensor) -> Callable[..., None]:
     if type(output) is not Tensor or output.is_complex() or not output.numel():
         return fill_with_torch
-    if output.numel() < MIN_KERNEL_SIZE and next(_small_draws) < MAX_DRAWS_WITHOUT_KERNEL:
-        return fill_with_torch
     if output.is_cpu:
+        if output.numel() < MIN_NUMBA_SIZE and next(_small_draws) < MAX_DRAWS_WITHOUT_NUMBA:
+            return fill_with_numpy
         from .noise_numba import fill_with_numba
 
         return fill_with_numba
-    if output.is_cuda and _triton_works(output.device):
+    if output.is_cuda and output.numel() >= MIN_TRITON_SIZE and _triton_works(output.device):
         from .noise_triton import fill_with_triton
 
         return fill_with_triton
