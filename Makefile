@@ -43,6 +43,7 @@ test-sim: $(READY)
 	$(BIN)/python tests/gpu/run.py --simulated -m 'not long' $(FLAGS)
 
 bench: .venv/.installed-benchmarks
+	$(BIN)/python benchmarks/untuned.py $(FLAGS)
 	$(BIN)/python benchmarks/targets.py $(FLAGS)
 
 bench-gpu: .venv/.installed-benchmarks

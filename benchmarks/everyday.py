@@ -213,3 +213,33 @@ class JpegShards(IterableDataset[Any]):
 
 def jpeg_shards() -> anyrank.Recipe:
     return classifier(small_cnn(), JpegShards(8), 32, num_workers=4)
+
+
+class Windows(Dataset[Any]):
+    def __init__(self) -> None:
+        self.series = np.random.default_rng(0).normal(size=(100_000, 4))
+
+    def __len__(self) -> int:
+        return len(self.series) - 64
+
+    def __getitem__(self, index: int) -> Any:
+        window = self.series[index : index + 64]
+        window = (window - window.mean(0)) / window.std(0)
+        return {"window": torch.tensor(window.T, dtype=torch.float32), "label": index % CLASSES}
+
+
+def time_series() -> anyrank.Recipe:
+    blocks = [nn.Conv1d(4, 32, 5), nn.BatchNorm1d(32), nn.GELU(), nn.Conv1d(32, 32, 5, stride=2), nn.GELU()]
+    return classifier(nn.Sequential(*blocks, nn.Flatten(), nn.Dropout(0.1), nn.Linear(32 * 28, CLASSES)), Windows(), 64)
+
+
+def parquet_stream() -> anyrank.Recipe:
+    import datasets
+
+    folder = Path(tempfile.mkdtemp(dir="."))
+    for number in range(4):
+        features, labels = columns(20_000)
+        rows = datasets.Dataset.from_dict({"features": features.numpy(), "label": labels.numpy()})
+        rows.to_parquet(folder / f"{number}.parquet")
+    rows = datasets.load_dataset("parquet", data_files=str(folder / "*.parquet"), split="train", streaming=True)
+    return classifier(small_mlp(), rows.shuffle(seed=0, buffer_size=1000).with_format("torch"), 128)

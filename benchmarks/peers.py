@@ -89,7 +89,7 @@ def accelerate_loop(after_step: AfterStep, workload: str, tuned: bool = False) -
     accelerator = Accelerator(cpu=ON_CPU)
     assert accelerator.num_processes == WORLD_SIZE
     model, dataset = set_up(workload, tuned=tuned)
-    model, optimizer, loader = accelerator.prepare(model, adam(model), DataLoader(dataset, BATCH_SIZE, shuffle=True))
+    model, optimizer, loader = accelerator.prepare(model, adam(model), as_loader(dataset))
     while True:
         for batch in loader:
             accelerator.backward(workloads.cross_entropy(model, batch))

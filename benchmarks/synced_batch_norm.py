@@ -10,6 +10,9 @@ class SyncedBatchNorm2d(nn.BatchNorm2d):
     """It makes one all-reduce in the forward pass, and one in the backward pass. The ranks have equal shares."""
 
     def forward(self, x: Tensor) -> Tensor:
+        assert self.running_mean is not None
+        assert self.running_var is not None
+        assert self.momentum is not None
         moments = torch.stack([x.mean((0, 2, 3)), x.square().mean((0, 2, 3))])
         mean, mean_of_squares = all_reduce(moments) / dist.get_world_size()
         var = mean_of_squares - mean.square()

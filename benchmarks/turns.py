@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 AfterStep = Callable[..., None]  # It may be given a context manager, which it enters while it waits for its turn.
 
 DEADLINE_SECONDS = 600
-# The guards take about a second at the start of a job. That would weigh on a contest that is over in ten.
+# The guards check often at the start of a job. That would weigh on a contest that is over in ten seconds.
 GUARDS_WARMUP_SECONDS = 10
 
 

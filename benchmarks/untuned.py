@@ -34,14 +34,16 @@ PLAIN = "a plain loop"
 TRAINERS = {"Lightning": "peers.lightning_trainer", "the Hugging Face Trainer": "peers.hugging_face_trainer"}
 # Each workload's title, and about as many steps as a plain loop takes in ten seconds on two cores.
 WORKS = {
-    "table": ("an MLP on a table with `__getitem__`", 7000),
-    "stream": ("the table as an IterableDataset", 7000),
-    "transformed_images": ("a CNN with random transforms of PIL images", 900),
-    "image_folder": ("the CNN on an ImageFolder", 1000),
-    "noisy_arrays": ("the MLP on NumPy rows with noise", 6000),
-    "batched_table": ("the MLP on a table with `__getitems__`", 5000),
-    "hugging_face": ("the MLP on a Hugging Face Dataset", 5000),
-    "padded_text": ("an LSTM with dropout on padded text", 1500),
+    "table": ("an MLP on a table with `__getitem__`", 4900),
+    "stream": ("the table as an IterableDataset", 4900),
+    "transformed_images": ("a CNN with random transforms of PIL images", 420),
+    "image_folder": ("the CNN on an ImageFolder", 420),
+    "noisy_arrays": ("the MLP on NumPy rows with noise", 4900),
+    "batched_table": ("the MLP on a table with `__getitems__`", 2800),
+    "hugging_face": ("the MLP on a Hugging Face Dataset", 2800),
+    "padded_text": ("an LSTM with dropout on padded text", 1200),
+    "time_series": ("a 1D CNN on windows of a time series", 1500),
+    "parquet_stream": ("the MLP on a Hugging Face stream of Parquet files", 700),
 }
 BESIDE_TRAINERS = ("table", "transformed_images")
 SKIPPED_SAMPLES = 1_000_000

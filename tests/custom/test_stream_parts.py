@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 import anyrank
 from anyrank.trainers.batching.rng import make_key, seed_all_rngs
@@ -150,6 +150,22 @@ def test_workers_read_the_parts_and_change_nothing(kind, tmp_path):
     assert run.summary["warnings"] == []
     assert column(run, "loss") == pytest.approx(column(alone, "loss"), rel=1e-10)
     assert sum(count for (rank, _), count in decoded.items() if rank == IN_A_WORKER) >= 100
+
+
+def test_samples_that_cannot_be_pickled_come_in_the_same_order(tmp_path):
+    class Unpicklable(ByShards):
+        def __iter__(self):
+            return ((sample, lambda: None) for sample in super().__iter__())
+
+        def shard(self, num_shards, index):
+            return Unpicklable(self.log, self.files[index::num_shards])
+
+    def loader(log):
+        return DataLoader(Unpicklable(log), 8, collate_fn=lambda pairs: default_collate([pair[0] for pair in pairs]))
+
+    run, _ = train(loader, tmp_path / "run", processes=2)
+    expected, _ = train(ByShards, tmp_path / "expected")
+    assert column(run, "number") == column(expected, "number")
 
 
 LEVEL = 0

@@ -22,7 +22,13 @@ from ..options import Options
 from ..patches import without_import_of_datasets
 from ..recipe import Batching, Collate, sample_name
 from .bursts import in_bursts
-from .dataset_state import holds_trained_weights, preserve_own_generators, reopen_inherited_files, seedable_transforms
+from .dataset_state import (
+    holds_trained_weights,
+    own_generators,
+    preserve_own_generators,
+    reopen_inherited_files,
+    seedable_transforms,
+)
 from .nested import map_tensors, tensors_in
 from .rng import RNGState, make_key, seed_all_rngs
 from .sampler import GlobalBatchSampler, MicroBatchSpec
@@ -227,8 +233,9 @@ class Loader:
         self.workers = default_workers if options.workers is None else options.workers
         self._is_stale = False
         self._was_reloaded = False  # Then it may change again soon, and batches that were loaded ahead would be lost.
-        # How far a burst gets depends on the clock. That must not show in the samples.
-        self._may_load_ahead = not self.workers and not holds_trained_weights(self.dataset)
+        # How far a burst gets depends on the clock. That must not show in the samples, or make ranks wait in turn.
+        depends_on_timing = holds_trained_weights(self.dataset) or own_generators(self.dataset)
+        self._may_load_ahead = not self.workers and distributed.world_size == 1 and not depends_on_timing
         self.wait_seconds = 0.0  # How long the latest batch took to arrive.
         self.sampler = GlobalBatchSampler(
             len(dataset.dataset),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from .rng import gpu_generator, set_gpu_state
 
@@ -73,15 +74,15 @@ def generators_set_aside() -> Iterator[None]:
     normal numbers, which does no harm, since each step seeds it anew.
     """
     spare = _spare_bit_generators.pop() if _spare_bit_generators else np.random.MT19937(0)
-    of_numpy = np.random.get_bit_generator()
+    of_numpy = get_bit_generator()
     of_python = random.getstate()
     of_torch = torch.get_rng_state()
     of_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    np.random.set_bit_generator(spare)
+    set_bit_generator(spare)
     try:
         yield
     finally:
-        np.random.set_bit_generator(of_numpy)
+        set_bit_generator(of_numpy)
         _spare_bit_generators.append(spare)
         random.setstate(of_python)
         torch.set_rng_state(of_torch)

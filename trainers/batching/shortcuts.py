@@ -55,6 +55,8 @@ class Shortcuts:
         is_slow = seconds > SLOW_SAMPLE_SECONDS * len(samples) and not self.has_getitems
         if not self.untested or is_slow:
             return
+        if len(samples) == 1:  # One sample cannot show whether a way mixes the samples of a batch.
+            self.ways = self.ways[-1:]
         first = spec._replace(indices=spec.indices[:TESTED_SAMPLES], keys=spec.keys[:TESTED_SAMPLES])
         with fork_global_rngs():
             while self.ways and not self._gives(first, samples[:TESTED_SAMPLES]):

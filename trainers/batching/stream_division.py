@@ -13,9 +13,9 @@ from typing import Any
 from torch.utils.data._utils import worker  # `get_worker_info` has no public counterpart that sets its answer.
 
 from ..patches import replacing
+from ..state.fingerprint import fingerprint
 from .dataset_state import copy_of_dataset, own_generators, preserve_own_generators
 from .rng import make_key, seed_all_rngs
-from .samples import pickle_samples
 from .seeding import generators_set_aside
 from .stream import Stream
 from .stream_part import StreamPart
@@ -54,12 +54,12 @@ def divide(stream: Stream, parts: int | None, worker_init_fn: Any) -> str | None
                 obstacle = _obstacle_in_workers(make_part, count)
         except Exception as error:
             return f"a copy of it fails as a worker ({type(error).__name__}: {error})"
+        if obstacle:
+            return obstacle
 
-    obstacle = obstacle or _obstacle_in_samples(stream.examples.samples)
-    if not obstacle:
-        stream.make_part = make_part
-        stream.num_parts = count
-    return obstacle
+    stream.make_part = make_part
+    stream.num_parts = count
+    return None
 
 
 def _as_shard(shard: Callable[[int, int], Any], seed: int, index: int, count: int) -> StreamPart:
@@ -81,14 +81,6 @@ def _obstacle_in_pipeline(source: Any) -> str | None:
         ):  # That of `shuffle` is copied for each pass.
             return "one of its functions has a random generator of its own, which its parts would share"
         step = getattr(step, "ex_iterable", None)
-    return None
-
-
-def _obstacle_in_samples(samples: list[Any]) -> str | None:
-    try:
-        pickle_samples(samples)
-    except Exception as error:
-        return f"its samples cannot be pickled, to send them to other ranks ({error})"
     return None
 
 
@@ -128,7 +120,7 @@ def _as_worker(unread: Any, seed: int, worker_init_fn: Any, index: int, count: i
 
 def _obstacle_in_workers(make_part: Callable[[int, int], Any], count: int) -> str | None:
     parts = [make_part(index, count) for index in (0, 1, 0)]
-    first, second, first_again = ([pickle_samples(each) for each in part.read(PROBED_SAMPLES)] for part in parts)
+    first, second, first_again = ([fingerprint(each) for each in part.read(PROBED_SAMPLES)] for part in parts)
     askers = parts[0].around_reading.askers.values()  # A Hugging Face stream inside the user's divides itself.
     if not askers or first[:1] == second[:1]:
         return "it does not divide its samples by `get_worker_info()`"

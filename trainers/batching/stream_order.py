@@ -28,12 +28,13 @@ class StreamOrder:
         self.limit = stream.limit
         self.num_parts = num_parts
         self.distributed = distributed
-        self.is_shared_out = num_parts > 1 and distributed.world_size > 1
+        can_send = num_parts > 1 and _can_pickle(stream.examples.samples)  # If not, every rank reads all parts.
+        self.is_shared_out = can_send and distributed.world_size > 1
         own = range(distributed.rank, num_parts, distributed.world_size) if self.is_shared_out else range(num_parts)
         chunk_size = math.ceil(batch_size / num_parts)
 
         # Workers read ahead, which would leave a trace in a stream whose passes are cut short.
-        self.num_workers = min(workers, len(own)) if num_parts > 1 and not stream.limit else 0
+        self.num_workers = min(workers, len(own)) if can_send and not stream.limit else 0
         shares = [own[first :: self.num_workers] for first in range(self.num_workers)] or [own]
         self._readers = [PartReader(stream, share, num_parts, chunk_size) for share in shares]
         self._workers = Workers(self._readers) if self.num_workers else None
@@ -93,6 +94,14 @@ class StreamOrder:
         for pickled in chain.from_iterable(gathered):
             entries |= pickle.loads(pickled)
         return [entries[index] for index in range(self.num_parts)]
+
+
+def _can_pickle(samples: list[Any]) -> bool:
+    try:
+        pickle_samples(samples)
+    except Exception:
+        return False
+    return True
 
 
 def _interleave(chunks: Sequence[list[Any]]) -> list[Any]:

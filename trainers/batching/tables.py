@@ -44,7 +44,7 @@ def look_up_rows(dataset: Any, indices: Sequence[int]) -> Rows:
     is_hugging_face = type(dataset) is getattr(sys.modules.get("datasets"), "Dataset", None)
     if not (is_hugging_face or type(dataset) is TensorDataset or _only_looks_up(dataset)):
         raise TypeError("The dataset is no table.")
-    return Rows(_as_collated(dataset[np.array(indices)]))
+    return Rows(_as_collated(dataset[np.array(indices)], len(indices)))
 
 
 def _only_looks_up(dataset: Any) -> bool:
@@ -65,12 +65,12 @@ def _names_in_harmless(code: CodeType) -> set[str] | None:
     return set(code.co_names)
 
 
-def _as_collated(columns: Any) -> Any:
+def _as_collated(columns: Any, size: int) -> Any:
     """`default_collate` makes tensors of arrays, and lists of tuples."""
     if type(columns) in (tuple, list):
-        return [_as_collated(column) for column in columns]
+        return [_as_collated(column, size) for column in columns]
     if isinstance(columns, Mapping):
-        return {name: _as_collated(column) for name, column in columns.items()}
-    if not isinstance(columns, ARRAYS) or not columns.ndim:
-        raise TypeError("A column is no array.")
+        return {name: _as_collated(column, size) for name, column in columns.items()}
+    if not isinstance(columns, ARRAYS) or columns.shape[:1] != (size,):
+        raise TypeError("A column has no row for each sample.")
     return torch.as_tensor(columns).contiguous()

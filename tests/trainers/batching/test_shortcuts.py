@@ -149,6 +149,17 @@ def test_a_dataset_with_side_effects_never_gets_an_array_for_its_index():
     assert len(seen) <= SIZE + 16
 
 
+@pytest.mark.parametrize(
+    ("getitem", "first_size"),
+    [(lambda self, index: self.x[index][:16], 16), (lambda self, index: self.x[index, :1] * self.y[index], 1)],
+)
+def test_a_lookup_that_fits_only_the_tested_size_is_not_used_for_another(getitem, first_size):
+    batches = MicroBatchDataset(table(getitem), torch.float32)
+    batches.look_for_shortcuts()
+    for spec in specs_of(batches.dataset, first_size) + specs_of(batches.dataset, 40):
+        assert torch.equal(batches.__getitems__(spec).data, loaded_plainly(batches.dataset, spec, default_collate))
+
+
 def test_a_sample_that_fails_on_a_shortcut_is_named():
     batches = MicroBatchDataset(table(lambda self, index: 1 / (index - RARE)), torch.float32)
     batches.look_for_shortcuts()
