@@ -20,7 +20,7 @@ from .launch.subprocesses import run_in_subprocesses
 from .preparation import BuildRecipe
 from .trainers import Options, Recipe, UsageError
 from .trainers.batching.splits import collate_of
-from .trainers.batching.stream import indexable
+from .trainers.batching.stream import Stream, indexable
 from .trainers.checkpoint.resume import require_same_samples
 from .trainers.checkpoint.weights import Weights
 from .trainers.evaluation import Evaluator
@@ -43,6 +43,8 @@ def require_predict(recipe: Recipe) -> RecipeFunction:
 def gather_predictions(evaluator: Evaluator, dataset: Any) -> Any:
     """Return the predictions for all samples, on the CPU of every rank. All ranks must call this together."""
     predict = require_predict(evaluator.recipe).function
+    if isinstance(dataset, Stream):
+        dataset.follows = None  # Its parts would give the samples in another order.
     _calibrate(evaluator, dataset)
     evaluator.model.eval()
     local_chunks = []

@@ -13,13 +13,10 @@ from .checks.probe import diagnose
 from .checks.probe.shard_setup import require_shards_large_enough
 from .checks.probe.split_probe import SplitProbe
 from .launch.determinism import deterministic_kernels
-from .trainers import Options, Recipe, RecipeWarning, RunError, UsageError
+from .streams import prepare_streams
+from .trainers import Options, Recipe, RecipeWarning, RunError
 from .trainers.batching.loaders import count_total_steps, options_as_used
 from .trainers.batching.rng import seeded_for_building
-from .trainers.batching.splits import streams_of
-from .trainers.batching.stream import Stream
-from .trainers.batching.stream_division import divide
-from .trainers.callbacks.dataset_changes import is_steered, may_share_globals
 from .trainers.checkpoint.fingerprints import DataDescription, describe_data
 from .trainers.checkpoint.weights import Weights
 from .trainers.distributed.context import DistributedContext
@@ -74,12 +71,7 @@ def prepare_recipe(
             cleanup.enter_context(deterministic_kernels(distributed.device))
         cleanup.enter_context(without_torchs_sync_batch_norm(recipe.model))
         options = options_as_used(options, recipe)
-        for stream in streams_of(recipe):
-            stream.may_read_ahead = not is_steered(stream.source, recipe) and not may_share_globals(
-                stream.source, recipe
-            )
-        if not trained:
-            _divide_stream(recipe, options)
+        prepare_streams(recipe, options)
         is_compared = not trained or bool(trained.data) or distributed.world_size > 1
         data = describe_data(recipe) if is_compared else {"data": {}}
 
@@ -111,26 +103,6 @@ def prepare_recipe(
         file, cause = next(iter(recipe.skipped.items()))
         remarks.append(f"Skipped {len(recipe.skipped)} file(s), such as {file}: {cause}.")
     return PreparedRecipe(recipe, options, data, splitter, probe, remarks, findings)
-
-
-def _divide_stream(recipe: Recipe, options: Options) -> None:
-    """This comes before any sample is read, since the parts may be copies of the stream."""
-    obstacle: str | None
-    if not isinstance(recipe.train, Stream):
-        obstacle = "it is no IterableDataset"
-    elif options.stream_parts == 1:
-        obstacle = "--stream-parts is 1"
-    elif is_steered(recipe.train.source, recipe):
-        obstacle = "a callback, the loss or the model may change it, and its parts would not notice"
-    else:
-        obstacle = divide(recipe.train, options.stream_parts, recipe._batching.worker_init_fn)
-    if obstacle and (options.stream_parts or 1) > 1:
-        raise UsageError(f"--stream-parts cannot divide the training data, since {obstacle}.")
-    if isinstance(recipe.train, Stream) and options.workers and "workers" in options.given_now:
-        obstacle = obstacle or (None if recipe.train.may_read_ahead else "a callback may change its globals")
-        if obstacle:
-            text = f"--workers does not apply to this IterableDataset, since {obstacle}. Each process reads it itself."
-            warnings.warn(text, RecipeWarning, stacklevel=1)
 
 
 def _calibrate(

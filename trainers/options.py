@@ -81,7 +81,7 @@ class Options(BaseModel):
     """Passes over the training samples."""
     steps_per_epoch: Annotated[PositiveInt | None, Tag.TRAINING_ONLY] = None
     """For an IterableDataset: end an epoch after this many steps. The next one reads on from there."""
-    stream_parts: Annotated[PositiveInt | None, Tag.TRAINING_ONLY] = None
+    stream_parts: Annotated[PositiveInt | None, Tag.DATA_SPECIFIC] = None
     """For an IterableDataset: read it in this many parts, which the processes share out (default: up to 8 shards)."""
     max_steps: Annotated[PositiveInt | None, Tag.MAY_CHANGE] = None
     """Pause after this many optimizer steps, counted over all phases. The schedule is left alone."""

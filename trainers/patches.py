@@ -1,7 +1,7 @@
 """The places where training changes another library. Each change lasts only as long as its context.
 
 Four more belong to the code that needs them. `distributed/collective_log.py` notes where a stream asks for its rank,
-`batching/stream_division.py` answers `get_worker_info()`, `invariance/label_means.py` takes cross-entropy's mean apart,
+`batching/pretend_worker.py` answers `get_worker_info()`, `invariance/label_means.py` takes cross-entropy's mean apart,
 and `invariance/randomness/interception.py` registers kernels for per-sample dropout. Elsewhere, `replacing` changes
 only single objects, such as a BatchNorm layer.
 """

@@ -32,8 +32,10 @@ def with_plain_datasets(recipe: Recipe, options: Options) -> Recipe:
     collate, held_out_collates = _collates_of(recipe)
     batching = batching_of(recipe.train, options) if isinstance(recipe.train, data.DataLoader) else Batching()
     batching = replace(batching, held_out_collates=held_out_collates)
-    if isinstance(train, Stream):
-        train.loader_workers = batching.workers or 0
+    for stream, loader in ((train, recipe.train), (val, recipe.val), (test, recipe.test)):
+        if isinstance(stream, Stream) and isinstance(loader, data.DataLoader):
+            stream.loader_workers = loader.num_workers
+            stream.worker_init_fn = loader.worker_init_fn
 
     if options.fold and val is not None:
         _warn("--fold validates on a part of `train`, so the recipe's own `val` is not used.")

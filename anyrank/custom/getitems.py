@@ -5,6 +5,7 @@ them together again.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils import data
 from anyrank.trainers.batching.dataset_state import preserve_own_generators
 from anyrank.trainers.batching.rng import fork_global_rngs
 from anyrank.trainers.batching.samples import Rows, collate_samples
+from anyrank.trainers.batching.shortcuts import innermost_dataset
 from anyrank.trainers.recipe import Collate
 
 PROBED_SIZES = (2, 3)  # A list of columns has as many entries as samples for at most one of these.
@@ -20,11 +22,12 @@ PROBED_SIZES = (2, 3)  # A list of columns has as many entries as samples for at
 
 def makes_batches(loader: data.DataLoader[Any]) -> bool:
     """Whether `__getitems__` returns a whole batch, which the loader's `collate_fn` only has to hand on."""
-    dataset: Any = _innermost(loader.dataset)
-    if loader.collate_fn is data.default_collate or not hasattr(dataset, "__getitems__") or not len(dataset):
+    dataset: Any = innermost_dataset(loader.dataset)
+    if loader.collate_fn is data.default_collate or not hasattr(dataset, "__getitems__"):
         return False
-    with fork_global_rngs(), preserve_own_generators(dataset):
-        results = {size: dataset.__getitems__([0] * size) for size in PROBED_SIZES}
+    results = {}
+    with fork_global_rngs(), preserve_own_generators(dataset), suppress(Exception):  # Training meets any error again.
+        results = {size: dataset.__getitems__(list(range(size))) for size in PROBED_SIZES}
     return not all(isinstance(result, Sequence) and len(result) == size for size, result in results.items())
 
 
@@ -39,7 +42,7 @@ def _join_and_collate(collate: Collate, samples: list[Any]) -> Any:
 
 def with_single_samples(dataset: Any) -> Any:
     """Give a `__getitem__` to a dataset that has only `__getitems__`."""
-    innermost = _innermost(dataset)
+    innermost = innermost_dataset(dataset)
     lacks_getitem = getattr(type(innermost), "__getitem__", data.Dataset.__getitem__) is data.Dataset.__getitem__
     return _ByGetitems(dataset) if lacks_getitem and hasattr(innermost, "__getitems__") else dataset
 
@@ -63,7 +66,3 @@ class BatchesAsSamples(_ByGetitems):
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
         return [Rows(self.dataset.__getitems__(indices))]
-
-
-def _innermost(dataset: Any) -> Any:
-    return _innermost(dataset.dataset) if isinstance(dataset, data.Subset) else dataset

@@ -5,7 +5,7 @@ import os
 import pickle
 import random
 from collections import Counter
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 import anyrank
 from anyrank.trainers.batching.rng import make_key, seed_all_rngs
 from anyrank.trainers.batching.samples import pickle_samples
+from anyrank.trainers.batching.stream import Stream
+from anyrank.trainers.batching.stream_division import divide
 from anyrank.trainers.batching.stream_part import StreamPart
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -90,7 +92,7 @@ DIVIDED = {
 }
 
 
-def train(make_stream, out, callbacks=lambda _stream: [], **options):
+def train(make_stream, out, callbacks=lambda _stream: [], val=lambda _log: None, **options):
     """Returns the run, and how often each rank has decoded each sample."""
     log = out.with_suffix(".log")
     log.write_text("")
@@ -101,7 +103,9 @@ def train(make_stream, out, callbacks=lambda _stream: [], **options):
             return terms | {"square": terms["number"].square()}
 
         stream = make_stream(str(log))
-        return anyrank.Recipe(model=nn.Linear(2, 1), train=stream, loss=loss, callbacks=callbacks(stream))
+        return anyrank.Recipe(
+            model=nn.Linear(2, 1), train=stream, val=val(str(log)), loss=loss, callbacks=callbacks(stream)
+        )
 
     defaults = {"epochs": 3, "batch_size": 8, "precision": "fp64", "log_every": 1, "log_with": ["none"]}
     run = anyrank.train(recipe, out=out, **defaults | options)
@@ -207,6 +211,33 @@ class AroundHuggingFace(ByInitFunction):
         return iter(hugging_face(self.log).skip(10))
 
 
+class RarelyNoisy(ByWorkers):
+    def __iter__(self):
+        for sample in super().__iter__():
+            yield sample | {"inputs": sample["inputs"] * (SHARED_GENERATOR.random() < 0.99)}
+
+
+class HandingOn(ByShards):
+    def __init__(self, log, files, generator):
+        super().__init__(log, files)
+        self.generator = generator
+
+    def shard(self, num_shards, index):
+        return HandingOn(self.log, self.files[index::num_shards], self.generator)
+
+
+def without_repeats(log):
+    seen = set()
+
+    def is_new(row):
+        if len(seen) == 100:
+            seen.clear()
+        number = int(row["number"])
+        return number not in seen and not seen.add(number)
+
+    return hugging_face(log).filter(is_new)
+
+
 def with_generator_in_map(log):
     generator = np.random.default_rng(0)
     return hugging_face(log).map(lambda row: {"inputs": row["inputs"] + generator.random()})
@@ -223,11 +254,14 @@ UNDIVIDED = {
     "a global generator": (
         lambda log: DataLoader(WithSharedGenerator(log), 8, num_workers=2),
         range(100),
-        "share some",
+        "share a random",
     ),
     "skip": (lambda log: hugging_face(log).skip(10), range(10, 100), "spans its shards"),
     "a hidden skip": (lambda log: DataLoader(AroundHuggingFace(log), 8, num_workers=2), range(10, 100), "spans its"),
-    "a generator in map": (with_generator_in_map, range(100), "generator of its own"),
+    "a generator in map": (with_generator_in_map, range(100), "share a random"),
+    "a rare global draw": (lambda log: DataLoader(RarelyNoisy(log), 8, num_workers=2), range(100), "share a random"),
+    "a generator in shards": (lambda log: HandingOn(log, FILES, random.Random(0)), range(100), "share a random"),
+    "samples seen so far": (without_repeats, range(100), "share some state"),
 }
 
 
@@ -238,6 +272,50 @@ def test_a_stream_whose_parts_would_go_wrong_is_left_whole(kind, tmp_path):
     assert_each_epoch_has(run, numbers)
     with pytest.raises(anyrank.UsageError, match=f"--stream-parts cannot divide .*{reason}"):
         train(make_stream, tmp_path / "refused", stream_parts=2)
+
+
+class EveryFifth(ByInitFunction):
+    def __init__(self, log, is_held_out):
+        super().__init__(log)
+        self.is_held_out = is_held_out
+
+    def __iter__(self):
+        worker = get_worker_info()
+        numbers = chain.from_iterable(FILES[worker.id :: worker.num_workers] if worker else FILES)
+        return (decode(each, self.log) for place, each in enumerate(numbers) if (place % 5 == 0) == self.is_held_out)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_splits_that_count_within_each_worker_stay_apart(processes, tmp_path):
+    def loader(log, is_held_out=False):
+        return DataLoader(EveryFifth(log, is_held_out), 8, num_workers=2)
+
+    expected = torch.cat([batch["number"] for batch in loader(os.devnull, is_held_out=True)])
+    run, _ = train(loader, tmp_path / "run", val=lambda log: loader(log, is_held_out=True), processes=processes)
+    assert_each_epoch_has(run, set(range(100)) - set(expected.tolist()))
+    assert run.summary["val"]["square"] == pytest.approx(expected.double().square().mean().item())
+
+
+class NoiseForEachFile(ByShards):
+    def __iter__(self):
+        worker = get_worker_info()
+        for file in self.files[worker.id :: worker.num_workers] if worker else self.files:
+            yield from zip(file, torch.rand(len(file), dtype=torch.float64).tolist(), strict=True)
+
+    def shard(self, num_shards, index):
+        return NoiseForEachFile(self.log, self.files[index::num_shards])
+
+
+@pytest.mark.parametrize("by_workers", [False, True])
+def test_each_part_has_noise_of_its_own(by_workers):
+    source = NoiseForEachFile(None)
+    if by_workers:
+        source.shard = None
+    stream = Stream(source, seed=0)
+    assert divide(stream, parts=4) is None
+    samples = [sample for index in range(4) for sample in stream.part(index, 4).read(100)]
+    assert sorted(number for number, _ in samples) == list(range(100))
+    assert len({noise for _, noise in samples}) == 100
 
 
 def test_one_part_keeps_the_order_of_the_stream(tmp_path):
@@ -283,6 +361,28 @@ class OffByOne(WithPosition):
         self.position = 0
 
 
+class WithRareNoise(WithPosition):
+    """Its generator is not in its state, and hardly ever shows in a sample."""
+
+    def __iter__(self):
+        generator = random.Random(0)
+        for sample in super().__iter__():
+            yield sample | {"inputs": sample["inputs"] * (generator.random() < 0.99)}
+
+
+class Unordered(WithPosition):
+    """Its state misses something that no sum of a sample shows."""
+
+    def __iter__(self):
+        for count, sample in enumerate(super().__iter__()):
+            yield sample | {"inputs": sample["inputs"].roll(count // 1000, 1)}
+
+
+def with_noise_in_map(log):
+    generator = np.random.default_rng(0)
+    return long_hugging_face(log).map(lambda row: {"inputs": row["inputs"] + generator.random()})
+
+
 def long_hugging_face(log, prepare=lambda stream: stream):
     import datasets
 
@@ -294,6 +394,9 @@ def long_hugging_face(log, prepare=lambda stream: stream):
 STATEFUL = {
     "own": (WithPosition, True),
     "own, with a wrong state": (OffByOne, False),
+    "own, with a generator": (WithRareNoise, False),
+    "own, with a count": (Unordered, False),
+    "Hugging Face, with a generator": (with_noise_in_map, False),
     "Hugging Face": (long_hugging_face, True),
     "Hugging Face, shuffled": (
         lambda log: long_hugging_face(log, lambda stream: stream.shuffle(seed=0, buffer_size=50)),

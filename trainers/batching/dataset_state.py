@@ -14,16 +14,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from ..locations import is_user_class
 from ..state.scopes import (
     COLLECTIONS,
     GENERATORS,
     MAX_ITEMS_SEARCHED,
+    Scope,
     find_scopes,
     get_generator_state,
     set_generator_state,
 )
 
-MAX_COPIED_BYTES = 2**26
+MAX_COPIED_BYTES = 2**20
 
 
 def seedable_transforms(dataset: Any) -> list[Any]:
@@ -51,6 +53,20 @@ def preserve_own_generators(dataset: Any) -> Iterator[None]:
     finally:
         for generator, state in states:
             set_generator_state(generator, state)
+
+
+def users_scopes(dataset: Any) -> list[Scope]:
+    """Return the user's own objects, closures and globals that the dataset leads to, other than a network."""
+    left_out = set()
+
+    def may_enter(value: Any) -> bool:
+        is_network = isinstance(value, nn.Module) and any(each.requires_grad for each in value.parameters())
+        if is_network or not is_user_class(type(value)):
+            left_out.add(id(vars(value)))
+        return not isinstance(value, (Logger, *GENERATORS))
+
+    scopes = find_scopes({type(dataset).__name__: dataset}, may_enter)
+    return [scope for scope in scopes if id(scope.variables) not in left_out]
 
 
 def copy_of_dataset(dataset: Any) -> Any:

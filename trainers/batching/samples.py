@@ -35,7 +35,14 @@ def collate_samples(samples: Sequence[Any]) -> Any:
     if len(samples) == 1:
         return samples[0].batch
     batches = [rows.batch for rows in samples]
-    return tree_map(_concatenate, *batches, is_leaf=lambda value: isinstance(value, list) and len(value) == 1)
+    return tree_map(_concatenate, *batches, is_leaf=_is_column_of_one)
+
+
+def _is_column_of_one(value: Any) -> bool:
+    """A tuple of one array is a batch with a single column."""
+    if not isinstance(value, list | tuple) or len(value) != 1:
+        return False
+    return isinstance(value, list) or not isinstance(value[0], Tensor | np.ndarray | list | tuple | dict)
 
 
 def _stack_arrays(arrays: Sequence[Any], *, collate_fn_map: Any) -> Any:
@@ -53,7 +60,11 @@ def _concatenate(*columns: Any) -> Any:
         return torch.cat(columns)
     if isinstance(columns[0], np.ndarray):
         return np.concatenate(columns)
-    return list(chain.from_iterable(columns)) if isinstance(columns[0], list) else columns[0]
+    if isinstance(columns[0], list | tuple):
+        return type(columns[0])(chain.from_iterable(columns))
+    if any(column != columns[0] for column in columns):
+        raise TypeError(f"A {type(columns[0]).__name__} from `__getitems__` has no row for each sample.")
+    return columns[0]
 
 
 def copy_of_sample(sample: Any) -> Any:

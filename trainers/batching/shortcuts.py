@@ -30,14 +30,16 @@ class Shortcuts:
         self.dataset = dataset
         self.watch = DrawWatch()
         self.untested = TESTED_SAMPLES
-        self.has_getitems = _has_getitems(dataset)
+        self.has_getitems = hasattr(innermost_dataset(dataset), "__getitems__")
 
         self.ways: list[Way] = []  # The quickest comes first.
         if own_generators(dataset) or seedable_transforms(dataset):
             return  # Loading a sample twice would move those generators.
-        if not has_collate:
+        innermost = innermost_dataset(dataset)
+        has_batch_transform = getattr(innermost, "_format_type", None) == "custom"  # Hugging Face's `with_transform`.
+        if not has_collate and not has_batch_transform:
             self.ways.append(self._as_table)
-        if self.has_getitems:
+        if self.has_getitems and not has_batch_transform:
             self.ways.append(self._by_getitems)
         self.ways.append(self._one_by_one)
 
@@ -86,7 +88,15 @@ class Shortcuts:
         return [look_up_rows(self.dataset, spec.indices)]
 
     def _by_getitems(self, spec: MicroBatchSpec) -> list[Any]:
-        return self.dataset.__getitems__(list(spec.indices))
+        """The method may pad to the longest sample, which need not show at first. So one of each batch is compared."""
+        samples = self.dataset.__getitems__(list(spec.indices))
+        position = spec.seed % len(samples)
+        if not isinstance(samples[0], Rows):
+            alone = self.dataset[spec.indices[position]]
+            if pickle_samples(alone) != pickle_samples(samples[position]):
+                self.ways = [self._one_by_one]
+                return self._one_by_one(spec)
+        return samples
 
     def _one_by_one(self, spec: MicroBatchSpec) -> list[Any]:
         dataset = self.dataset
@@ -100,6 +110,6 @@ class Shortcuts:
         return samples
 
 
-def _has_getitems(dataset: Any) -> bool:
-    """A Subset always has the method, and hands on to its dataset."""
-    return _has_getitems(dataset.dataset) if type(dataset) is Subset else hasattr(dataset, "__getitems__")
+def innermost_dataset(dataset: Any) -> Any:
+    """A Subset always has `__getitems__`, and hands on to its dataset."""
+    return innermost_dataset(dataset.dataset) if isinstance(dataset, Subset) else dataset

@@ -17,8 +17,10 @@ class Stream:
         self.seed = seed
         self.limit: int | None = None  # Each pass ends after at most so many samples.
         self.whole = StreamPart(source, seed)
-        self.num_parts = 1  # Training reads it in so many parts.
-        self.loader_workers = 0  # Those of its DataLoader.
+        self.num_parts = 1
+        self.follows: Stream | None = None  # A held-out stream is read in parts only if this training stream is.
+        self.loader_workers = 0  # This and the next are its DataLoader's.
+        self.worker_init_fn: Callable[[int], None] | None = None
         self.may_read_ahead = False  # Whether it is known that training has no effect on its samples.
         self.make_part: Callable[[int, int], StreamPart] | None = None  # It takes an index and the number of parts.
 

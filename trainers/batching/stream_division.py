@@ -5,20 +5,20 @@ hold each of its samples once, and if no part depends on which others its rank r
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from torch.utils.data._utils import worker  # `get_worker_info` has no public counterpart that sets its answer.
-
-from ..patches import replacing
 from ..state.fingerprint import fingerprint
-from .dataset_state import copy_of_dataset, own_generators, preserve_own_generators
-from .rng import make_key, seed_all_rngs
+from ..state.snapshot import Snapshot
+from .dataset_state import copy_of_dataset, own_generators, seedable_transforms, users_scopes
+from .pretend_worker import PretendWorker
+from .rng import seed_all_rngs
 from .seeding import generators_set_aside
 from .stream import Stream
 from .stream_part import StreamPart
+
+MakePart = Callable[[int, int], StreamPart]  # It takes an index and the number of parts.
 
 DEFAULT_PARTS = 8  # Each part has its own open file and shuffle buffer, so many of them would take much memory.
 PROBED_SAMPLES = 2
@@ -31,39 +31,60 @@ HUGGING_FACE_STEPS = {
 }
 
 
-def divide(stream: Stream, parts: int | None, worker_init_fn: Any) -> str | None:
+def has_shards(source: Any) -> bool:
+    return hasattr(source, "num_shards") and callable(getattr(source, "shard", None))
+
+
+def divide(stream: Stream, parts: int | None) -> str | None:
     """Tell the stream how to make its parts, or return why it cannot be divided. The user has asked for `parts`."""
     source: Any = stream.source
-    if hasattr(source, "num_shards") and callable(getattr(source, "shard", None)):
+    if has_shards(source):
         count = min(parts or DEFAULT_PARTS, source.num_shards)
         obstacle = "it has a single shard" if count < 2 else _obstacle_in_pipeline(source)
-        if obstacle:
-            return obstacle
-        shard = cache(source.shard)
-        for index in range(count):  # Reading the first samples may leave a position in the source.
-            shard(count, index)
-        make_part = partial(_as_shard, shard, stream.seed)
     else:
         # No default is safe here. Code such as `len(files) // num_workers` drops files for numbers that it never had.
         count = parts or stream.loader_workers
-        if count < 2:
-            return "it has no `shard` method, and its DataLoader has no workers"
-        try:
-            make_part = partial(_as_worker, copy_of_dataset(source), stream.seed, worker_init_fn)
-            with preserve_own_generators(source):
-                obstacle = _obstacle_in_workers(make_part, count)
-        except Exception as error:
-            return f"a copy of it fails as a worker ({type(error).__name__}: {error})"
-        if obstacle:
-            return obstacle
+        obstacle = "it has no `shard` method, and its DataLoader has no workers" if count < 2 else None
+    if obstacle:
+        return obstacle
 
-    stream.make_part = make_part
+    snapshot = Snapshot(users_scopes(source))
+    try:
+        if has_shards(source):
+            obstacle = _obstacle_in_parts(partial(_as_shard, source.shard, stream.seed), count, snapshot)
+        else:
+            obstacle = _obstacle_in_parts(partial(_as_worker, source, stream), count, snapshot)
+    except Exception as error:
+        obstacle = f"its parts fail ({type(error).__name__}: {error})"
+    snapshot.restore()
+    if obstacle:
+        return obstacle
+
+    # The parts are of the source as it is now. Reading its first samples may leave a position in it.
     stream.num_parts = count
+    if has_shards(source):
+        shard = cache(source.shard)
+        for index in range(count):
+            shard(count, index)
+        stream.make_part = partial(_as_shard, shard, stream.seed)
+    else:
+        stream.make_part = partial(_as_worker, copy_of_dataset(source), stream)
     return None
 
 
 def _as_shard(shard: Callable[[int, int], Any], seed: int, index: int, count: int) -> StreamPart:
     return StreamPart(shard(count, index), seed, index)
+
+
+def _as_worker(source: Any, stream: Stream, index: int, count: int) -> StreamPart:
+    """Like a DataLoader's persistent worker, the part has a copy of the stream."""
+    worker = PretendWorker(copy_of_dataset(source), stream.seed, index, count)
+    if stream.worker_init_fn:
+        with generators_set_aside(), worker.answering(pass_number=0):
+            seed_all_rngs(worker.seed)
+            stream.worker_init_fn(index)
+        worker.is_divided_already = bool(worker.askers)
+    return StreamPart(worker.dataset, stream.seed, index, worker)
 
 
 def _obstacle_in_pipeline(source: Any) -> str | None:
@@ -75,55 +96,38 @@ def _obstacle_in_pipeline(source: Any) -> str | None:
         counts_samples = getattr(step, "with_indices", False) or getattr(step, "drop_last_batch", False)
         if type(step).__name__ not in HUGGING_FACE_STEPS or counts_samples:
             return "one of its steps spans its shards, as `skip`, `take` and `interleave_datasets` do"
-        held = {name: value for name, value in vars(step).items() if not name.startswith("_")}
-        if own_generators(
-            held | {"generator": None, "ex_iterable": None}
-        ):  # That of `shuffle` is copied for each pass.
-            return "one of its functions has a random generator of its own, which its parts would share"
         step = getattr(step, "ex_iterable", None)
     return None
 
 
-class _Worker:
-    """What `get_worker_info()` returns while a part is read. It notes who asks for `num_workers`."""
+def _obstacle_in_parts(make_part: MakePart, count: int, snapshot: Snapshot) -> str | None:
+    """`snapshot` is of the source, and so shows what its parts share with it."""
+    first, second = make_part(0, count), make_part(1, count)
+    if not _generators_of(first).isdisjoint(_generators_of(second)):
+        return "its parts would share a random generator"
 
-    def __init__(self, dataset: Any, run_seed: int, index: int, count: int) -> None:
-        self.dataset = dataset
-        self.id = index
-        self.seed = 0
-        self.askers: dict[type, Any] = {}  # The latest object of each class.
-        self._run_seed = run_seed
-        self._count = count
-
-    @property
-    def num_workers(self) -> int:
-        asker = sys._getframe(1).f_locals.get("self")
-        self.askers[type(asker)] = asker
-        return self._count
-
-    @contextmanager
-    def __call__(self, pass_number: int) -> Iterator[None]:
-        self.seed = make_key(self._run_seed, "worker", pass_number) % 2**62 + self.id
-        with replacing(worker, "_worker_info", self):
-            yield
+    head = _head_of(first)
+    if first.worker:
+        if not first.worker.askers or _head_of(second)[:1] == head[:1]:
+            return "it does not divide its samples by `get_worker_info()`"
+        for asker in first.worker.askers.values():  # A Hugging Face stream inside the user's divides itself.
+            if obstacle := _obstacle_in_pipeline(asker):
+                return obstacle
+    if snapshot.changed() and _head_of(make_part(0, count)) != head:  # A log or a cache does no harm.
+        return "its parts would share some state, such as the samples seen so far"
+    return None
 
 
-def _as_worker(unread: Any, seed: int, worker_init_fn: Any, index: int, count: int) -> StreamPart:
-    """Like a DataLoader's persistent worker, the part has a copy of the stream."""
-    info = _Worker(copy_of_dataset(unread), seed, index, count)
-    if worker_init_fn:
-        with generators_set_aside(), info(0):
-            seed_all_rngs(info.seed)
-            worker_init_fn(index)
-    return StreamPart(info.dataset, seed, index, info)
+def _generators_of(part: StreamPart) -> set[int]:
+    """Hugging Face's `shuffle` copies its generator for each pass."""
+    own = [each for path, each in own_generators(part.source).items() if not path.endswith("ex_iterable.generator")]
+    return set(map(id, [*own, *seedable_transforms(part.source)]))
 
 
-def _obstacle_in_workers(make_part: Callable[[int, int], Any], count: int) -> str | None:
-    parts = [make_part(index, count) for index in (0, 1, 0)]
-    first, second, first_again = ([fingerprint(each) for each in part.read(PROBED_SAMPLES)] for part in parts)
-    askers = parts[0].around_reading.askers.values()  # A Hugging Face stream inside the user's divides itself.
-    if not askers or first[:1] == second[:1]:
-        return "it does not divide its samples by `get_worker_info()`"
-    if first != first_again:
-        return "its workers would share some state, such as a global random generator"
-    return next(filter(None, map(_obstacle_in_pipeline, askers)), None)
+def _head_of(part: StreamPart) -> list[Any]:
+    """The parts keep their common seed here, so that their noise cannot make equal samples look different."""
+    if part.worker:
+        part.worker.gets_own_seed = False
+    head = list(map(fingerprint, part.read(PROBED_SAMPLES)))
+    part.begin(0)  # This ends its iterator.
+    return head

@@ -96,7 +96,8 @@ class StreamLoader:
         self._current = _CurrentSamples(makes_copies=bool(collate) and self._is_split)
         self._dataset = MicroBatchDataset(self._current, distributed.dtype, collate, split)
         self._dataset.look_for_shortcuts()
-        self.num_parts = stream.num_parts if training else 1  # Predictions must come in the stream's own order.
+        is_divided = training or (stream.follows is not None and stream.follows.num_parts > 1)
+        self.num_parts = stream.num_parts if is_divided else 1
         self._always_seeds = False  # A run's checkpoint may ask for that.
         self._latest: StreamBatch | None = None
         self._steps_read = 0  # Batches that have been read, over all passes.
@@ -141,7 +142,7 @@ class StreamLoader:
         """Go to the batch of `step`, and read it once more to see that it is the same."""
         if "pass" not in state:
             return
-        self.num_parts = len(state["python_states"])
+        self.num_parts = self.stream.num_parts = len(state["python_states"])
         self._always_seeds = state["always_seeds"]
         self._steps_read = state["first_step"]
         bookmark = state["bookmark"] if step > self._steps_read else START
@@ -180,7 +181,7 @@ class StreamLoader:
         if workers is None:
             workers = self.stream.loader_workers if self.distributed.device.type == "cuda" else 0
         can_fork = sys.platform == "linux" and options.start_method != "spawn"
-        workers = workers if can_fork and self.stream.may_read_ahead else 0
+        workers = workers if can_fork and self.training and self.stream.may_read_ahead else 0
         return StreamOrder(self.stream, self.num_parts, options.batch_size, workers, self.distributed)
 
     def _begin_pass(self, start: PassStart, heartbeat: Callable[[], None] = lambda: None) -> None:
@@ -261,7 +262,7 @@ class StreamLoader:
         seems_endless = (
             not self.training and seconds > self.options.timeout and batch.start >= (self.stream.length or 0)
         )
-        if self.distributed.world_size > 1 and not self._order.is_shared_out:
+        if self.distributed.world_size > 1 and not (self._order.is_shared_out and self.training):
             descriptions, votes = zip(
                 *self.distributed.all_gather_object((batch.description, seems_endless)), strict=True
             )

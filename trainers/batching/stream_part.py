@@ -4,21 +4,26 @@ The global generators are seeded before each sample, so a shuffle buffer or a ra
 a pass has drawn nothing, they are seeded only once for each chunk, which is far quicker.
 """
 
+import gc
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
+from functools import partial
 from itertools import islice
+from types import GeneratorType
 from typing import Any
 
 from ..distributed.world import among_all_ranks
-from ..locations import is_user_class
 from ..state.encoding import can_encode
 from ..state.python_state import PythonState
-from ..state.scopes import Scope, find_scopes
-from .dataset_state import copy_of_dataset
+from ..state.scopes import GENERATORS, get_generator_state
+from ..state.snapshot import Snapshot
+from .dataset_state import copy_of_dataset, own_generators, preserve_own_generators, users_scopes
+from .pretend_worker import PretendWorker
 from .rng import make_key, seed_all_rngs
-from .samples import copy_of_sample, rough_checksum
+from .samples import copy_of_sample, pickle_samples
 from .seeding import DrawWatch, generators_set_aside
 
 HEAD_SAMPLES = 16  # The dry run and the fingerprint look at so many samples before training.
@@ -28,24 +33,17 @@ Mark = dict[str, Any]  # A source's `state_dict` before one of its chunks, and w
 
 
 class StreamPart:
-    """Iterates over `source` exactly once for each pass, as a plain loop does. The whole stream has no `index`.
-
-    `around_reading` takes the number of the pass, and gives a context in which the source's code runs.
-    """
+    """Iterates over `source` exactly once for each pass, as a plain loop does. The whole stream has no `index`."""
 
     def __init__(
-        self,
-        source: Iterable[Any],
-        seed: int,
-        index: int | None = None,
-        around_reading: Callable[[int], AbstractContextManager[Any]] = nullcontext,
+        self, source: Iterable[Any], seed: int, index: int | None = None, worker: PretendWorker | None = None
     ) -> None:
         self.source: Any = source
         self.seed = seed
         self.index = index
-        self.around_reading = around_reading
+        self.worker = worker
         # What cannot be saved, such as an open file, needs no warning. A resumed run checks the samples themselves.
-        self.python_state = PythonState(self._scopes, warn=lambda _text: None)
+        self.python_state = PythonState(partial(users_scopes, source), warn=lambda _text: None)
         self._head: list[Any] | None = None  # It is kept while only the first samples of pass 0 have been read.
         self._has_state_dict = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
         self._next_mark_at = 0.0
@@ -94,12 +92,15 @@ class StreamPart:
         That is tried on a copy first. A Hugging Face stream, for one, forgets what its shuffle buffer held.
         """
         is_exact = False
-        with suppress(Exception):
-            trial = StreamPart(copy_of_dataset(self.source), self.seed, self.index, self.around_reading)
+        snapshot = Snapshot(users_scopes(self.source))  # The copy shares closures and globals.
+        with preserve_own_generators(self.source), suppress(Exception):
+            trial = StreamPart(copy_of_dataset(self.source), self.seed, self.index, self.worker)
             trial.begin(self._pass_number)
             trial._load(mark)
             with trial._running_source():
-                is_exact = _checksum(trial._next_samples(mark["size"])) == mark["checksum"]
+                is_exact = trial._checksums(trial._next_samples(mark["size"])) == mark["checksums"]
+                trial._samples = None
+        snapshot.restore()
         if is_exact:
             self._load(mark)
 
@@ -117,19 +118,24 @@ class StreamPart:
     def _mark_and_read(self, size: int) -> list[Any]:
         started = time.perf_counter()
         mark = {"chunks_read": self.chunks_read - 1, "position": self._position, "draws": self._draws, "size": size}
-        self._has_state_dict = False
-        with suppress(Exception):  # A resumed run can also read its pass again.
+        with suppress(Exception):  # Without a mark, a resumed run reads its pass again.
             mark["state"] = copy_of_sample(self.source.state_dict())
-            self._has_state_dict = can_encode(mark["state"])
         seconds = time.perf_counter() - started
 
         samples = self._next_samples(size)
         started = time.perf_counter()
-        if samples and self._has_state_dict:
-            self.mark = mark | {"checksum": _checksum(samples)}
+        with suppress(Exception):
+            if samples and can_encode(mark["state"]):
+                self.mark = mark | {"checksums": self._checksums(samples)}
         seconds += time.perf_counter() - started
         self._next_mark_at = started + seconds / MARKING_SHARE
         return samples
+
+    def _checksums(self, samples: list[Any]) -> list[int]:
+        """The source's own generators count too, since a rare transform may not show in one chunk."""
+        generators = [*own_generators(self.source).values(), *_generators_in_frames(self._samples)]
+        states = {zlib.crc32(pickle_samples(get_generator_state(generator))) for generator in generators}
+        return [zlib.crc32(pickle_samples(samples)), *sorted(states)]
 
     def _next_samples(self, count: int) -> list[Any]:
         if self._draws:
@@ -158,28 +164,29 @@ class StreamPart:
             self.source.set_epoch(self._pass_number)
         if state is not None:
             self.source.load_state_dict(state)
+        elif self.worker:
+            self.worker.begin_pass(make_key(self.seed, "stream", self._pass_number))
         return iter(self.source)
 
     def _key(self, position: int) -> int:
-        """All parts start from one seed, so that they agree if they shuffle the list of files before dividing it."""
-        if not position:
-            return make_key(self.seed, "stream", self._pass_number)
+        previous = (position - 1,) if position else ()
         part = () if self.index is None else ("part", self.index)
-        return make_key(self.seed, "stream", self._pass_number, position - 1, *part)
+        return make_key(self.seed, "stream", self._pass_number, *previous, *part)
 
     @contextmanager
     def _running_source(self) -> Iterator[None]:
-        with generators_set_aside(), among_all_ranks(), self.around_reading(self._pass_number):
+        as_worker = self.worker.answering(self._pass_number) if self.worker else nullcontext()
+        with generators_set_aside(), among_all_ranks(), as_worker:
             yield
-
-    def _scopes(self) -> list[Scope]:
-        return find_scopes({type(self.source).__name__: self.source}, lambda value: is_user_class(type(value)))
 
 
 def _round_up(number: int, multiple: int) -> int:
     return number + -number % multiple
 
 
-def _checksum(samples: list[Any]) -> str:
-    """The first and the last samples stand for a chunk."""
-    return rough_checksum([*samples[:4], *samples[-4:]])
+def _generators_in_frames(iterator: Any) -> Iterator[Any]:
+    """Yield the random generators that a running `__iter__` holds, and those of the functions that it reads from."""
+    for value in gc.get_referents(iterator) if isinstance(iterator, GeneratorType) else ():
+        if isinstance(value, GENERATORS):
+            yield value
+        yield from _generators_in_frames(value)

@@ -94,6 +94,12 @@ CASES = {
         ),
         "_one_by_one",
     ),
+    "getitems that mixes only later": (
+        lambda: table(
+            plain_row, __getitems__=lambda self, rows: list(self.x[rows] * (len(rows) if rows[0] > 31 else 1))
+        ),
+        "_one_by_one",
+    ),
     "Hugging Face, as tensors": (lambda: hugging_face(lambda rows: rows.with_format("torch")), "_as_table"),
     "Hugging Face, as lists": (lambda: hugging_face(lambda rows: rows), "_by_getitems"),
     "Hugging Face, mixing a batch": (lambda: hugging_face(lambda rows: rows.with_transform(centered)), "_one_by_one"),
@@ -176,7 +182,7 @@ def test_a_dataloader_over_getitems_gives_its_own_batches(returns_batches, has_g
         def __getitems__(self, rows):
             calls.append(len(rows))
             if returns_batches:
-                return {"x": self.array[rows], "y": self.y[rows], "numbers": list(rows)}
+                return {"x": self.array[rows], "y": self.y[rows], "numbers": list(rows), "more": tuple(rows)}
             return list(self.x[rows])
 
     if has_getitem:
@@ -187,8 +193,7 @@ def test_a_dataloader_over_getitems_gives_its_own_batches(returns_batches, has_g
     batches.look_for_shortcuts()
     loaded = [batches.__getitems__(spec).data for spec in specs_of(loader.dataset, 20)]
     torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
-    assert calls[-9:] == [20] * 9
-    assert len(calls) > len(expected) + 9
+    assert calls.count(20) == len(expected) + 9  # Only the first batch is loaded one sample at a time.
 
 
 @given(
