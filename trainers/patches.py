@@ -11,7 +11,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import accelerate.data_loader
@@ -72,6 +72,16 @@ def without_searches_for_lomo() -> AbstractContextManager[None]:
 def without_import_of_datasets() -> AbstractContextManager[None]:
     """`prepare` would spend a second on importing Hugging Face's datasets, only to see that it was given none."""
     return replacing(accelerate.data_loader, "is_datasets_available", lambda: False)
+
+
+def without_sleep_of_hugging_face_streams() -> AbstractContextManager[None]:
+    """A shuffled stream of Parquet files sleeps for 5 s when it ends, in case the program exits next.
+
+    Each part of it would do so in every pass, although the job goes on.
+    """
+    config = sys.modules.get("datasets.config")
+    name = "SLEEP_TIME_ON_THREADS_SHUTDOWN"
+    return replacing(config, name, 0) if hasattr(config, name) else nullcontext()
 
 
 @contextmanager

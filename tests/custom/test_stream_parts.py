@@ -7,6 +7,7 @@ import random
 from collections import Counter
 from itertools import chain, pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -316,6 +317,24 @@ def test_each_part_has_noise_of_its_own(by_workers):
     samples = [sample for index in range(4) for sample in stream.part(index, 4).read(100)]
     assert sorted(number for number, _ in samples) == list(range(100))
     assert len({noise for _, noise in samples}) == 100
+
+
+def test_the_parts_of_a_parquet_stream_do_not_each_sleep_in_every_pass(tmp_path, monkeypatch):
+    import datasets
+
+    for index, file in enumerate(FILES):
+        datasets.Dataset.from_dict({"number": file}).to_parquet(tmp_path / f"{index}.parquet")
+    sleeps = []
+    monkeypatch.setattr("datasets.iterable_dataset.time", SimpleNamespace(sleep=sleeps.append))
+
+    def stream(log):
+        rows = datasets.IterableDataset.from_parquet(str(tmp_path / "*.parquet"), cache_dir=str(tmp_path))
+        return rows.shuffle(seed=0, buffer_size=4).map(lambda row: decode(row["number"], log))
+
+    run, _ = train(stream, tmp_path / "run")
+    assert_each_epoch_has(run, range(100))
+    assert len(sleeps) >= 3 * len(FILES)
+    assert sum(map(bool, sleeps)) <= 1
 
 
 def test_one_part_keeps_the_order_of_the_stream(tmp_path):

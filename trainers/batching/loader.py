@@ -83,6 +83,10 @@ class MicroBatch(NamedTuple):
 Batch = Sequence[MicroBatch]  # This rank's share of one global batch: a micro-batch for each accumulation step.
 
 
+def data_of(batch: Batch) -> list[Any]:
+    return [micro_batch.data for micro_batch in batch]
+
+
 class MicroBatchDataset(Dataset):
     """Loads whole micro-batches from a user's dataset.
 
@@ -278,7 +282,7 @@ class Loader:
             self.sampler.seek(epoch, position)
             self._is_stale = False
             may_load_ahead = self._may_load_ahead and not self._was_reloaded
-            for batch, seconds in in_bursts(self._batches_from(position), may_load_ahead=may_load_ahead):
+            for batch, seconds in in_bursts(self._batches_from(position), data_of, may_load_ahead=may_load_ahead):
                 self.wait_seconds = seconds
                 position += 1
                 yield batch

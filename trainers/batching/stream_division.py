@@ -129,5 +129,5 @@ def _head_of(part: StreamPart) -> list[Any]:
     if part.worker:
         part.worker.gets_own_seed = False
     head = list(map(fingerprint, part.read(PROBED_SAMPLES)))
-    part.begin(0)  # This ends its iterator.
+    part.close()
     return head

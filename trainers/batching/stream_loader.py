@@ -22,7 +22,7 @@ from ..errors import RunError, StopWithError, UsageError
 from ..options import Options
 from ..recipe import Collate
 from .bursts import in_bursts
-from .loader import SAME_ON_ALL_RANKS, Batch, MicroBatchDataset
+from .loader import SAME_ON_ALL_RANKS, Batch, MicroBatchDataset, data_of
 from .sampler import make_splitter, sample_keys
 from .samples import collate_samples, copy_of_sample, rough_checksum
 from .stream import Stream
@@ -116,7 +116,7 @@ class StreamLoader:
             self.epoch_length = start if is_over else None
 
         may_load_ahead = self.stream.may_read_ahead and not self._is_split  # Ranks would have to agree on each burst.
-        loaded = in_bursts(self._load_batches(start), may_load_ahead=may_load_ahead)
+        loaded = in_bursts(self._load_batches(start), lambda pair: data_of(pair[1]), may_load_ahead=may_load_ahead)
         for position, ((batch, own_share), seconds) in enumerate(loaded, start=start + 1):
             self.wait_seconds = seconds
             if batch.ends_pass and not self.fixed_epoch_length:

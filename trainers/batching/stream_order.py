@@ -66,6 +66,8 @@ class StreamOrder:
     def close(self) -> None:
         if self._workers:
             self._workers.close()
+        elif self.num_parts > 1:
+            self._readers[0].close()
 
     def _rounds(self, start: Bookmark) -> Iterator[list[Any]]:
         position = start["position"]

@@ -16,6 +16,7 @@ from types import GeneratorType
 from typing import Any
 
 from ..distributed.world import among_all_ranks
+from ..patches import without_sleep_of_hugging_face_streams
 from ..state.encoding import can_encode
 from ..state.python_state import PythonState
 from ..state.scopes import GENERATORS, get_generator_state
@@ -27,6 +28,7 @@ from .samples import copy_of_sample, pickle_samples
 from .seeding import DrawWatch, generators_set_aside
 
 HEAD_SAMPLES = 16  # The dry run and the fingerprint look at so many samples before training.
+MAX_COMPARED = 64  # So many samples after a mark have to come out the same.
 MARKING_SHARE = 0.01  # Asking a source for its `state_dict` may take this share of the time.
 
 Mark = dict[str, Any]  # A source's `state_dict` before one of its chunks, and where that was. Checkpoints store it.
@@ -47,6 +49,7 @@ class StreamPart:
         self._head: list[Any] | None = None  # It is kept while only the first samples of pass 0 have been read.
         self._has_state_dict = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
         self._next_mark_at = 0.0
+        self._samples: Iterator[Any] | None = None
         self.begin(0)
 
     def begin(self, pass_number: int, *, always_seeds: bool = False) -> None:
@@ -55,10 +58,15 @@ class StreamPart:
         if pass_number or self._head is None:
             self._head = None
             self._pass_number = pass_number
-            self._samples: Iterator[Any] | None = None
+            self.close()
             self._position = 0
             self._draws = False
         self._draws |= always_seeds
+
+    def close(self) -> None:
+        """End the source's iterator. A generator's `finally` runs now."""
+        with without_sleep_of_hugging_face_streams():
+            self._samples = None
 
     def look_at_head(self) -> list[Any]:
         """Return the first chunk of pass 0. If that pass is the next to begin, it goes on from there."""
@@ -99,14 +107,14 @@ class StreamPart:
             trial._load(mark)
             with trial._running_source():
                 is_exact = trial._checksums(trial._next_samples(mark["size"])) == mark["checksums"]
-                trial._samples = None
+            trial.close()
         snapshot.restore()
         if is_exact:
             self._load(mark)
 
     def _load(self, mark: Mark) -> None:
         self._head = None
-        self._samples = None  # A generator's `finally` runs now, and not after the state is loaded.
+        self.close()
         self.chunks_read = mark["chunks_read"]
         self.mark = mark
         self._position = mark["position"]
@@ -135,7 +143,7 @@ class StreamPart:
         """The source's own generators count too, since a rare transform may not show in one chunk."""
         generators = [*own_generators(self.source).values(), *_generators_in_frames(self._samples)]
         states = {zlib.crc32(pickle_samples(get_generator_state(generator))) for generator in generators}
-        return [zlib.crc32(pickle_samples(samples)), *sorted(states)]
+        return [zlib.crc32(pickle_samples(samples[:MAX_COMPARED])), *sorted(states)]
 
     def _next_samples(self, count: int) -> list[Any]:
         if self._draws:
@@ -176,7 +184,7 @@ class StreamPart:
     @contextmanager
     def _running_source(self) -> Iterator[None]:
         as_worker = self.worker.answering(self._pass_number) if self.worker else nullcontext()
-        with generators_set_aside(), among_all_ranks(), as_worker:
+        with generators_set_aside(), among_all_ranks(), as_worker, without_sleep_of_hugging_face_streams():
             yield
 
 

@@ -75,6 +75,10 @@ class PartReader:
         while True:
             yield {index: self._read_chunk(part) for index, part in parts.items()}
 
+    def close(self) -> None:
+        for part in vars(self).get("parts", {}).values():  # They may not have been made yet.
+            part.close()
+
     def _read_chunk(self, part: StreamPart) -> tuple[list[Any], Any]:
         """Return the samples, and the part's mark if it is a new one."""
         old_mark = part.mark

@@ -33,7 +33,7 @@ FROM_UNIFORM: dict[str, Callable[[Tensor, Mapping[str, Any]], Tensor]] = {
 FUSED_KERNELS = re.compile("attention|_rnn")
 MIN_TRITON_SIZE = 4096  # For fewer values, a kernel is not worth the moment that it takes to load.
 # Numba takes most of a second to load. That pays for so many values at once, or after so many smaller draws.
-MIN_NUMBA_SIZE = 2**17
+MIN_NUMBA_SIZE = 2**15
 MAX_DRAWS_WITHOUT_NUMBA = 4000
 
 _small_draws = itertools.count()
