@@ -428,6 +428,7 @@ STATEFUL = {
 @pytest.mark.parametrize("kind", STATEFUL)
 def test_a_stream_resumes_from_its_state_dict_if_that_is_exact(kind, stop, tmp_path, monkeypatch):
     monkeypatch.setattr("anyrank.trainers.batching.stream_part.MARKING_SHARE", 1e9)
+    monkeypatch.setattr("anyrank.trainers.batching.bursts.BURST_SECONDS", 0)  # Reading ahead would count as decoded.
     make_stream, is_complete = STATEFUL[kind]
     options = {"batch_size": 50, "guards": False}
     unbroken, _ = train(make_stream, tmp_path / "unbroken", max_steps=stop + 2, **options)
