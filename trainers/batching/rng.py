@@ -106,18 +106,26 @@ def _top_bits(x: Tensor, count: int) -> Tensor:
     return (x >> (64 - count)) & (2**count - 1)  # torch's shift alone would copy the sign bit.
 
 
-def seed_global_rngs(key: int) -> None:
-    """Seed the global CPU generators of torch, NumPy and `random`."""
+def seed_torch(key: int, *, with_gpu: bool = True) -> None:
     torch.default_generator.manual_seed(key % 2**64)
+    if with_gpu and torch.cuda.is_initialized():
+        torch.cuda.manual_seed(key % 2**63)
+
+
+def seed_numpy(key: int) -> None:
     np.random.seed(key % 2**32)
+
+
+def seed_global_rngs(key: int, *, with_gpu: bool = False) -> None:
+    """Seed the global CPU generators of torch, NumPy and `random`."""
+    seed_torch(key, with_gpu=with_gpu)
+    seed_numpy(key)
     random.seed(key)
 
 
 def seed_all_rngs(key: int) -> None:
     """Seed the generator of this process's GPU too."""
-    seed_global_rngs(key)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(key % 2**63)
+    seed_global_rngs(key, with_gpu=True)
 
 
 def gpu_generator() -> torch.Generator | None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from .rng import gpu_generator, set_gpu_state
+from .rng import gpu_generator, seed_numpy, seed_torch, set_gpu_state
 
 
 class GlobalGenerator(NamedTuple):
@@ -20,21 +20,14 @@ class GlobalGenerator(NamedTuple):
     peek: Callable[[], object]  # Returns something that tells its states apart. It may draw a number for that.
 
 
-def _seed_torch(key: int) -> None:
-    torch.default_generator.manual_seed(key % 2**64)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(key % 2**63)
-
-
 def _peek_at_torch() -> object:
     on_gpu = gpu_generator()
     return torch.get_rng_state().numpy().tobytes(), on_gpu and (on_gpu.initial_seed(), on_gpu.get_offset())
 
 
-# These seed as `seed_all_rngs` does.
 GLOBAL_GENERATORS = (
-    GlobalGenerator(_seed_torch, _peek_at_torch),
-    GlobalGenerator(lambda key: np.random.seed(key % 2**32), np.random.random),
+    GlobalGenerator(seed_torch, _peek_at_torch),
+    GlobalGenerator(seed_numpy, np.random.random),
     GlobalGenerator(random.seed, random.random),
 )
 

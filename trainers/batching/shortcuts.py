@@ -30,12 +30,12 @@ class Shortcuts:
         self.dataset = dataset
         self.watch = DrawWatch()
         self.untested = TESTED_SAMPLES
-        self.has_getitems = hasattr(innermost_dataset(dataset), "__getitems__")
+        innermost = innermost_dataset(dataset)
+        self.has_getitems = hasattr(innermost, "__getitems__")
 
         self.ways: list[Way] = []  # The quickest comes first.
         if own_generators(dataset) or seedable_transforms(dataset):
             return  # Loading a sample twice would move those generators.
-        innermost = innermost_dataset(dataset)
         has_batch_transform = getattr(innermost, "_format_type", None) == "custom"  # Hugging Face's `with_transform`.
         if not has_collate and not has_batch_transform:
             self.ways.append(self._as_table)
