@@ -80,7 +80,7 @@ def prepare_recipe(
         splitter = make_splitter(calibration.runner, options, distributed, cleanup)
         context = splitter.context
         shard_buffers = context.buffers if isinstance(context, ShardContext) else None
-        probe = SplitProbe(calibration, shard_buffers, options.micro_batch_size)
+        probe = SplitProbe(calibration, shard_buffers, options.samples_at_once)
         with distributed.alone(), context.suspended():  # A rank whose code fails would miss BatchNorm's all-reduce.
             findings = _find_faults(probe, options)
 

@@ -144,7 +144,7 @@ class Evaluator:
         if not draw:
             return {}
         dataset = indexable(self.recipe.val or self.recipe.train)
-        count = min(PICTURED_SAMPLES, len(dataset), options.micro_batch_size)
+        count = min(PICTURED_SAMPLES, len(dataset), options.samples_at_once)
         indices = evenly_spaced(len(dataset), count)
 
         kwargs = {}

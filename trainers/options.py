@@ -95,6 +95,14 @@ class Options(BaseModel):
     """Cut each global batch into this many fixed shards, to get the same bits on any number of processes up to that."""
     recompute: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
     """Gradient checkpointing: save memory by running each block again during backward. The result is the same."""
+    max_micro_batch: Annotated[PositiveInt | None, Tag.MAY_CHANGE] = None
+    """Run at most this many samples at a time in each process, wherever that leaves the result the same."""
+    max_val_micro_batch: Annotated[PositiveInt | None, Tag.MAY_CHANGE] = None
+    """The same for validation and tests alone."""
+    offload_activations: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
+    """Keep what the backward pass needs in the machine's memory, and not on the GPU. The result is the same."""
+    zero_redundancy: Annotated[bool, Tag.MAY_CHANGE, Tag.TRAINING_ONLY] = False
+    """Divide the optimizer's state among the processes, with ZeroRedundancyOptimizer. The result is the same."""
     optimizer: OptimizerName = "adam"
     """The optimizer. sgd has momentum 0.9."""
     lr: Annotated[PositiveFloat, Tag.WARN_IF_CHANGED] = DEFAULT_LR
@@ -233,9 +241,18 @@ class Options(BaseModel):
         return not (self.data or self.init)
 
     @property
-    def micro_batch_size(self) -> int:
+    def samples_at_once(self) -> int:
         """The most samples that one process is expected to have room for."""
         return max(1, self.batch_size // (self.shards or self.accumulate))
+
+    def micro_batch_limit(self, *, training: bool) -> int | None:
+        limits = [self.max_micro_batch] if training else [self.max_micro_batch, self.max_val_micro_batch]
+        return min(filter(None, limits), default=None)
+
+    @property
+    def is_known_to_be_separable(self) -> bool:
+        """Whether the recipe needs no calibration, to give one result however its batches are split."""
+        return False
 
     @property
     def checks_batches(self) -> bool:

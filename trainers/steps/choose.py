@@ -49,7 +49,7 @@ def _make_context(
         if options.calibrate:
             shard_runner = runner.renewed()
             with distributed.alone():
-                buffers.include_those_that_change(shard_runner, options.micro_batch_size)
+                buffers.include_those_that_change(shard_runner, options.samples_at_once)
             has_means = shard_runner.has_seen_means
         context = ShardContext(recipe, buffers, options.seed, distributed)
     elif distributed.world_size > 1:

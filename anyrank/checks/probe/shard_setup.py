@@ -48,4 +48,4 @@ def require_shards_large_enough(runner: DryRunner, options: Options) -> None:
 
 def _gives_batch_norm_one_sample(recipe: Recipe, options: Options) -> bool:
     has_batch_norm = any(isinstance(module, _BatchNorm) for module in recipe.model.modules())
-    return has_batch_norm and options.micro_batch_size == 1
+    return has_batch_norm and options.samples_at_once == 1

@@ -74,7 +74,7 @@ def _check(recipe: Recipe, options: Options, gpu: RecipeGPU) -> None:
     for attribute in attributes_on_cpu.keys() - gpu.used_attributes:
         gpu.findings.report("unused-attribute", attributes_on_cpu[attribute], attribute=attribute)
 
-    shard_size = options_as_used(options, recipe).micro_batch_size
+    shard_size = options_as_used(options, recipe).samples_at_once
     shard_buffers = ShardBuffers(recipe.model) if options.shards else None
     if shard_buffers:
         shard_buffers.include_those_that_change(runner.renewed(), shard_size)

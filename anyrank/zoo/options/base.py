@@ -67,6 +67,10 @@ class ZooOptions(Options):
     table: Annotated[str | None, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC, Tag.PATH] = None
     """The table that lists the samples or their subjects (default: the one beside the data)."""
 
+    @property
+    def is_known_to_be_separable(self) -> bool:
+        return True
+
 
 class ImageOptions(ZooOptions):
     """The base for a model that reads images."""
