@@ -42,6 +42,7 @@ from .trainers.hooks import Hook
 from .trainers.invariance.calibration import Trial, all_trials
 from .trainers.invariance.dry_run import evaluation_calls
 from .trainers.invariance.precision import cast_model, holds_half_weights
+from .trainers.memory.recovery import Recovery
 from .trainers.metrics.logger import MetricsLogger
 from .trainers.metrics.profiling import StepProfiler
 from .trainers.metrics.trackers import require_trackers
@@ -146,7 +147,8 @@ def evaluation_job(
     distributed, watchdog, _ = _join(options, print_failure, in_process=in_process)
     with ExitStack() as cleanup, watchdog:
         prepared = prepare_recipe(build, options, distributed, cleanup, weights)
-        recipe, options, data, splitter, _, remarks, findings = prepared
+        recipe, options, data, savings, _, remarks, findings = prepared
+        splitter = savings.splitter
         context = splitter.context
         require_same_run(describe_run(recipe, options, data, {}), recipe, options, distributed)
         folder = run_folder_of(Path(options.init)) if options.init else None
@@ -155,8 +157,7 @@ def evaluation_job(
             remarks += filter(None, [remark_on_edits(folder, read_source(folder), recipe._source, is_named=is_named)])
         weights.load_into(recipe.model, options.init)
         context.counters = weights.counters or context.counters
-        if splitter.planner:
-            splitter.planner.examine_trials(Trial(call, context.counters) for call in evaluation_calls(recipe))
+        splitter.examine(Trial(call, context.counters) for call in evaluation_calls(recipe))
         changes = held_out_changes(weights.data, data) if same_data else []
         if changes:
             remarks.append(f"Since the run, {' and '.join(changes)}, so it may have trained on what is scored.")
@@ -164,12 +165,15 @@ def evaluation_job(
             for remark in (*remarks, *findings):
                 warn(str(remark))
 
-        loaders = Loaders(recipe, options, distributed)
+        loaders = Loaders(recipe, options, distributed, savings.micro_batch_limit)
         cleanup.callback(loaders.close)
         loaders.sends_samples = splitter.needs_global_batches()
         step = make_train_step(recipe, all_phases(recipe)[-1], options, splitter)
         watchdog.expect_batches(options, is_training=False)
-        yield Evaluator(recipe, splitter, loaders, after_batch=watchdog.heartbeat), step
+        recovery = Recovery(
+            recipe, savings, watchdog.heartbeat, lambda text, _: warn(text) if distributed.is_main else None
+        )
+        yield Evaluator(recipe, recovery, loaders, after_batch=watchdog.heartbeat), step
     if not in_process:
         distributed.destroy_process_group()
 
@@ -191,7 +195,7 @@ def _make_trainer(build: BuildRecipe, options: Options, rank: Rank, cleanup: Exi
     distributed = rank.distributed
     require_trackers(options.log_with)
     prepared = prepare_recipe(build, options, distributed, cleanup)
-    recipe, options, data, splitter, probe, remarks, _ = prepared
+    recipe, options, data, savings, probe, remarks, _ = prepared
     environment = describe_environment(distributed.device) if options.shards else {}
     description = describe_run(recipe, options, data, environment)
     require_same_run(description, recipe, options, distributed)
@@ -217,12 +221,12 @@ def _make_trainer(build: BuildRecipe, options: Options, rank: Rank, cleanup: Exi
         if _may_validate_on_trained_samples(weights.data, data):
             remarks.append(TRAINED_ON_VALIDATION)
 
-    if splitter.planner:  # This comes after the weights, since some couplings show only with trained ones.
-        splitter.planner.examine_trials(all_trials(probe.calibration))
+    # This comes after the weights, since some couplings show only with trained ones.
+    savings.splitter.examine(all_trials(probe.calibration))
 
     logger = MetricsLogger(options, distributed, folder, progress, environment)
     hooks = make_hooks(prepared, rank, Checkpointer(options, folder, description), logger)
-    trainer = Trainer(recipe, options, splitter, progress, hooks)
+    trainer = Trainer(recipe, options, savings, progress, hooks)
     cleanup.callback(trainer.close)
     if resumed:
         _resume(trainer, resumed)

@@ -47,6 +47,10 @@ def gather_predictions(evaluator: Evaluator, dataset: Any) -> Any:
         dataset.follows = None  # Its parts would give the samples in another order.
     _calibrate(evaluator, dataset)
     evaluator.model.eval()
+    return evaluator.recovery.evaluating(lambda: _predict_all(evaluator, predict, dataset))
+
+
+def _predict_all(evaluator: Evaluator, predict: Callable[..., Any], dataset: Any) -> Any:
     local_chunks = []
     for batch in evaluator.loaders.get(dataset).batches():
         for micro_batch, result in evaluator.run(predict, batch):
@@ -71,10 +75,7 @@ def _calibrate(evaluator: Evaluator, dataset: Any) -> None:
     call = RecipeCall("predict", recipe.predict, indexable(dataset), training=False)
     with distributed.alone():
         calibrate_one_call(runner, call)
-    planner = evaluator.splitter.planner
-    if planner:
-        planner.runner = planner.runner.renewed(recipe=recipe)  # It may have another collate function by now.
-        planner.examine_trials([Trial(call, evaluator.context.counters)])
+    evaluator.splitter.examine([Trial(call, evaluator.context.counters)], recipe)  # It may have another collate by now.
 
 
 def dataset_to_predict(evaluator: Evaluator, data: Any) -> Any:

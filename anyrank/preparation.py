@@ -30,8 +30,9 @@ from .trainers.invariance.calibration import (
 )
 from .trainers.invariance.dry_run import DryRunner, counters_to_try
 from .trainers.invariance.mixing import require_usable_mixing
-from .trainers.invariance.splitting.splitter import Splitter
 from .trainers.kept_weights import frozen_base_checksums
+from .trainers.memory.savings import Savings
+from .trainers.out_of_memory import is_out_of_memory
 from .trainers.patches import without_reentrant_checkpoints, without_searches_for_lomo
 from .trainers.steps.choose import make_splitter
 from .trainers.steps.shards.context import ShardContext
@@ -39,6 +40,10 @@ from .trainers.steps.shards.context import ShardContext
 BuildRecipe = Callable[[Any], Recipe]  # Takes the options.
 
 NOT_COMPILED = "--compile has no effect, since the loss takes gradients, and a compiled graph has no second ones."
+NOT_CALIBRATED = (
+    "The calibration ran out of memory on three samples, so dropout may draw other masks than on a larger GPU. "
+    "--no-calibrate gives the same result on any card, but not on any number of them."
+)
 NO_BLOCKS = (
     "--recompute found no blocks in the model, so it saves memory only if the loss calls the model several times. "
     "Group layers in modules or nn.Sequential, or use --accumulate."
@@ -49,7 +54,7 @@ class PreparedRecipe(NamedTuple):
     recipe: Recipe
     options: Options  # As they really apply to the recipe.
     data: DataDescription
-    splitter: Splitter
+    savings: Savings  # Its `splitter` runs every batch.
     probe: SplitProbe
     remarks: list[str]  # Warnings for the main rank to show.
     findings: list[Finding]
@@ -91,18 +96,15 @@ def prepare_recipe(
     context.rng_mode.begin_training(compiles=distributed.compiles and not cannot_compile)
     if distributed.compiles and cannot_compile:
         remarks.append(NOT_COMPILED)
-    if options.recompute:
-        from .trainers.invariance.activation_checkpoint import (
-            activation_checkpointing,  # It uses private parts of torch.
-        )
-
-        has_blocks = cleanup.enter_context(activation_checkpointing(recipe.model, context))
-        if not has_blocks:
-            remarks.append(NO_BLOCKS)
+    if is_out_of_memory(calibration.error):
+        remarks.append(NOT_CALIBRATED)
+    savings = Savings(options, calibration.runner, splitter, cleanup)
+    if options.recompute and not savings.has_blocks_to_recompute():
+        remarks.append(NO_BLOCKS)
     if recipe.skipped:
         file, cause = next(iter(recipe.skipped.items()))
         remarks.append(f"Skipped {len(recipe.skipped)} file(s), such as {file}: {cause}.")
-    return PreparedRecipe(recipe, options, data, splitter, probe, remarks, findings)
+    return PreparedRecipe(recipe, options, data, savings, probe, remarks, findings)
 
 
 def _calibrate(
@@ -136,7 +138,7 @@ def _find_faults(probe: SplitProbe, options: Options) -> list[Finding]:
     except RunError:
         raise
     except Exception as own_error:  # Training will either fail in the same way and say more, or be fine.
-        error = own_error
+        error = error if is_out_of_memory(own_error) else own_error
     crash = diagnose.crash(probe.calibration.runner, error, has_shards=bool(options.shards)) if error else None
     return [*findings, *filter(None, [crash])]
 

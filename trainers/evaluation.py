@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -18,12 +19,13 @@ from .batching.sampler import MicroBatchSpec, evenly_spaced
 from .batching.splits import collate_of
 from .batching.stream import Stream, indexable
 from .distributed.context import DistributedContext
-from .errors import UsageError
+from .errors import UsageError, warn
 from .invariance.metric_objects import MetricAccumulator, split_off_metric_calls
 from .invariance.precision import evaluation_autocast
-from .invariance.splitting.splitter import Splitter
 from .invariance.terms import MEAN_PART, StepOutputs, Sums, add_to, add_up_shards, divide_means, per_sample_terms
+from .memory.recovery import Recovery
 from .options import Options
+from .out_of_memory import ignoring_out_of_memory
 from .progress import Scores
 from .recipe import (
     Cases,
@@ -50,10 +52,11 @@ def _ignore_terms(_micro_batch: MicroBatch, _terms: Sums) -> None:
 class Evaluator:
     """All ranks must call each method together. `after_batch` may raise, on all ranks at once, to cut one short."""
 
-    def __init__(self, recipe: Recipe, splitter: Splitter, loaders: Loaders, after_batch: Callable[[], None]) -> None:
+    def __init__(self, recipe: Recipe, recovery: Recovery, loaders: Loaders, after_batch: Callable[[], None]) -> None:
         self.recipe = recipe
         self.model = recipe.model
-        self.splitter = splitter
+        self.recovery = recovery
+        self.splitter = splitter = recovery.splitter
         self.context = splitter.context
         self.loaders = loaders
         self.distributed = splitter.distributed
@@ -74,6 +77,13 @@ class Evaluator:
         if not dataset:
             return {}
         self.model.eval()
+        means = self.recovery.evaluating(partial(self._means, dataset, step, on_terms))
+        if self.recipe.summarize:
+            summary = self.recipe.summarize(self.model, means)
+            means |= {name: _as_tensor(value) for name, value in summary.items()}
+        return {name: float(value) for name, value in means.items() if value.dim() == 0}
+
+    def _means(self, dataset: SizedDataset, step: TrainStep, on_terms: TermsHook) -> Sums:
         sums: Sums = {}
         metric_objects = MetricAccumulator(self.recipe.metrics, self.distributed)
         self.sample_count = 0
@@ -86,11 +96,7 @@ class Evaluator:
         totals = self.distributed.all_reduce_sum(sums, "scores")
         totals = add_up_shards(totals)  # This does nothing without --shards.
         means = {name: total / self.sample_count for name, total in totals.items()}
-        means = divide_means(means) | metric_objects.compute()
-        if self.recipe.summarize:
-            summary = self.recipe.summarize(self.model, means)
-            means |= {name: _as_tensor(value) for name, value in summary.items()}
-        return {name: float(value) for name, value in means.items() if value.dim() == 0}
+        return divide_means(means) | metric_objects.compute()
 
     def scores_and_cases(self, dataset: SizedDataset, step: TrainStep) -> tuple[Scores, Sums]:
         """Also return each sample's value of every term that is one number, in the dataset's order.
@@ -134,7 +140,8 @@ class Evaluator:
         if not dataset or not probe:
             return {}
         self.model.eval()
-        scores = probe.score(self._embed(probe, self._probe_train_set), self._embed(probe, dataset))
+        splits = (self._probe_train_set, dataset)
+        scores = probe.score(*(self.recovery.evaluating(partial(self._embed, probe, each)) for each in splits))
         return {name: float(value) for name, value in scores.items()}
 
     @torch.no_grad()
@@ -144,7 +151,9 @@ class Evaluator:
         if not draw:
             return {}
         dataset = indexable(self.recipe.val or self.recipe.train)
-        count = min(PICTURED_SAMPLES, len(dataset), options.samples_at_once)
+        count = min(
+            PICTURED_SAMPLES, len(dataset), options.samples_at_once, self.loaders.max_samples(False) or PICTURED_SAMPLES
+        )
         indices = evenly_spaced(len(dataset), count)
 
         kwargs = {}
@@ -155,9 +164,13 @@ class Evaluator:
             kwargs["cases"] = Cases(terms, indices, [sample_name(dataset, index) for index in indices])
 
         samples = MicroBatchDataset(dataset, self.distributed.dtype, collate_of(self.recipe, dataset, training=False))
-        micro_batch = samples.fetch(MicroBatchSpec.from_indices(indices), self.distributed.device)
-        with self._autocast():
-            return draw(self.model.eval(), micro_batch.data, **kwargs)
+        with ignoring_out_of_memory():
+            micro_batch = samples.fetch(MicroBatchSpec.from_indices(indices), self.distributed.device)
+            with self._autocast():
+                return draw(self.model.eval(), micro_batch.data, **kwargs)
+        if self.distributed.is_main:
+            warn(f"The report has no pictures, since {count} sample(s) at a time ran out of memory.")
+        return {}
 
     def run(
         self, function: Callable[..., Any], batch: Batch, finish: Callable[[Any, MicroBatch], Any] | None = None

@@ -85,6 +85,9 @@ class Hook:
     def on_warning(self, rule: str, text: str) -> None:
         """`rule` is the warning's id."""
 
+    def on_new_options(self, changes: Mapping[str, Any]) -> None:
+        """The job has changed some options to save memory. A resumed run should have them too."""
+
     def summary(self) -> dict[str, Any]:
         """Return entries for summary.json."""
         return {}

@@ -1,5 +1,6 @@
 """The phase that a run is in: which parameters it trains, with which step, and at which learning rates."""
 
+import gc
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -17,6 +18,7 @@ from .recipe import Counters, Phase, Recipe, all_phases, single_updates, term_na
 from .state.optimizer_settings import as_record, describe_optimizer, optimizer_changes
 from .state.optimizer_state import load_optimizer_state, optimizer_state
 from .steps.choose import make_train_step
+from .steps.update import Update, update_of
 
 UNKNOWN_STEPS = 10**6  # This stands for the last step of a stream that has no length.
 
@@ -66,6 +68,7 @@ class CurrentPhase:
         self.progress.enter_next_phase()
         self.distributed.accelerator.free_memory()  # This lets go of the last phase's DDP wrapper.
         self._begin()
+        gc.collect()  # This frees the last phase's optimizer.
 
     def update_counters(self) -> None:
         """Tell the recipe's functions how many steps and epochs are complete."""
@@ -84,6 +87,10 @@ class CurrentPhase:
     def ever_trained(self) -> set[nn.Parameter]:
         """Return the parameters that any phase of the run trains."""
         return set().union(*map(self._trained_in, self.all))
+
+    def updates(self) -> list[Update]:
+        """Return those of all optimizers that may have state."""
+        return self.step.updates + list(filter(None, map(update_of, self._later_optimizers().values())))
 
     def state_dict(self) -> dict[str, Any]:
         later = {name: optimizer_state(each, self.warn) for name, each in self._later_optimizers().items()}

@@ -4,7 +4,7 @@ A batch comes from `batching/loader.py`, and `steps/backprop.py` takes it to `op
 profiling, the guards and signals are no part of the loop. They attach to it through `hooks.py`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -19,9 +19,10 @@ from .distributed.context import GRADIENT
 from .errors import Pause, StopForSignal, StopWithError, UsageError
 from .evaluation import Evaluator
 from .hooks import Hook, Outcome
-from .invariance.splitting.splitter import Splitter
 from .invariance.terms import StepOutputs, Sums, add_up_shards, divide_means
 from .kept_weights import KeptWeights
+from .memory.recovery import Recovery, Task
+from .memory.savings import Changes, Savings
 from .options import Options
 from .phase import CurrentPhase
 from .progress import Progress, Scores
@@ -29,6 +30,7 @@ from .recipe import FINAL_LOSS, Recipe
 from .state.python_state import PythonState
 from .state.scopes import recipe_scopes
 from .steps.non_finite import reduce_to_scalar, require_sound_step
+from .steps.update import whole_state_on_main_rank
 
 
 class Trainer:
@@ -36,29 +38,33 @@ class Trainer:
         self,
         recipe: Recipe,
         options: Options,
-        splitter: Splitter,
+        savings: Savings,
         progress: Progress,
         hooks: Sequence[Hook],
     ) -> None:
         self.recipe = recipe
         self.model = recipe.model
         self.options = options
-        self.splitter = splitter
+        self.savings = savings
+        self.splitter = splitter = savings.splitter
         self.distributed = distributed = splitter.distributed
         self.context = context = splitter.context
         self.progress = progress
         self.hooks = hooks
 
         warn = partial(self.warn, "unsaved-state")
-        self.loaders = Loaders(recipe, options, distributed)
+        self.loaders = Loaders(recipe, options, distributed, savings.micro_batch_limit)
         self.loaders.sends_samples = splitter.needs_global_batches()
         self.train_loader = self.loaders.get(recipe.train, training=True)
         self.phase = CurrentPhase(recipe, options, splitter, progress, warn)
-        self.evaluator = Evaluator(recipe, splitter, self.loaders, self._after_evaluation_batch)
+        savings.apply({}, self.phase.updates())
+        self.recovery = Recovery(recipe, savings, self._heartbeat, self._report_retry, self.phase.updates)
+        self.evaluator = Evaluator(recipe, self.recovery, self.loaders, self._after_evaluation_batch)
         self.weights = KeptWeights(recipe, options.ema, self.phase.ever_trained(), warn)
         self.callbacks = Callbacks(recipe, self.weights.ema, self.loaders, context, progress, warn)
         scopes = partial(recipe_scopes, recipe)
         self.python_state = PythonState(scopes, warn=warn, model=self.model, device=distributed.device)
+        self._batches: Iterator[Batch] = iter(())  # The rest of this epoch's.
         self._has_validated = False  # In this job.
 
     def run(self) -> Outcome:
@@ -95,6 +101,7 @@ class Trainer:
                 return
             self.weights.best = None
             self.phase.enter_next()
+            self.savings.apply({}, self.phase.updates())
 
     def _train_epoch(self) -> None:
         progress = self.progress
@@ -104,7 +111,8 @@ class Trainer:
             return
 
         self.recipe._modes.train()  # This is `model.train()`, but it leaves frozen parts in eval mode.
-        for batch in self.train_loader.batches(progress.epoch, start=progress.batch):
+        self._batches = self.train_loader.batches(progress.epoch, start=progress.batch)
+        while batch := next(self._batches, None):
             for hook in self.hooks:
                 hook.before_step(self, batch)
             self._train_batch(batch)
@@ -122,15 +130,25 @@ class Trainer:
     def _train_batch(self, batch: Batch) -> None:
         progress = self.progress
         self.phase.schedules.set_step(progress.phase_step, progress.phase_epoch)
-        totals = self.phase.step.learn_from(batch, self._reduce_and_check)
-
         samples = batch[0].global_batch_size
+        task = Task(f"step {progress.step + 1}", self.phase.step, samples)
+        totals = self.recovery.until_it_fits(partial(self._learn_from, batch), task)
+
         progress.count_step(totals, samples, has_all_terms=not self.phase.spec.updates)
         progress.has_finished_batches = progress.batch == self.train_loader.epoch_length
         self.phase.update_counters()
         self.callbacks.on_step_end(totals, samples)
         for hook in self.hooks:
             hook.after_step(self, totals, samples)
+
+    def _learn_from(self, batch: Batch, is_retry: bool) -> Scores:
+        if is_retry:  # Memory has run out, and the batch may now be cut in another way.
+            progress = self.progress
+            self._batches = self.train_loader.batches_again(
+                progress.epoch, progress.batch, progress.step, self._heartbeat
+            )
+            batch = next(self._batches)
+        return self.phase.step.learn_from(batch, self._reduce_and_check, self.recovery.begin_attempt)
 
     def _reduce_and_check(self, outputs: StepOutputs, gradients: Sequence[Tensor]) -> Scores:
         """Sum the step's terms over the ranks, and raise on all of them if the loss or the gradient is not finite.
@@ -139,6 +157,7 @@ class Trainer:
         """
         scalars = {name: value for name, value in outputs.sums.items() if value.dim() == 0}
         totals = self._all_reduce_with_votes(scalars | {GRADIENT: reduce_to_scalar(gradients)} | self.splitter.cues())
+        self.recovery.end_attempt()  # Every rank has got this far, so none has run out of memory.
         gradient = totals.pop(GRADIENT)
         self.splitter.follow_cues(totals)
         totals = divide_means(add_up_shards(totals), outputs.batch[0].global_batch_size)
@@ -210,8 +229,9 @@ class Trainer:
     def save(self, *, is_last: bool = False) -> None:
         for hook in self.hooks:
             hook.before_save(self)
-        for hook in self.hooks:
-            hook.on_save(self, is_last=is_last)
+        with whole_state_on_main_rank(self.phase.updates()):
+            for hook in self.hooks:
+                hook.on_save(self, is_last=is_last)
 
     def warn(self, rule: str, text: str) -> None:
         """Show each text once in this job, and list it in summary.json. `rule` is an id from `checks/rules/`."""
@@ -315,6 +335,11 @@ class Trainer:
         for hook in self.hooks:
             hook.count_votes(counted)
         return totals
+
+    def _report_retry(self, text: str, changes: Changes) -> None:
+        for hook in self.hooks:
+            hook.on_new_options(changes)
+        self.warn_once("out-of-memory", text, place=changes)
 
     def _heartbeat(self) -> None:
         for hook in self.hooks:

@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-import torch
 import torch.distributed as dist
 
 from anyrank.trainers.distributed.ranks import launched_world_size, local_rank
 from anyrank.trainers.errors import RunError
 from anyrank.trainers.locations import is_recipe_call, is_user_frame
-
-from .memory_advice import MemoryUse
+from anyrank.trainers.memory.advice import MemoryUse
+from anyrank.trainers.out_of_memory import is_memory_of_gpu, is_out_of_memory
 
 JOIN_GRACE_SECONDS = 3  # The ranks start at slightly different times.
 LOST_CONTACT = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError")
@@ -75,9 +74,8 @@ def explain_exception(error: BaseException, rank: int | None, memory: MemoryUse)
         return error.status, str(error)
     if isinstance(error, KeyboardInterrupt):
         return 130, "Interrupted."
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
-        is_on_gpu = isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error)
-        return 1, f"Out of memory{on_rank}. {memory.advice(is_on_gpu=is_on_gpu)}\n{error}"
+    if is_out_of_memory(error):
+        return 1, f"Out of memory{on_rank}. {memory.advice(is_on_gpu=is_memory_of_gpu(error))}\n{error}"
     if rank is not None and is_lost_contact(error):
         return 1, f"Rank {rank} lost contact with another, which has died or been cut off."
     return 1, f"Training failed{on_rank}.\n{_format_user_traceback(error)}"

@@ -15,7 +15,7 @@ REPLY_SECONDS = 1.0
 _job_numbers = itertools.count()  # A program may run several jobs in one process group. None may read another's keys.
 
 
-class StoreUnreachable(Exception):
+class StoreUnreachable(TimeoutError):
     """The store has not replied in time. It runs on rank 0's machine, which may be stopped or cut off."""
 
 

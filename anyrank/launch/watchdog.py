@@ -26,11 +26,11 @@ from anyrank.trainers.distributed.collective_log import Entry, describe_mismatch
 from anyrank.trainers.distributed.context import DistributedContext
 from anyrank.trainers.distributed.ranks import local_rank
 from anyrank.trainers.errors import write_line
+from anyrank.trainers.memory.advice import MemoryUse
 from anyrank.trainers.options import Options
 
 from .failures import explain_exception, is_lost_contact, main_thread_location, running_sample_call
 from .launchers import is_alive
-from .memory_advice import MemoryUse
 from .signals import (
     FINAL_SIGNALS,
     QUIT_SIGNAL,
@@ -92,6 +92,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._cleanup = ExitStack()
         self._store = Store(distributed.world_size)
+        distributed.gate.store = self._store
         self._local_ranks = _find_local_ranks(distributed)
 
     def expect_batches(self, options: Options, *, is_training: bool) -> None:
@@ -221,6 +222,7 @@ class Watchdog:
 
         if self._store.get("failure") and not self._closed.is_set():
             self._fail(1, "")  # The status and the message come from the store.
+        self.distributed.gate.poll()
         idle_seconds = self._idle_seconds or 0.0
         if idle_seconds >= COMPARE_COLLECTIVES_SECONDS and self.distributed.world_size > 1:
             self._compare_collectives()

@@ -101,7 +101,9 @@ def _subset(dataset: Any, count: int) -> Any:
 def findings_of(*runs: Run) -> dict[str, str]:
     """Return the id of each warning, by its text. A few steps cannot judge whether the data is slow."""
     findings = [finding for run in runs for finding in run.summary["findings"]]
-    return {finding["message"]: finding["id"] for finding in findings if finding["id"] != "slow-data"}
+    return {
+        finding["message"]: finding["id"] for finding in findings if finding["id"] not in ("slow-data", "out-of-memory")
+    }
 
 
 def count_processes(count: int) -> str:

@@ -14,10 +14,10 @@ from jobs import ACCELERATE, ANYRANK, command, rows, start_training, summary, tr
 from toys import TOY, during_step, rank, small, toy, toy_loss
 
 from anyrank.arguments import parse_training
-from anyrank.launch.memory_advice import MemoryUse
 from anyrank.launch.signals import StopRequest
 from anyrank.trainers.batching.sampler import GlobalBatchSampler
 from anyrank.trainers.checkpoint.serialization import read_checkpoint
+from anyrank.trainers.memory.advice import MemoryUse
 
 FRESH_INTERPRETERS = True
 

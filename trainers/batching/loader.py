@@ -224,7 +224,10 @@ class Loader:
         *,
         training: bool,
         batching: Batching,
+        max_samples: Callable[[], int | None] = lambda: None,
     ) -> None:
+        """`max_samples()` is the most that a micro-batch of the next pass may hold."""
+        self.max_samples = max_samples
         self.source = dataset
         self.dataset = dataset.dataset
         self.distributed = distributed
@@ -277,6 +280,11 @@ class Loader:
             self.sampler.resize(len(self.dataset))
         self.sampler.seek(epoch, start)
         self._require_same_order(epoch)
+        yield from self.batches_again(epoch, start)
+
+    def batches_again(self, epoch: int, start: int, *_unused: Any) -> Iterator[Batch]:
+        """Take up a pass that was given up, at its batch `start`. The recipe may have changed what it was given."""
+        self.sampler.splitter = self.sampler.splitter.limited_to(self.max_samples())
         position = start
         while position < self.epoch_length:
             self.sampler.seek(epoch, position)

@@ -1,5 +1,7 @@
 """Choosing the loader for a dataset, and counting the steps that it will give."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..distributed.context import DistributedContext
@@ -19,7 +21,15 @@ GIVE_A_LENGTH = "Pass --steps-per-epoch N, or give the IterableDataset a `__len_
 class Loaders:
     """A job's loaders. Each is made when it is first needed."""
 
-    def __init__(self, recipe: Recipe, options: Options, distributed: DistributedContext) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        options: Options,
+        distributed: DistributedContext,
+        max_samples: Callable[[bool], int | None] = lambda _training: None,
+    ) -> None:
+        """`max_samples(training)` is the most that a micro-batch may hold."""
+        self.max_samples = max_samples
         self.recipe = recipe
         self.options = options
         self.distributed = distributed
@@ -43,11 +53,12 @@ class Loaders:
     def _make(self, dataset: Any, *, training: bool) -> Loader | StreamLoader:
         collate = collate_of(self.recipe, dataset, training=training)
         split = split_of(self.recipe, dataset, training=training)
+        settings: dict[str, Any] = {"training": training, "max_samples": partial(self.max_samples, training)}
         if isinstance(dataset, Stream):
-            return StreamLoader(dataset, collate, split, self.options, self.distributed, training=training)
+            return StreamLoader(dataset, collate, split, self.options, self.distributed, **settings)
         micro_batches = MicroBatchDataset(dataset, self.distributed.dtype, collate, split)
         micro_batches.sends_samples = self.sends_samples
-        return Loader(micro_batches, self.options, self.distributed, training=training, batching=self.recipe._batching)
+        return Loader(micro_batches, self.options, self.distributed, batching=self.recipe._batching, **settings)
 
 
 def options_as_used(options: Options, recipe: Recipe) -> Options:

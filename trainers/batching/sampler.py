@@ -10,8 +10,9 @@ What one rank runs in one accumulation step is a micro-batch. A resumed run must
 and the strings given to `make_key` are part of the stored format.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -144,26 +145,39 @@ class BatchSplitter(NamedTuple):
     usual_batch_size: int
     accumulation_steps: int
     world_size: int
+    max_samples: int | None = None  # A rank cuts a larger share into micro-batches that all keep its seed.
 
     def split(self, indices: np.ndarray, keys: np.ndarray) -> Iterator[MicroBatchSpec]:
         """Yield the micro-batches of all ranks, in the order of the ranks."""
         size = len(indices)
-        for step_rows in split_evenly(range(size), self.accumulation_steps_for(size)):
-            for rank_rows in split_evenly(step_rows, self.world_size):
-                rows = rank_rows or step_rows[:1]  # The padding sample is a copy of the step's first.
+        for step_rows in self._steps(size):
+            cuts = self._cuts(step_rows)
+            shares = [split_evenly(share, cuts) for share in split_evenly(step_rows, self.world_size)]
+            for cut, share in product(range(cuts), shares):
+                rows = share[cut] or step_rows[:1]  # The padding sample is a copy of the step's first.
                 yield MicroBatchSpec(
                     indices=indices[rows.start : rows.stop].tolist(),
                     keys=keys[rows.start : rows.stop].tolist(),
-                    is_padding=not rank_rows,
+                    is_padding=not share[cut],
                     global_batch_size=size,
-                    sync_gradients=step_rows.stop == size,
+                    sync_gradients=step_rows.stop == size and cut + 1 == cuts,
                     offset=rows.start,
                     seed=make_key("part", int(keys[step_rows.start])),
                     whole=(indices, keys),
                 )
 
     def accumulation_steps_for(self, batch_size: int) -> int:
-        return _number_of_parts(batch_size, self.usual_batch_size, self.accumulation_steps)
+        """Return the number of micro-batches that each rank runs."""
+        return sum(map(self._cuts, self._steps(batch_size)))
+
+    def limited_to(self, max_samples: int | None) -> "BatchSplitter":
+        return self._replace(max_samples=max_samples)
+
+    def _steps(self, size: int) -> list[range]:
+        return split_evenly(range(size), _number_of_parts(size, self.usual_batch_size, self.accumulation_steps))
+
+    def _cuts(self, step_rows: range) -> int:
+        return math.ceil(len(step_rows) / (self.max_samples * self.world_size)) if self.max_samples else 1
 
 
 class ShardSplitter(NamedTuple):
@@ -202,6 +216,10 @@ class ShardSplitter(NamedTuple):
                     seed=make_key("shard", int(keys[rows.start])),
                     shard=shard,
                 )
+
+    def limited_to(self, _max_samples: int | None) -> "ShardSplitter":
+        """Shards are never cut, since that would change the bits."""
+        return self
 
     def rows_of_shards(self, batch_size: int) -> list[range]:
         """A short batch fills only the first shards."""

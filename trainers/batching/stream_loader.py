@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from ..distributed.context import DistributedContext
-from ..errors import RunError, StopWithError, UsageError
+from ..errors import RunError, StopWithError, UsageError, warn
 from ..options import Options
 from ..recipe import Collate
 from .bursts import in_bursts
@@ -81,7 +81,9 @@ class StreamLoader:
         distributed: DistributedContext,
         *,
         training: bool,
+        max_samples: Callable[[], int | None] = lambda: None,
     ) -> None:
+        self.max_samples = max_samples
         self.stream = stream
         self.options = options
         self.distributed = distributed
@@ -108,6 +110,11 @@ class StreamLoader:
 
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         """Yield this rank's share of the epoch's batches. `load_state_dict` has skipped those before `start`."""
+        max_samples = self.max_samples()
+        self.splitter = self.splitter.limited_to(max_samples)
+        if max_samples:
+            self._is_split = True
+            self._current.makes_copies = bool(self._dataset.collate)
         if not self.fixed_epoch_length:
             has_just_begun = self._pass_number == epoch and self._latest is None
             if start == 0 and not has_just_begun:
@@ -125,6 +132,11 @@ class StreamLoader:
                 self.stream.examples.samples = batch.samples
             self._recent.pop(batch.step - 2, None)
             yield own_share
+
+    def batches_again(self, epoch: int, start: int, step: int, heartbeat: Callable[[], None]) -> Iterator[Batch]:
+        """Go back to the batch after `step`, as a resumed run does."""
+        self.load_state_dict(self.state_dict(step), step, heartbeat, warn)
+        return self.batches(epoch, start)
 
     def state_dict(self, step: int) -> dict[str, Any]:
         """The loader may already have read the batches of later steps. If the next begins a pass, that is enough."""

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..locations import SourceLocation, is_user_frame, user_location
 from ..patches import replacing
+from .gate import Gate
 
 
 class Entry(NamedTuple):
@@ -24,7 +25,8 @@ class Entry(NamedTuple):
 
 
 class CollectiveLog:
-    def __init__(self) -> None:
+    def __init__(self, gate: Gate | None = None) -> None:
+        self.gate = gate or Gate()
         # The two are replaced together, because the watchdog's thread reads them.
         self.current: tuple[int, list[Entry]] = (0, [])
         self.rank_asked_at: SourceLocation | None = None  # The latest line of the user's code that asked for its rank.

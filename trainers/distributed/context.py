@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,7 @@ from ..locations import SourceLocation
 from ..options import Options
 from . import broadcast
 from .collective_log import CollectiveLog, describe_mismatch
+from .gate import Gate, note_of
 from .gradient_sum import GradientSum
 from .named_tensors import Layout, specs_of
 from .ranks import launched_world_size, local_world_size
@@ -101,18 +103,27 @@ class DistributedContext:
             torch.cuda.reset_peak_memory_stats(self.device)  # A notebook's earlier work is not this job's.
 
         self.group: Any = dist.group.WORLD  # anyrank's collectives name it, since `alone` changes the default.
+        self.gate = Gate(self.rank, self.world_size, self.device)
         self._own_group: Any = None
         self._host_group: Any = None
         if self.world_size > 1:
+            self.gate.add_group(self.group)
             self._own_group = dist.new_group([self.rank], backend="gloo", use_local_synchronization=True)
             # Between machines, gloo may not find the network that NCCL uses.
             if not on_cpu and self.is_single_machine:
-                self._host_group = dist.new_group(backend="gloo", timeout=self._timeout)
+                self._host_group = self.new_group("gloo")
 
-        self.collectives = CollectiveLog()
+        self.collectives = CollectiveLog(self.gate)
+        self._wrappers: WeakKeyDictionary[DistributedDataParallel, GradientSum] = WeakKeyDictionary()
         self._gradient_groups: dict[str | None, Any] = {}  # By their backend. `GradientSum` says what they are for.
         self._layouts: defaultdict[str, Layout] = defaultdict(Layout)
         self._scalar_layout = Layout(dict.fromkeys(("loss", GRADIENT), (torch.Size(), torch.float64)))
+
+    def new_group(self, backend: str | None = None) -> Any:
+        """Return another process group of all ranks."""
+        group = dist.new_group(backend=backend, timeout=self._timeout)
+        self.gate.add_group(group)
+        return group
 
     def alone(self) -> AbstractContextManager[None]:
         """Run a recipe's code inside this context. It was written for one GPU, so torch.distributed shows it one rank.
@@ -136,9 +147,33 @@ class DistributedContext:
         if self.world_size > 1:
             backend = "gloo" if has_sparse_gradients(model) else None  # NCCL refuses sparse tensors.
             if backend not in self._gradient_groups:
-                self._gradient_groups[backend] = dist.new_group(backend=backend, timeout=self._timeout)
+                self._gradient_groups[backend] = self.new_group(backend)
             kwargs["process_group"] = self._gradient_groups[backend]
-        self.accelerator.ddp_handler = _DDPKwargs(kwargs, self.collectives)
+        self.accelerator.ddp_handler = _DDPKwargs(kwargs, self._sum_gradients_of)
+
+    def _sum_gradients_of(self, model: DistributedDataParallel) -> None:
+        used_parameters = model.reducer._get_local_used_map().to(self.device)
+        self._wrappers[model] = GradientSum(model.process_group, self.collectives, used_parameters)
+        model.register_comm_hook(None, self._wrappers[model].on_bucket)
+
+    def forget_attempt(self) -> None:
+        """All ranks have dropped a step. DDP would refuse the next, since it still waits for gradients."""
+        for model, gradient_sum in self._wrappers.items():
+            gradient_sum.forget_attempt()
+            model.reducer._reset_state()
+        self.collectives.start_next_step()
+
+    def all_reduce(self, tensor: Tensor, group: Any = None) -> None:
+        """Sum a tensor over the ranks, in place."""
+        group = group or self.group
+        self.gate.enter(note_of("all_reduce", group, tensor))
+        dist.all_reduce(tensor, group=group)
+
+    def _read_sum(self, tensor: Tensor, group: Any = None) -> list[float]:
+        self.all_reduce(tensor, group)
+        values = tensor.tolist()
+        self.gate.require_real_result()
+        return values
 
     def sum_over_ranks(self, description: str, location: SourceLocation | None, tensor: Tensor) -> Tensor:
         """Return the sum of a tensor that has one shape on all ranks. This does not wait for the device."""
@@ -147,7 +182,7 @@ class DistributedContext:
         self.collectives.record(f"the all-reduce of {description}", location)
         total = tensor.clone(memory_format=torch.contiguous_format)
         # Not every backend sums every dtype. These others are only ever summed with zeros, which works byte by byte.
-        dist.all_reduce(total if total.dtype in SUMMED_DTYPES else total.view(-1).view(torch.uint8), group=self.group)
+        self.all_reduce(total if total.dtype in SUMMED_DTYPES else total.view(-1).view(torch.uint8))
         return total
 
     def all_agree(self, checksum: int | None) -> bool:
@@ -161,8 +196,7 @@ class DistributedContext:
     def _sum_on_host(self, numbers: Sequence[float]) -> list[float]:
         """On a single machine, this does not wait for the GPU."""
         tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu" if self._host_group else self.device)
-        dist.all_reduce(tensor, group=self._host_group or self.group)
-        return tensor.tolist()
+        return self._read_sum(tensor, self._host_group)
 
     def broadcast_tensors(self, tensors: Sequence[Tensor]) -> None:
         """Give the tensors the main rank's values."""
@@ -185,8 +219,9 @@ class DistributedContext:
         layout = self._layouts[purpose]
         while True:
             buffer = layout.pack(tensors, self.device)
-            dist.all_reduce(buffer, group=self.group)
+            self.all_reduce(buffer)
             sums = layout.unpack(buffer, self._sum_on_host(layout.flags(tensors)) if self._host_group else None)
+            self.gate.require_real_result()
             if sums is not None:
                 return sums
             layout.extend(self.all_gather_object(specs_of(tensors)))
@@ -205,8 +240,7 @@ class DistributedContext:
         checksum = self.collectives.checksum()
         while True:
             buffer = self._scalar_layout.pack(tensors, self.device, [checksum, checksum**2, *numbers.values()])
-            dist.all_reduce(buffer, group=self.group)
-            checksums, squared_checksums, *values = buffer.tolist()
+            checksums, squared_checksums, *values = self._read_sum(buffer)
             if checksums**2 != self.world_size * squared_checksums:  # The variance is 0 only if all are equal.
                 raise RunError(self._describe_different_collectives())
             totals = self._scalar_layout.unpack_scalars(values[len(numbers) :])
@@ -225,7 +259,10 @@ class DistributedContext:
         """Return every rank's `value`, in the order of the ranks."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value, group=self._host_group or self.group)
+            group = self._host_group or self.group
+            self.gate.enter(note_of("all_gather_object", group))
+            dist.all_gather_object(values, value, group=group)
+            self.gate.require_real_result()
         return values
 
     def broadcast_object(self, value: T) -> T:
@@ -246,17 +283,17 @@ class DistributedContext:
 class _DDPKwargs(DistributedDataParallelKwargs):
     """Accelerate's own class passes on only the arguments that it knows, and only if they differ from its defaults."""
 
-    def __init__(self, kwargs: dict[str, Any], collectives: CollectiveLog) -> None:
+    def __init__(self, kwargs: dict[str, Any], on_wrapper: Callable[[DistributedDataParallel], None]) -> None:
         super().__init__()
         self.kwargs = kwargs
-        self.collectives = collectives
+        self.on_wrapper = on_wrapper
 
     def to_kwargs(self) -> dict[str, Any]:
         return self.kwargs
 
     def register_comm_hook(self, model: DistributedDataParallel) -> None:
         """Accelerate calls this on each DDP wrapper that it makes."""
-        model.register_comm_hook(None, GradientSum(model.process_group, self.collectives).on_bucket)
+        self.on_wrapper(model)
 
 
 def uses_gpu() -> bool:

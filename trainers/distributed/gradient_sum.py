@@ -15,14 +15,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .collective_log import CollectiveLog
+from .gate import Note, note_of
 
 
 class GradientSum:
     """Each DDP wrapper needs one of its own."""
 
-    def __init__(self, group: Any, collectives: CollectiveLog) -> None:
+    def __init__(self, group: Any, collectives: CollectiveLog, used_parameters: Tensor) -> None:
+        """After the last bucket, DDP itself all-reduces a tensor like `used_parameters`."""
         self.group = group
         self.collectives = collectives
+        self._after_last_bucket = note_of("all_reduce", group, used_parameters)
         self._other_collectives: int | None = None  # The most that any backward pass has made so far.
         self._waiting: list[Tensor] = []
         self._sending: list[Any] = []
@@ -36,12 +39,22 @@ class GradientSum:
             self.collectives.record("the last all-reduce of the gradients")
             self.collectives.after_backward(self._finish)  # This runs before DDP looks at any bucket's result.
         if are_others_over or bucket.is_last():
-            self._sending += [dist.all_reduce(each, group=self.group, async_op=True) for each in self._waiting]
-            self._waiting = []
+            self._send([self._after_last_bucket] if bucket.is_last() else [])
 
         result: torch.futures.Future[Tensor] = torch.futures.Future()
         result.set_result(bucket.buffer())
         return result
+
+    def forget_attempt(self) -> None:
+        """The backward pass was cut short. The next may make other collectives, as recomputing a BatchNorm does."""
+        self._finish()
+        self._waiting = []
+        self._other_collectives = None
+
+    def _send(self, following: list[Note]) -> None:
+        self.collectives.gate.enter(*(note_of("all_reduce", self.group, each) for each in self._waiting), *following)
+        self._sending += [dist.all_reduce(each, group=self.group, async_op=True) for each in self._waiting]
+        self._waiting = []
 
     def _finish(self) -> None:
         """With NCCL, only the GPU's stream waits here, and the host goes on."""

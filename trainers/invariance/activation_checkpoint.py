@@ -29,20 +29,23 @@ ModuleState = list[tuple[dict[str, Any], dict[str, Any]]]
 
 
 @contextmanager
-def activation_checkpointing(model: nn.Module, context: MicroBatchContext) -> Iterator[bool]:
-    """Checkpoint the model's blocks until the context ends, and yield whether it has any.
+def activation_checkpointing(model: nn.Module, context: MicroBatchContext) -> Iterator[None]:
+    """Checkpoint the model's blocks until the context ends.
 
     A model without blocks is checkpointed as a whole, which saves memory only if the loss calls it several times.
     """
     new_forwards = dict(_find_blocks(model, context))
-    has_blocks = bool(new_forwards)
-    if not has_blocks:
+    if not new_forwards:
         new_forwards[model] = partial(_run_block, model.forward, [model], context)
 
     with ExitStack() as stack:
         for module, forward in new_forwards.items():
             stack.enter_context(replacing_forward(module, forward))
-        yield has_blocks
+        yield
+
+
+def has_blocks(model: nn.Module, context: MicroBatchContext) -> bool:
+    return any(_find_blocks(model, context))
 
 
 def _find_blocks(module: nn.Module, context: MicroBatchContext) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:

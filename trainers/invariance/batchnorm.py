@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..distributed.collective_log import CollectiveLog
 from ..distributed.context import DistributedContext
+from ..distributed.gate import note_of
 from ..distributed.joining import SumOverRanks
 from ..locations import user_location
 from ..patches import replacing_forward
@@ -32,7 +33,7 @@ def sync_batch_norm(model: nn.Module, distributed: DistributedContext) -> Iterat
     if distributed.device.type == "cpu" and widths:
         # gloo aborts if two different collectives meet. With a group and a size of their own, these all-reduces can
         # meet only each other, and ranks that have taken different branches are told so.
-        batch_norm.group = dist.new_group()
+        batch_norm.group = distributed.new_group()
         batch_norm.common_size = 3 * distributed.world_size * max(widths)
     with batch_norm.installed(model) as layers:
         yield layers
@@ -152,6 +153,7 @@ class CrossRankBatchNorm(TorchFunctionMode):
 
     def _all_reduce(self, tensor: Tensor) -> Tensor:
         total = F.pad(tensor.flatten(), (0, max(0, self.common_size - tensor.numel())))  # This is always a copy.
+        self.collectives.gate.enter(note_of("all_reduce", self.group, total))
         dist.all_reduce(total, group=self.group)
         return total[: tensor.numel()].view_as(tensor).detach()
 

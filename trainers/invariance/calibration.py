@@ -6,7 +6,7 @@ without them.
 The order in which it meets the random ops numbers them, and so is part of the stored format.
 """
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from itertools import product
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,6 +16,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..batching.nested import tensors_in
 from ..errors import RunError, UsageError
+from ..out_of_memory import ignoring_out_of_memory, is_out_of_memory
 from ..recipe import Counters, RecipeFunction, all_phases
 from ..state.scopes import recipe_scopes
 from ..state.snapshot import Snapshot
@@ -70,11 +71,20 @@ def all_trials(calibration: Calibration) -> list[Trial]:
 
 def calibrate(runner: DryRunner, *, per_sample_noise: bool = True) -> Calibration:
     """Find out whether `augment` mixes samples, whether a loss returns a `Mean`, and each random op's batch axis."""
-    from .randomness.per_sample import PerSampleRNGMode
-
     runner = runner.renewed(recipe=note_mixing(runner.renewed()))
     if not per_sample_noise:
         return uncalibrated(runner)
+    while True:
+        calibration = _learn_random_ops(runner)
+        if not calibration.error or not is_out_of_memory(calibration.error):
+            return calibration
+        calibration.error.__traceback__ = None  # It holds the activations.
+        if not runner.save_memory():
+            return calibration
+
+
+def _learn_random_ops(runner: DryRunner) -> Calibration:
+    from .randomness.per_sample import PerSampleRNGMode
 
     rng_mode = PerSampleRNGMode()
     runner = runner.renewed(rng_mode=rng_mode)
@@ -86,7 +96,8 @@ def calibrate(runner: DryRunner, *, per_sample_noise: bool = True) -> Calibratio
                 seeds = _learn_batch_axes(runner, rng_mode, call)
                 for seed in seeds:
                     runner.seed = seed
-                    _learn_repeats(runner, rng_mode, call)
+                    with ignoring_out_of_memory() if runner.observed.is_short_of_memory else nullcontext():
+                        _learn_repeats(runner, rng_mode, call)  # This takes five samples, and as a rule finds nothing.
             except RunError:
                 raise
             except Exception as error:  # Training will either fail in the same way and say more, or be fine.
@@ -166,8 +177,8 @@ def _runs_without_error(runner: DryRunner) -> bool:
     try:
         with runner.isolated():
             runner.run(recipe_calls(runner.recipe)[0], FIRST_HALF)
-    except RuntimeError:
-        return False
+    except RuntimeError as error:
+        return is_out_of_memory(error)
     return True
 
 
@@ -216,13 +227,23 @@ def find_parts_without_gradient(runner: DryRunner) -> None:
         calls = [call for call in recipe_calls(runner.recipe) if call.training]
         for call, counters in product(calls, runner.counters_to_try):
             runner.context.counters = counters
-            result, _ = runner.forward(call, WHOLE)
-            if call.role == "loss":
-                result = loss_with_totals(per_sample_terms(result, torch.zeros(len(WHOLE), device=runner.device)))
-            torch.autograd.backward([tensor.sum() for tensor in tensors_in(result) if tensor.requires_grad])
+            while not _has_backpropagated(runner, call):
+                if not runner.save_memory():
+                    return
             have_gradient.update(parameter for parameter in model.parameters() if parameter.grad is not None)
 
         for part in parts:
             if not have_run.isdisjoint(part.modules()) and have_gradient.isdisjoint(part.parameters()):
                 modes.without_gradient.add(part)
         modes.set_trained([parameter for parameter in model.parameters() if parameter.requires_grad])
+
+
+def _has_backpropagated(runner: DryRunner, call: RecipeCall) -> bool:
+    """Return False if memory has run out."""
+    with ignoring_out_of_memory():
+        result, _ = runner.forward(call, WHOLE)
+        if call.role == "loss":
+            result = loss_with_totals(per_sample_terms(result, torch.zeros(len(WHOLE), device=runner.device)))
+        torch.autograd.backward([tensor.sum() for tensor in tensors_in(result) if tensor.requires_grad])
+        return True
+    return False

@@ -6,7 +6,7 @@ Calibration uses it to set training up, and anyrank's checks use it to look for 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from ..batching.splits import collate_of, split_of
 from ..batching.stream import indexable
 from ..errors import UsageError
 from ..options import Options
+from ..out_of_memory import free_memory
 from ..recipe import (
     Collate,
     Counters,
@@ -117,6 +118,15 @@ def counters_to_try(recipe: Recipe, options: Options, total_steps: int | None) -
     return [{"step": step, "epoch": epoch, "total_steps": total_steps} for step, epoch in moments]
 
 
+@dataclass
+class Observed:
+    """What any dry run of a recipe has come across. A runner shares this with those that are renewed from it."""
+
+    written_tensors: set[int] = field(default_factory=set)  # The identities of those that a forward pass has changed.
+    batch_norm_modes: set[bool] = field(default_factory=set)  # Whether it was training, when BatchNorm took statistics.
+    is_short_of_memory: bool = False  # Then activations wait in the host's memory.
+
+
 class DryRunner:
     def __init__(
         self,
@@ -141,6 +151,7 @@ class DryRunner:
         self.has_half_weights = has_half_weights(self.model)
         self.autocast_dtype = autocast_dtype if self.has_half_weights else None
 
+        self.observed = Observed()
         self.has_seen_means = False
         self.has_seen_metric_objects = False
 
@@ -158,7 +169,9 @@ class DryRunner:
         """Return a runner that starts afresh, and sees the model as it is now."""
         recipe = recipe or self.recipe
         rng_mode = rng_mode or self.rng_mode
-        return DryRunner(recipe, self.device, self.dtype, rng_mode, self._run_autocast_dtype, self.counters_to_try)
+        runner = DryRunner(recipe, self.device, self.dtype, rng_mode, self._run_autocast_dtype, self.counters_to_try)
+        runner.observed = self.observed
+        return runner
 
     def use_evenly_spaced(self, call: RecipeCall, count: int) -> None:
         self.use_samples([number * len(call.dataset) // count for number in range(count)], seed=0)
@@ -174,6 +187,23 @@ class DryRunner:
         self.whole = tuple(range(len(indices)))
         self.first_half = self.whole[: len(indices) // 2]
         self.second_half = self.whole[len(indices) // 2 :]
+
+    def save_memory(self) -> bool:
+        """Call this when memory has run out. Returns False if the runner has already been told."""
+        was_short = self.observed.is_short_of_memory
+        self.observed.is_short_of_memory = True
+        if self._may_backward:  # Otherwise, any gradients are those of a real step.
+            self.model.zero_grad()
+        free_memory()
+        return not was_short
+
+    def use_fewer_samples(self) -> bool:
+        """Keep about half of those from `use_samples`, around their middle. Returns False if only two are left."""
+        assert self._indices
+        cut = (len(self._indices) + 1) // 4
+        if cut:
+            self.use_samples(self._indices[cut:-cut], self.seed, may_backward=self._may_backward)
+        return cut > 0
 
     @contextmanager
     def isolated(self, *, keeps_batch_norm: bool = False) -> Iterator[None]:
@@ -195,7 +225,8 @@ class DryRunner:
 
     def reset_model(self) -> None:
         """Closures, globals and random generators are not reset, so that they show in the next result."""
-        self.snapshot.restore(set(self.model_scopes), keep=self.snapshot.generators)
+        restored = self.snapshot.restore(set(self.model_scopes), keep=self.snapshot.generators)
+        self.observed.written_tensors.update(id(item) for item in restored if isinstance(item, Tensor))
 
     def collate(self, call: RecipeCall) -> Collate | None:
         return collate_of(self.recipe, call.dataset, training=call.training)
@@ -243,12 +274,17 @@ class DryRunner:
             mixed_samples, rows = self._samples_to_mix(samples)
             mixed = self.fetch(call, mixed_samples)
 
+        self.context.offloads_activations = self.observed.is_short_of_memory
+        batch_norm_calls = self.batch_norm.calls
         with torch.set_grad_enabled(call.enables_grad), tracer or nullcontext():
             if mixed:
                 micro_batch = with_rows_of(micro_batch, self.context.augmented_as_a_whole(mixed), rows)
             with self.context.running(micro_batch) as data, evaluation_autocast(self.device, self.autocast_dtype):
                 function = RecipeFunction(call.function)
-                return function(self.model, data, keys=micro_batch.keys, **self.context.counters), micro_batch
+                result = function(self.model, data, keys=micro_batch.keys, **self.context.counters)
+        if self.batch_norm.calls > batch_norm_calls:
+            self.observed.batch_norm_modes.add(call.training)
+        return result, micro_batch
 
     def _samples_to_mix(self, samples: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
         """Return the global batch to augment, and where `samples` stand in it. timm's Mixup needs an even size."""

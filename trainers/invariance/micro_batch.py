@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
+from torch.autograd.graph import save_on_cpu
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..batching.loader import MicroBatch
@@ -37,6 +38,7 @@ class MicroBatchContext:
         self.counters: Counters = {"step": 0, "epoch": 0, "total_steps": 1}  # Whoever runs the recipe keeps them true.
         self.phase_step = 0  # Finished steps of the current phase.
         self.has_means = False  # Whether a loss may return a `Mean`.
+        self.offloads_activations = False
         self._starting_buffers: SavedBuffers | None = None
 
         self.augment_mixes_samples = recipe._batching.augment_mixes_samples
@@ -60,7 +62,8 @@ class MicroBatchContext:
         if self.rank and micro_batch.copies == 1 and self.rng_mode.has_fused_dropout and torch.cuda.is_initialized():
             torch.cuda.manual_seed((micro_batch.seed + self.rank) % 2**63)  # Or all ranks would draw the same masks.
 
-        with self.rng_mode.using_keys(micro_batch.keys), self.around_forward(micro_batch):
+        offloading = save_on_cpu() if self.offloads_activations else nullcontext()
+        with self.rng_mode.using_keys(micro_batch.keys), self.around_forward(micro_batch), offloading:
             if self.model.training and not micro_batch.is_augmented:
                 yield self._augment(micro_batch)
             else:

@@ -244,6 +244,11 @@ class MetricsLogger(Hook):
             with suppress(RunError):
                 self.folder.write_summary(self._summary("running"))
 
+    def on_new_options(self, changes: Mapping[str, Any]) -> None:
+        self.options = self.options.model_copy(update=changes)
+        if self.folder:
+            self.folder.write_config(self.options)
+
     def _all_warnings(self) -> dict[str, str]:
         """Return the id of each, by its text. The checkpoint has kept some from earlier jobs."""
         warnings = dict.fromkeys(self.progress.changes, "changed")

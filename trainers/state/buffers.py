@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..locations import attribute_location, is_user_class
+
 MAX_SMALL_BYTES = 2**24
 
 
@@ -45,6 +47,18 @@ def small_buffer_places(model: nn.Module) -> dict[str, BufferPlace]:
     return {
         name: place for name, place in places if (each := place.get()) is not None and each.nbytes <= MAX_SMALL_BYTES
     }
+
+
+def parameters_likely_to_change(module: nn.Module) -> list[nn.Parameter]:
+    """A forward pass may begin to change these only later, when the dry run is over."""
+    own = list(module.parameters(recurse=False))
+    if getattr(module, "max_norm", None) is not None:  # An embedding rescales the rows that it looks up.
+        return own
+    if not is_user_class(type(module)):
+        return []
+    if attribute_location(module, "data", in_constructor=False):  # As in `self.codebook.weight.data.copy_(...)`.
+        return own + [parameter for child in module.children() for parameter in child.parameters(recurse=False)]
+    return [parameter for parameter in own if not parameter.requires_grad]
 
 
 class SavedBuffers:

@@ -17,6 +17,7 @@ LR_FIELDS = ("lr", "initial_lr", "max_lr", "min_lr")  # These follow from the st
 IMPLEMENTATION_FIELDS = ("foreach", "fused", "capturable", "differentiable")  # These may depend on the device.
 STANDARD_ATTRIBUTES = ("state", "param_groups", "defaults", "grad_scale", "found_inf")
 STANDARD_PREFIXES = ("_optimizer_", "_opt_called", "_zero_grad", "_warned", "_step_supports", "_accelerate")
+UPDATE = "_optimizer_update"  # The attribute under which an optimizer has its `Update`.
 PARAMETER = "/parameter"  # A reference to one of the optimizer's parameters is stored as (PARAMETER, its index).
 
 
@@ -24,9 +25,13 @@ def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
     return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
 
 
+def is_from_torch(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def optimizer_state(optimizer: Optimizer, warn: Callable[[str], None]) -> dict[str, Any]:
     optimizer = unwrap_optimizer(optimizer)
-    positions = {id(parameter): (PARAMETER, index) for index, parameter in enumerate(_parameters(optimizer))}
+    positions = {id(parameter): (PARAMETER, index) for index, parameter in enumerate(parameters_of(optimizer))}
 
     def savable(values: Mapping[str, Any]) -> dict[str, Any]:
         kept = {}
@@ -41,7 +46,7 @@ def optimizer_state(optimizer: Optimizer, warn: Callable[[str], None]) -> dict[s
     state_dict = dict(optimizer.state_dict())
     state = state_dict.pop("state", {})
     state_dict.pop("param_groups", None)
-    attributes = _extra_attributes(optimizer)
+    attributes = extra_attributes(optimizer)
     wrapped = {name: value for name, value in attributes.items() if isinstance(value, Optimizer)}
     return {
         "optimizer": state,
@@ -54,7 +59,7 @@ def optimizer_state(optimizer: Optimizer, warn: Callable[[str], None]) -> dict[s
 
 def load_optimizer_state(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
     optimizer = unwrap_optimizer(optimizer)
-    parameters = _parameters(optimizer)
+    parameters = parameters_of(optimizer)
     device = parameters[0].device
     _require_fitting(optimizer, stored)
 
@@ -66,7 +71,7 @@ def load_optimizer_state(optimizer: Optimizer, stored: Mapping[str, Any]) -> Non
         group.update(stored_group)
     state_dict = optimizer.state_dict() | with_parameters(stored["optimizer_fields"])
     if "state" in state_dict:
-        state_dict["state"] = stored["optimizer"]
+        state_dict["state"] = _own_share(optimizer, stored["optimizer"])
     optimizer.load_state_dict(state_dict)
     for name, value in with_parameters(stored["optimizer_attributes"]).items():
         setattr(optimizer, name, restore_value(getattr(optimizer, name, None), value, device))
@@ -76,24 +81,33 @@ def load_optimizer_state(optimizer: Optimizer, stored: Mapping[str, Any]) -> Non
     for name, inner_state in stored["wrapped_optimizers"].items():
         inner = getattr(optimizer, name)
         load_optimizer_state(inner, inner_state)
-        if list(map(id, _parameters(inner))) == list(map(id, parameters)):
+        if list(map(id, parameters_of(inner))) == list(map(id, parameters)):
             inner.param_groups = optimizer.param_groups
     _match_memory_formats(optimizer)
+
+
+def _own_share(optimizer: Optimizer, state: Mapping[int, Any]) -> Mapping[int, Any]:
+    """With --zero-redundancy, the other ranks' state must not reach this GPU, which may have no room for it."""
+    divided = getattr(getattr(optimizer, UPDATE, None), "divided", None)
+    if not divided:
+        return state
+    parameters = parameters_of(optimizer)
+    return {index: values for index, values in state.items() if parameters[index] in divided.own}
 
 
 def _require_fitting(optimizer: Optimizer, stored: Mapping[str, Any]) -> None:
     """torch would fail with a traceback, or only in the next step."""
     groups = stored["groups"] or optimizer.param_groups
-    count = len(_parameters(optimizer))
+    count = len(parameters_of(optimizer))
     fits = len(groups) == len(optimizer.param_groups)
     fits &= all(index < count for index in stored["optimizer"] if isinstance(index, int))
-    if type(optimizer).__module__.startswith("torch.optim."):  # `eps` tells Adam and its kin from SGD.
+    if is_from_torch(optimizer):  # `eps` tells Adam and its kin from SGD.
         fits &= all(("eps" in group) == ("eps" in optimizer.defaults) for group in groups)
     if not fits:
         raise another_run(["the optimizer or its parameters changed"])
 
 
-def _parameters(optimizer: Optimizer) -> list[nn.Parameter]:
+def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -103,8 +117,8 @@ def _group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None and can_encode(value)}
 
 
-def _extra_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    if type(optimizer).__module__.startswith("torch.optim."):
+def extra_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    if is_from_torch(optimizer):
         return {}
     attributes = {name: value for name, value in vars(optimizer).items() if name not in STANDARD_ATTRIBUTES}
     return {name: value for name, value in attributes.items() if not name.startswith(STANDARD_PREFIXES)}

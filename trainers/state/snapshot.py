@@ -78,7 +78,7 @@ class Snapshot:
         self._copies: dict[int, Any] = {}
         aliases: list[Tensor] = []
         for variable, value in self._values.items():
-            for item in _nested(value):
+            for item in nested_items(value):
                 self.is_complete &= not is_iterator(item)
                 if isinstance(item, GENERATORS):
                     self.generators.add(variable)
@@ -90,7 +90,7 @@ class Snapshot:
                         aliases.append(item.detach())
                         self._copies[id(item)] = aliases[-1]
                     else:
-                        self._copies[id(item)] = _copy_contents(item)
+                        self._copies[id(item)] = copy_contents(item)
         if during and aliases:
             from .copy_on_write import CopyOnWrite  # It uses private parts of torch.
 
@@ -116,8 +116,12 @@ class Snapshot:
         """Whether it now holds another object, and its old one is as it was."""
         return variable.value is not self._values.get(variable) and not self._changed_in_place(variable)
 
-    def restore(self, only: Collection[Scope] | None = None, *, keep: Collection[Variable] = ()) -> None:
-        """Put everything back, or what belongs to the scopes in `only`. The variables in `keep` stay as they are."""
+    def restore(self, only: Collection[Scope] | None = None, *, keep: Collection[Variable] = ()) -> list[Any]:
+        """Put everything back, or what belongs to the scopes in `only`. The variables in `keep` stay as they are.
+
+        Returns the objects that had been changed in place.
+        """
+        restored = []
         current = self._read()
         for variable in self._values | current:
             if variable in keep or (only is not None and variable.scope not in only):
@@ -127,9 +131,11 @@ class Snapshot:
             elif current.get(variable, MISSING) is not self._values[variable]:
                 variable.scope.write(variable.name, self._values[variable])
             for item in self._changed_in_place(variable):
-                _put_contents(item, self._copies[id(item)])
+                put_contents(item, self._copies[id(item)])
+                restored.append(item)
         for module, training in self._modes.items():
             module.training = training
+        return restored
 
     def _read(self) -> dict[Variable, Any]:
         values = {Variable(scope, name): value for scope in self.scopes for name, value in scope.read().items()}
@@ -157,11 +163,11 @@ def _has_same_values(tensor: Tensor, other: Tensor) -> bool:
     return torch.equal(tensor, other) or bool(((tensor == other) | (tensor.isnan() & other.isnan())).all())
 
 
-def _nested(value: Any, depth: int = 4) -> Iterator[Any]:
+def nested_items(value: Any, depth: int = 4) -> Iterator[Any]:
     yield value
     if depth and isinstance(value, (dict, *COLLECTIONS)) and len(value) <= MAX_ITEMS_SEARCHED:
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _nested(item, depth - 1)
+            yield from nested_items(item, depth - 1)
 
 
 def _needs_copy(item: Any, *, in_module: bool) -> bool:
@@ -172,7 +178,7 @@ def _needs_copy(item: Any, *, in_module: bool) -> bool:
     return isinstance(item, (dict, *COLLECTIONS, *GENERATORS)) and not isinstance(item, tuple)
 
 
-def _copy_contents(item: Any) -> Any:
+def copy_contents(item: Any) -> Any:
     if isinstance(item, Tensor):
         return item.detach().clone()
     if isinstance(item, dict):
@@ -195,7 +201,7 @@ def _has_contents(item: Any, saved: Any) -> bool:
     return len(item) == len(saved) and all(now is then for now, then in zip(item, saved, strict=True))
 
 
-def _put_contents(item: Any, saved: Any) -> None:
+def put_contents(item: Any, saved: Any) -> None:
     if isinstance(item, Tensor) and item.shape == saved.shape and item.is_contiguous():
         item.data.copy_(saved)
     elif isinstance(item, Tensor):

@@ -18,6 +18,7 @@ from ..optim import make_optimizer
 from ..options import Options
 from ..progress import Scores
 from ..recipe import CoupledLoss, Loss, Phase, Recipe, RecipeFunction
+from ..state.optimizer_state import is_from_torch
 from .base import StepCheck, TermsHook, TrainStep
 
 
@@ -47,7 +48,7 @@ class BackpropStep(TrainStep):
         self.model_with_loss = ModelWithLoss(context, self.loss, keep_shapes=recipe.summarize is not None)
         with self.distributed.alone():
             optimizer = make_optimizer(recipe.model, self.parameters, phase, options)
-        self.prepare(optimizer)
+        self.prepare(self.guard_update(optimizer, phase))
         self.global_counts = GlobalCounts(self.model_with_loss, context, self.distributed)
 
     def prepare(self, optimizer: Optimizer) -> None:
@@ -62,7 +63,7 @@ class BackpropStep(TrainStep):
 
     def may_reuse_gradients(self, optimizer: Optimizer) -> bool:
         """A hand-written optimizer may keep a gradient for the next step, without copying it."""
-        return type(optimizer).__module__.startswith("torch.optim.")
+        return is_from_torch(optimizer)
 
     def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
         accelerator = self.accelerator

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -12,7 +13,9 @@ from ..batching.loader import Batch, MicroBatch
 from ..invariance.splitting.splitter import PlanChanged, Splitter
 from ..invariance.terms import StepOutputs, Sums
 from ..progress import Scores
+from ..recipe import Phase
 from ..state.optimizer_state import load_optimizer_state, optimizer_state
+from .update import Update, update_of
 
 # Takes this rank's outputs and the gradients, and returns the sum of each term over all ranks.
 # If the loss or the gradient is not finite, it raises on every rank.
@@ -26,6 +29,8 @@ class TrainStep(ABC):
 
     optimizer: Optimizer
     function: Callable[..., Any]  # The recipe's function that it runs on the samples.
+    has_backward = True
+    is_half_taken = False  # Whether some of this step's updates are done, and others are not.
 
     def __init__(self, splitter: Splitter) -> None:
         self.splitter = splitter
@@ -39,15 +44,33 @@ class TrainStep(ABC):
         """One for each of the phase's updates."""
         return [self.optimizer]
 
-    def learn_from(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
+    @property
+    def updates(self) -> list[Update]:
+        return list(filter(None, map(update_of, self.optimizers)))
+
+    def guard_update(self, optimizer: Optimizer, phase: Phase) -> Optimizer:
+        """Call this before `accelerator.prepare`. A recipe's own optimizer may have served an earlier phase."""
+        if not update_of(optimizer):
+            update = Update(optimizer, self.distributed)
+            if optimizer is phase.optimizer:
+                self.splitter.cleanup.callback(update.remove)
+        return optimizer
+
+    def learn_from(self, batch: Batch, reduce_and_check: StepCheck, begin_attempt: Callable[[], None]) -> Scores:
         """Take one step, on this rank's samples or on the whole global batch, whichever is exact."""
         while True:
+            begin_attempt()  # If memory runs out, the step can start again from here.
             with suppress(PlanChanged), self.splitter.training(self.function, batch) as micro_batches:
                 return self.train_step(self.vary(micro_batches), reduce_and_check)
-            self.context.model.zero_grad()
-            scaler = self.accelerator.scaler
-            if scaler:
-                scaler.update(scaler.get_scale())  # This makes it forget that it has unscaled the gradients.
+            self.forget_gradients()
+
+    def forget_gradients(self) -> None:
+        """The step is going to start again."""
+        self.context.model.zero_grad()
+        scaler = self.accelerator.scaler
+        if scaler:
+            scaler.scale(torch.zeros((), device=self.distributed.device))  # It has no scale until it is first used.
+            scaler.update(scaler.get_scale())  # This makes it forget that it has unscaled the gradients.
 
     @abstractmethod
     def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:

@@ -7,7 +7,6 @@ from ..invariance.batchnorm import CrossRankBatchNorm, sync_batch_norm
 from ..invariance.dry_run import DryRunner
 from ..invariance.global_count import loss_mentions_mean
 from ..invariance.micro_batch import MicroBatchContext
-from ..invariance.splitting.planner import Planner
 from ..invariance.splitting.splitter import Splitter
 from ..options import Options
 from ..recipe import Phase, Recipe
@@ -32,10 +31,11 @@ def make_train_step(recipe: Recipe, phase: Phase, options: Options, splitter: Sp
 
 def make_splitter(runner: DryRunner, options: Options, distributed: DistributedContext, cleanup: ExitStack) -> Splitter:
     """`runner` is that of the calibration. `cleanup` undoes what is done to the model's layers."""
-    is_split = (distributed.world_size > 1 or options.accumulate > 1) and not options.shards
     context = _make_context(runner, options, distributed, cleanup)
-    planner = Planner(runner, distributed, context) if is_split and options.calibrate else None
-    return Splitter(context, distributed, planner, cleanup)
+    splitter = Splitter(context, distributed, runner if options.calibrate and not options.shards else None, cleanup)
+    if distributed.world_size > 1 or options.accumulate > 1:
+        splitter.start_planning()
+    return splitter
 
 
 def _make_context(

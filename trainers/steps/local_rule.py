@@ -19,6 +19,8 @@ class LocalRuleStep(TrainStep):
     There is no gradient to all-reduce or to scale, so `accelerator.prepare` has nothing to do here.
     """
 
+    has_backward = False
+
     def __init__(
         self,
         recipe: Recipe,
@@ -34,7 +36,8 @@ class LocalRuleStep(TrainStep):
         self.change = RecipeFunction(phase.rule.change)
         self.parameters = dict(self.model.named_parameters())
         self.has_custom_optimizer = phase.optimizer is not None
-        self.optimizer = make_optimizer(self.model, list(self.parameters.values()), phase, options)
+        optimizer = make_optimizer(self.model, list(self.parameters.values()), phase, options)
+        self.optimizer = self.guard_update(optimizer, phase)
 
     @torch.no_grad()
     def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:

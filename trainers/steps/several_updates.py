@@ -42,14 +42,14 @@ class SeveralUpdatesStep(TrainStep):
         super().__init__(splitter)
         self.trainable = [parameter for parameter in recipe.model.parameters() if parameter.requires_grad]
         self.periods = [update.every for update in phase.updates]
-        self.updates = single_updates(phase)
+        self.specs = single_updates(phase)
 
-        parameter_sets = [parameters_of(update, recipe.model) & set(self.trainable) for update in self.updates]
+        parameter_sets = [parameters_of(update, recipe.model) & set(self.trainable) for update in self.specs]
         all_trained: set[nn.Parameter] = set().union(*parameter_sets)
         is_overlapping = len(all_trained) < sum(map(len, parameter_sets))
 
         self.steps: list[BackpropStep] = []
-        for update, parameters in zip(self.updates, parameter_sets, strict=True):
+        for update, parameters in zip(self.specs, parameter_sets, strict=True):
             wrapped = all_trained if is_overlapping else parameters
             wrapper_owner = self.steps[0] if is_overlapping and self.steps else None
             with training_only(parameters, among=self.trainable):
@@ -60,31 +60,39 @@ class SeveralUpdatesStep(TrainStep):
             step.vary = partial(self._for_update, len(self.steps))
             self.steps.append(step)
         self._current = self.steps[0]
+        self._done: dict[int, Scores] = {}  # The terms of those of this step's updates that are done.
         self._augmented: tuple[Batch, Batch] | None = None  # This step's micro-batches, before and after `augment`.
 
     @property
     def optimizers(self) -> list[Optimizer]:
         return [step.optimizer for step in self.steps]
 
-    def learn_from(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
-        """Each update decides for itself how the batch is split."""
-        return self.train_step(batch, reduce_and_check)
-
-    def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
-        totals: Scores = {}
-        for number, (update, step) in enumerate(zip(self.updates, self.steps, strict=True)):
-            if self.context.phase_step % self.periods[number]:
+    def learn_from(self, batch: Batch, reduce_and_check: StepCheck, begin_attempt: Callable[[], None]) -> Scores:
+        """Each update decides for itself how the batch is split. If one runs out of memory, those before it stand."""
+        for number, (update, step) in enumerate(zip(self.specs, self.steps, strict=True)):
+            if self.context.phase_step % self.periods[number] or number in self._done:
                 continue
             self._select(step)
             same_buffers = self.context.same_buffers_for_each_micro_batch() if len(batch) > 1 else nullcontext()
             with training_only(set(step.parameters), among=self.trainable), same_buffers:
-                sums = step.learn_from(batch, reduce_and_check)
-            totals |= _named_after(update, sums)
+                sums = step.learn_from(batch, reduce_and_check, begin_attempt)
+            self._done[number] = _named_after(update, sums)
+            self.is_half_taken = True
+
+        totals = {name: value for sums in self._done.values() for name, value in sums.items()}
+        self._done = {}
+        self.is_half_taken = False
         return totals
+
+    def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
+        return self.learn_from(batch, reduce_and_check, lambda: None)
+
+    def forget_gradients(self) -> None:
+        self._current.forget_gradients()
 
     def eval_step(self, batch: Batch, on_terms: TermsHook) -> Sums:
         totals: Sums = {}
-        for update, step in zip(self.updates, self.steps, strict=True):
+        for update, step in zip(self.specs, self.steps, strict=True):
 
             def show_terms(micro_batch: MicroBatch, terms: Sums, update: Phase = update) -> None:
                 on_terms(micro_batch, _named_after(update, terms))
@@ -104,10 +112,10 @@ class SeveralUpdatesStep(TrainStep):
 
     def state_dict(self, warn: Callable[[str], None]) -> dict[str, Any]:
         states = [step.state_dict(warn) for step in self.steps]
-        return {"updates": {update.name: state for update, state in zip(self.updates, states, strict=True)}}
+        return {"updates": {update.name: state for update, state in zip(self.specs, states, strict=True)}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for update, step in zip(self.updates, self.steps, strict=True):
+        for update, step in zip(self.specs, self.steps, strict=True):
             step.load_state_dict(state["updates"][update.name])
 
     def _select(self, step: BackpropStep) -> None:

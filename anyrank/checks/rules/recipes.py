@@ -63,6 +63,7 @@ RULES = {
     "nan-score": Rule("score", is_error=False),
     "chance": Rule("score", is_error=False),
     "diagnosis": Rule("score", is_error=False),
+    "out-of-memory": Rule("resources", is_error=False),
     "slow-data": Rule("resources", is_error=False),
     "memory-imbalance": Rule("resources", is_error=False),
     "unsaved-state": Rule("resuming", is_error=False),

@@ -16,7 +16,7 @@ import anyrank
 from anyrank.arguments import parse_training
 from anyrank.models import UVAE, TwinNet
 from anyrank.trainers import Recipe
-from anyrank.trainers.invariance.activation_checkpoint import activation_checkpointing
+from anyrank.trainers.invariance.activation_checkpoint import activation_checkpointing, has_blocks
 from anyrank.trainers.invariance.dry_run import DryRunner
 
 EXACT = {"precision": "fp64", "batch_size": 4, "max_steps": 4, "wandb": "disabled", "threads": 1}
@@ -103,7 +103,7 @@ def test_keeps_less_for_backward(make, shape, factor):
     model, x = make(), torch.rand(2, *shape)
     forward = DryRunner(Recipe(model=model, train=[x], loss=print), x.device, x.dtype).context
     before = kept_for_backward(model, x)
-    with activation_checkpointing(model, forward) as has_blocks:
-        assert has_blocks
+    with activation_checkpointing(model, forward):
+        assert has_blocks(model, forward)
         assert before / kept_for_backward(model, x) > factor
     assert kept_for_backward(model, x) == before

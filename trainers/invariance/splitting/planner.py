@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from ...batching.loader import Batch, MicroBatchDataset
 from ...distributed.context import DistributedContext
+from ...out_of_memory import ignoring_out_of_memory
 from ...recipe import Counters
 from ...state.scopes import recipe_scopes
 from ...state.snapshot import Snapshot
@@ -18,6 +19,7 @@ from .separability import Examination, Plan
 Key = tuple[int, bool]  # The identity of a function, and whether it is called in training.
 
 SAMPLES = 4
+UNEXAMINED = Plan(is_global=True, has_state=True)  # This is right for any function.
 BATCHES = 3  # So many are tried on a function's usual path. Perhaps only some texts are padded.
 
 
@@ -91,8 +93,7 @@ class Planner:
             for position, ((call, counters, seed), number) in enumerate(batches):
                 runner.context.counters = counters
                 runner.use_samples(_far_apart(len(call.dataset), number), seed, may_backward=True)
-                examination = Examination(runner, call, self.steady_states[key_of(call)])
-                revised = examination.revise(plan, is_thorough=number == 0)
+                revised = self._revise(runner, call, plan, is_thorough=number == 0) or UNEXAMINED
                 is_settled &= position == 0 or (revised.sums, revised.counts_labels) == (plan.sums, plan.counts_labels)
                 plan = revised
             if is_settled or plan.is_global:
@@ -114,12 +115,20 @@ class Planner:
         with self._isolated(runner):
             for indices, seed in windows:
                 runner.use_samples(indices, seed)
-                revised = Examination(runner, self.calls[key], self.steady_states[key]).revise(plan, is_thorough=False)
+                revised = self._revise(runner, self.calls[key], plan, is_thorough=False) or plan
                 # A term that was a mean in earlier steps may be one again, and no cue would then show it.
                 plan = revised if revised.sums == plan.sums else plan._replace(is_global=True)
                 if plan.is_global:
                     break
         return plan
+
+    def _revise(self, runner: DryRunner, call: RecipeCall, plan: Plan, *, is_thorough: bool) -> Plan | None:
+        """Return None if not even two of the runner's samples fit into memory."""
+        while True:
+            with ignoring_out_of_memory():
+                return Examination(runner, call, self.steady_states[key_of(call)]).revise(plan, is_thorough=is_thorough)
+            if not runner.save_memory() and not runner.use_fewer_samples():
+                return None
 
     def _agree(self, key: Key, own: Plan, old: Plan) -> bool:
         plans = self.distributed.all_gather_object(own) if self.distributed else [own]

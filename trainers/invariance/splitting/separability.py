@@ -13,6 +13,7 @@ from ...batching.nested import tensors_in
 from ...batching.rng import fork_global_rngs, generator_checksums, seed_global_rngs
 from ...errors import RunError, UnrepeatableResult
 from ...locations import definition_location
+from ...out_of_memory import is_out_of_memory
 from ...state.encoding import can_encode
 from ...state.fingerprint import fingerprint
 from ...state.scopes import GENERATORS
@@ -67,11 +68,9 @@ class Examination:
             return plan._replace(is_global=True, has_state=True)
         try:
             plan = self._revise(plan, is_thorough)
-        except RunError:
-            raise
-        except torch.OutOfMemoryError:
-            return plan
-        except Exception:  # It may work only on a batch of the real size. If not, training will say more.
+        except Exception as error:  # It may work only on a batch of the real size. If not, training will say more.
+            if isinstance(error, RunError) or is_out_of_memory(error):
+                raise
             plan = plan._replace(is_global=True, has_state=True)
         finally:
             self.runner.snapshot.restore()

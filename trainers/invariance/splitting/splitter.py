@@ -7,7 +7,7 @@ global batch on every rank, and only its calls of separable modules are split.
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,9 +16,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...batching.loader import Batch, MicroBatch
 from ...distributed.context import DistributedContext
-from ...state.buffers import SavedBuffers, buffer_places, small_buffer_places
+from ...recipe import Recipe
+from ...state.buffers import BufferPlace, SavedBuffers, buffer_places, small_buffer_places
 from ...state.snapshot import Snapshot
-from ..dry_run import RecipeCall
+from ..calibration import Trial
+from ..dry_run import DryRunner, RecipeCall
 from ..global_batch import GlobalBatch
 from ..label_means import GlobalLabelCounts
 from ..micro_batch import MicroBatchContext
@@ -43,11 +45,12 @@ class Splitter:
     """All ranks must call each method together. Without a `planner`, every function is taken to be separable."""
 
     def __init__(
-        self, context: MicroBatchContext, distributed: DistributedContext, planner: Planner | None, cleanup: ExitStack
+        self, context: MicroBatchContext, distributed: DistributedContext, runner: DryRunner | None, cleanup: ExitStack
     ) -> None:
+        """`runner` is that of the calibration. Without one, there can be no planner."""
         self.context = context
         self.distributed = distributed
-        self.planner = planner
+        self.planner: Planner | None = None
         self.cleanup = cleanup
         self.label_counts = GlobalLabelCounts(distributed)
         self.description = ""  # One line on what is split.
@@ -57,15 +60,42 @@ class Splitter:
         self.has_checked_step = False  # Whether all of the latest step was examined.
 
         self._cues: dict[Key, Cues] = defaultdict(partial(Cues, context.rng_mode))
-        self._buffer_places = small_buffer_places(context.model) if planner else {}
+        self._runner = runner
+        self._trials: list[Trial] = []  # Those that the planner has yet to see.
+        self._buffer_places: dict[str, BufferPlace] = {}
         self._statistics = buffer_places(context.model).keys() - buffer_places(context.model, without=(_BatchNorm,))
         self._buffers: SavedBuffers | None = None  # As they were when this step began.
         self._whole_batch: WholeBatchRunner | None = None
+        self._installed = ExitStack()  # What the runner of whole batches does to the model's layers.
         self._batch: GlobalBatch | None = None
         self._key: Key | None = None  # That of the function which is running in the plain way, under a plan.
         self._plan = Plan()
         self._steady_state: Snapshot | None = None  # As it was when this batch began.
         self._has_run = False  # Whether some micro-batch of this batch has run.
+
+    def start_planning(self) -> None:
+        """Batches are split from now on. One process may begin with that late, when it has run out of memory."""
+        if self._runner and not self.planner:
+            self.planner = Planner(self._runner, self.distributed, self.context)
+            self._buffer_places = small_buffer_places(self.context.model)
+            self.examine([])
+
+    def examine(self, trials: Iterable[Trial], recipe: Recipe | None = None) -> None:
+        """Have these looked at before any batch is split. `recipe` takes the place of the one that was calibrated."""
+        self._trials += trials
+        if self._runner and recipe:
+            self._runner = self._runner.renewed(recipe=recipe)
+        if self._runner and self.planner and self._trials:
+            self.planner.runner = self._runner
+            self.planner.examine_trials(self._trials)
+            self._trials = []
+
+    def forget_attempt(self) -> None:
+        """The ranks have dropped a batch at different points, so they forget what any of them has learnt from it."""
+        self._cues.clear()
+        self._batch = None
+        self._whole_batch = None
+        self._installed.close()
 
     @contextmanager
     def training(self, function: Callable[..., Any], batch: Batch) -> Iterator[Batch]:
@@ -128,7 +158,10 @@ class Splitter:
         if not self._batch or self._batch.own is not batch:
             self._batch = GlobalBatch(batch, self.context, self.distributed, training=training)
         key = (id(function), training)
-        plan = self.planner.plan_for(key) if self.planner else None
+        is_split = self.distributed.world_size > 1 or len(batch) > 1
+        plan = self.planner.plan_for(key) if self.planner and is_split else None
+        if training and not is_split:
+            self.has_checked_step = True
         with self.distributed.alone():
             if plan is None:
                 yield self._batch.pieces()
@@ -227,7 +260,7 @@ class Splitter:
 
             assert self.planner
             self._whole_batch = WholeBatchRunner(self.planner.runner.recipe, self.context, self.distributed)
-            self.cleanup.enter_context(self._whole_batch.installed())
+            self.cleanup.enter_context(self._installed).enter_context(self._whole_batch.installed())
         if self.is_check_due:
             self._whole_batch.calls.probe_again()
         return self._whole_batch

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from ...batching.loader import MicroBatch
 from ...invariance.dry_run import DryRunner, recipe_calls
 from ...invariance.terms import Sums
-from ...locations import attribute_location, is_user_class
-from ...state.buffers import BufferPlace, assign, buffer_places
+from ...state.buffers import BufferPlace, assign, buffer_places, parameters_likely_to_change
 
 # The names under which changed buffers go into a `TreeSum` begin with these.
 WEIGHTED = "weighted sum of "
@@ -28,7 +27,7 @@ class ShardBuffers:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.places = buffer_places(model)
-        self.include({parameter for module in model.modules() for parameter in _likely_to_change(module)})
+        self.include({parameter for module in model.modules() for parameter in parameters_likely_to_change(module)})
 
     def __contains__(self, tensor: object) -> bool:
         return any(place.get() is tensor for place in self.places.values())
@@ -75,15 +74,3 @@ class ShardBuffers:
     def _tensor(self, name: str) -> Tensor:
         place = self.places[name]
         return place.container[place.key]
-
-
-def _likely_to_change(module: nn.Module) -> list[nn.Parameter]:
-    """A forward pass may begin to change these only later, when the dry run is over."""
-    own = list(module.parameters(recurse=False))
-    if getattr(module, "max_norm", None) is not None:  # An embedding rescales the rows that it looks up.
-        return own
-    if not is_user_class(type(module)):
-        return []
-    if attribute_location(module, "data", in_constructor=False):  # As in `self.codebook.weight.data.copy_(...)`.
-        return own + [parameter for child in module.children() for parameter in child.parameters(recurse=False)]
-    return [parameter for parameter in own if not parameter.requires_grad]

@@ -29,6 +29,10 @@ class ShardedStep(BackpropStep):
         assert options.shards
         self.tree_sum = TreeSum(options.shards, self.distributed)
 
+    def forget_gradients(self) -> None:
+        super().forget_gradients()
+        self.tree_sum.clear()
+
     def prepare(self, optimizer: Optimizer) -> None:
         # With `evaluation_mode`, Accelerate wraps the model in autocast but not in DDP. It can still be trained.
         self.prepared_model = self.accelerator.prepare_model(self.model_with_loss, evaluation_mode=True)
@@ -106,6 +110,10 @@ class ShardedRuleStep(LocalRuleStep):
         super().__init__(recipe, phase, options, splitter)
         assert options.shards
         self.tree_sum = TreeSum(options.shards, self.distributed)
+
+    def forget_gradients(self) -> None:
+        super().forget_gradients()
+        self.tree_sum.clear()
 
     def global_statistics(self, outputs: StepOutputs) -> Sums:
         buffers = self.context.buffers

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ...batching.sampler import shards_of_ranks
 from ...distributed.context import DistributedContext
+from ...distributed.gate import note_of, note_of_all_to_all
 from ...distributed.named_tensors import Layout, Specs, specs_of
 from ...invariance.terms import Sums
 
@@ -77,9 +78,12 @@ class TreeSum:
         shards_by_rank = shards_of_ranks(num_shards, distributed.world_size)
         self.own_shards = shards_by_rank[distributed.rank]
         self.subtrees_by_rank = [subtrees_of(shards) for shards in shards_by_rank]
+        self._known: Specs = {}  # The names that any rank has had so far.
+        self.clear()
+
+    def clear(self) -> None:
         self._tree: Tree[Sums] = Tree(_add_by_name)
         self._next_shard = self.own_shards.start
-        self._known: Specs = {}  # The names that any rank has had so far.
 
     def add(self, tensors: Sums) -> None:
         """Add this rank's next shard. The dict and its tensors then belong to this object, which changes them."""
@@ -127,6 +131,7 @@ class TreeSum:
                 start += shape.numel()
 
         ranks_with_new_names, *ranks_with_name = totals[FLAGS].tolist()
+        self.distributed.gate.require_real_result()
         present = [name for name, count in zip(self._known, ranks_with_name, strict=True) if count]
         return {name: totals[name] for name in present}, ranks_with_new_names > 0
 
@@ -156,6 +161,8 @@ class TreeSum:
         # Rank r receives slice r of every subtree.
         sent = rows.view(len(rows), world_size, -1).transpose(0, 1).flatten(0, 1).contiguous()
         received = sent.new_empty(len(all_subtrees), sent.shape[1])
+        byte_counts = [[len(subtrees) * sent[0].nbytes] * world_size for subtrees in self.subtrees_by_rank]
+        self.distributed.gate.enter(note_of_all_to_all(self.distributed.group, byte_counts))
         dist.all_to_all_single(
             received.view(torch.uint8),
             sent.view(torch.uint8),
@@ -170,6 +177,7 @@ class TreeSum:
         own_sum = _without_negative_zeros(tree.total())
 
         slices = own_sum.new_empty(world_size, len(own_sum))
+        self.distributed.gate.enter(note_of("all_gather", self.distributed.group, own_sum.view(torch.uint8)))
         dist.all_gather(list(slices.view(torch.uint8)), own_sum.view(torch.uint8), group=self.distributed.group)
         return slices.flatten()
 
@@ -177,6 +185,8 @@ class TreeSum:
         """Two ranks with one subtree each need only one collective for the same traffic, since a + b equals b + a."""
         rows_for_ranks = [0, 1] if self.distributed.rank == 0 else [1, 0]
         other_row = torch.empty_like(own_row)
+        byte_counts = [[0, own_row.nbytes], [own_row.nbytes, 0]]
+        self.distributed.gate.enter(note_of_all_to_all(self.distributed.group, byte_counts))
         dist.all_to_all_single(
             other_row.view(torch.uint8),
             own_row.view(torch.uint8),

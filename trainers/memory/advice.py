@@ -1,10 +1,14 @@
 """What to tell a user who has run out of memory. An option is named only if changing it can help this job."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from anyrank.trainers.distributed.ranks import local_world_size
-from anyrank.trainers.options import Options
+from ..distributed.context import DistributedContext
+from ..distributed.ranks import local_world_size
+from ..options import Options
+from ..steps.update import Update
+from ..steps.zero_redundancy import can_be_divided
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class MemoryUse:
         remedies = []
         if options is None:
             cause = "No batch had run yet. "
-        elif self._samples_at_once(options) == 1:
+        elif self.samples_at_once() == 1:
             cause = "Each rank already runs one sample at a time. "
         else:
             remedies += self._smaller_batches(options, is_on_gpu)
@@ -37,13 +41,13 @@ class MemoryUse:
             if local_world_size() > 1:  # Each has its own copy of the model and of the dataset.
                 remedies.append("start fewer processes on this machine")
         remedies.append("make the model or the samples smaller" if options else "make the model or its data smaller")
+        return cause + _one_of(remedies)
 
-        text = ", ".join(remedies[:-1]) + ", or " * (len(remedies) > 1) + remedies[-1]
-        return f"{cause}{text[0].upper()}{text[1:]}."
-
-    def _samples_at_once(self, options: Options) -> int:
-        parts = options.shards or options.accumulate * self.world_size
-        return math.ceil(options.batch_size / parts)
+    def samples_at_once(self) -> int:
+        options = self.options
+        assert options
+        share = math.ceil(options.batch_size / (options.shards or options.accumulate * self.world_size))
+        return min(share, options.micro_batch_limit(training=self.is_training) or share)
 
     def _smaller_batches(self, options: Options, is_on_gpu: bool) -> list[str]:
         remedies = ["lower --batch-size"]
@@ -52,3 +56,24 @@ class MemoryUse:
         if is_on_gpu and not options.shards:  # On a CPU, another process would share the same memory.
             remedies.append("add GPUs")
         return remedies
+
+
+def advice_on_optimizer(updates: Sequence[Update], options: Options, distributed: DistributedContext) -> str:
+    """No activation is left by the time of the update, so nothing that concerns the batch can help."""
+    remedies = []
+    if any(update.can_divide for update in updates):
+        remedies.append("use --zero-redundancy")
+    elif distributed.device.type != "cpu" and any(can_be_divided(update.optimizer) for update in updates):
+        remedies.append("add GPUs, with --zero-redundancy")
+    if options.ema:
+        remedies.append("leave out --ema")
+    return _one_of([*remedies, "choose an optimizer with less state", "train fewer parameters"])
+
+
+def format_bytes(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def _one_of(remedies: Sequence[str]) -> str:
+    text = ", ".join(remedies[:-1]) + ", or " * (len(remedies) > 1) + remedies[-1]
+    return f"{text[0].upper()}{text[1:]}."

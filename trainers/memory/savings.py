@@ -1,0 +1,107 @@
+"""The ways to save memory that leave a run's result as it is. Each is an option, and can begin at any step."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..invariance.dry_run import DryRunner
+from ..invariance.splitting.splitter import Splitter
+from ..options import Options, flag
+from ..steps.update import Update
+
+Changes = dict[str, Any]  # New values of some options.
+
+WHAT_THEY_DO = {
+    "max_micro_batch": "runs at most {} sample(s) at a time in each process",
+    "max_val_micro_batch": "validates at most {} sample(s) at a time in each process",
+    "recompute": "recomputes activations",
+    "offload_activations": "keeps activations in the machine's memory",
+    "zero_redundancy": "divides the optimizer's state among the processes",
+}
+
+
+class Savings:
+    """`runner` is that of the calibration. All ranks must make the same changes together."""
+
+    def __init__(self, options: Options, runner: DryRunner, splitter: Splitter, cleanup: ExitStack) -> None:
+        self.options = options  # With all changes so far.
+        self.model = runner.model
+        self.observed = runner.observed
+        self.splitter = splitter
+        self.context = splitter.context
+        self.distributed = splitter.distributed
+        self.cleanup = cleanup
+        self._recomputes = False
+        self.apply({})
+
+    def apply(self, changes: Changes, updates: Sequence[Update] = ()) -> None:
+        options = self.options = self.options.model_copy(update=changes)
+        if options.recompute and not self._recomputes:
+            from ..invariance.activation_checkpoint import activation_checkpointing  # It uses private parts of torch.
+
+            self._recomputes = True
+            self.cleanup.enter_context(activation_checkpointing(self.model, self.context))
+        self.context.offloads_activations = options.offload_activations and self._has_gpu
+        if options.micro_batch_limit(training=False):
+            self.splitter.start_planning()
+        if options.zero_redundancy:
+            for update in updates:
+                update.divide()
+
+    def micro_batch_limit(self, training: bool) -> int | None:
+        """The loaders ask this before each pass, since one phase may train a BatchNorm that another has frozen."""
+        limit = self.options.micro_batch_limit(training=training)
+        return None if not limit or self.why_not_cut(training=training) else limit
+
+    def why_not_cut(self, *, training: bool) -> str | None:
+        """Say why smaller micro-batches would change the result, if they would. The model must be in that mode."""
+        if self.options.shards:
+            return "--shards has fixed the micro-batches"
+        if not self.options.calibrate and not self.options.is_known_to_be_separable:
+            return "only the calibration could tell how to split a batch"
+        layers = [layer for layer in self.model.modules() if isinstance(layer, _BatchNorm)]
+        if training in self.observed.batch_norm_modes or any(
+            each.training or each.running_mean is None for each in layers
+        ):
+            return "BatchNorm takes its statistics over the batch"
+        if training and self.context.rng_mode.has_fused_dropout:
+            return "a fused kernel's dropout does not follow the samples"
+        return None
+
+    def has_blocks_to_recompute(self) -> bool:
+        from ..invariance.activation_checkpoint import has_blocks
+
+        return has_blocks(self.model, self.context)
+
+    def leaner_ways(
+        self, samples: int, updates: Sequence[Update], *, training: bool, has_backward: bool
+    ) -> list[Changes]:
+        """Return what is left to try on a global batch of so many `samples`, beginning with what costs least time."""
+        options = self.options
+        ways: list[Changes] = []
+        share = math.ceil(max(samples, options.batch_size) / (options.accumulate * self.distributed.world_size))
+        share = min(share, options.micro_batch_limit(training=training) or share)
+        if share > 1 and not self.why_not_cut(training=training):
+            ways.append({"max_micro_batch" if training else "max_val_micro_batch": math.ceil(share / 2)})
+        if has_backward and not options.recompute and self.has_blocks_to_recompute():
+            ways.append({"recompute": True})
+        if any(update.can_divide and update.optimizer.state for update in updates):
+            ways.append({"zero_redundancy": True})
+        if has_backward and not options.offload_activations and self._has_gpu:
+            ways.append({"offload_activations": True})
+        return ways
+
+    @property
+    def _has_gpu(self) -> bool:
+        return self.distributed.device.type != "cpu"
+
+
+def describe_changes(changes: Changes) -> str:
+    return " and ".join(WHAT_THEY_DO[name].format(value) for name, value in changes.items())
+
+
+def flags_for(changes: Changes) -> str:
+    return " ".join(flag(name) if value is True else f"{flag(name)} {value}" for name, value in changes.items())
