@@ -5,6 +5,7 @@ A command's module is imported only after its flags have been read, so that --he
 
 import io
 import os
+import re
 import signal
 import sys
 from argparse import ArgumentTypeError
@@ -35,6 +36,32 @@ def train(args: Sequence[str]) -> int:
     from .job import run_job
 
     return run_job(build_recipe, options).exit_status
+
+
+def estimate_memory(args: Sequence[str]) -> int:
+    """Estimate each GPU's peak memory for a run, without a GPU, and say what would fit on a card."""
+    shown = ["data", "batch_size", "precision", "accumulate", "shards", "max_micro_batch", "recompute", "ema"]
+    options, extra = parse_command(
+        args,
+        command="estimate-memory",
+        description=f"{estimate_memory.__doc__} It takes all options of `anyrank train`.",
+        usage="--model MODEL [--processes N] [--memory 40G] [--format json]",
+        shown=dict.fromkeys(shown) | {"model": f"{MODEL_CHOICES}.", "processes": "The number of GPUs (default: 1)."},
+        extra={
+            "--memory": {
+                "type": _bytes,
+                "default": None,
+                "metavar": "SIZE",
+                "help": "The size of each card, such as 40G. Adds the command that fits, and the largest batch.",
+            },
+            "--format": {"choices": ["text", "json"], "default": "text", "help": "Default: text."},
+        },
+    )
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The answer must not depend on this machine's GPUs.
+    load_libraries()
+    from .commands import estimate_memory as command
+
+    return command.estimate_memory(options, args, extra.memory, as_json=extra.format == "json")
 
 
 def inspect(args: Sequence[str]) -> int:
@@ -222,9 +249,19 @@ def _positive_int(text: str) -> int:
     return int(text)
 
 
+def _bytes(text: str) -> int:
+    """A card of "40 GB" has 40 GiB, so every unit counts in powers of 1024."""
+    match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])I?)?B?", text.upper())
+    size = int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else 0
+    if size < 2**20:
+        raise ArgumentTypeError(f"expected a size such as 40G or 500M, not {text!r}")
+    return size
+
+
 COMMANDS: dict[str, Callable[[Sequence[str]], int | Callable[[], None]]] = {
     "run": run,
     "train": train,
+    "estimate-memory": estimate_memory,
     "inspect": inspect,
     "eval": evaluate,
     "predict": predict,

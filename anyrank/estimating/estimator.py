@@ -1,0 +1,292 @@
+"""One estimate: the job's own code prepares the recipe, takes a few steps of each phase, validates and draws."""
+
+import gc
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from anyrank import preparation
+from anyrank.checks.hooks.guards import Guards
+from anyrank.preparation import PreparedRecipe, prepare_recipe
+from anyrank.recipes import build_recipe
+from anyrank.scripts import patching
+from anyrank.scripts.patching import returning, wrap
+from anyrank.trainers import Options, Recipe
+from anyrank.trainers.batching import bursts
+from anyrank.trainers.batching.loader import Loader
+from anyrank.trainers.batching.loaders import options_as_used
+from anyrank.trainers.batching.rng import seeded_for_building
+from anyrank.trainers.distributed.context import weight_dtype
+from anyrank.trainers.hooks import Hook
+from anyrank.trainers.invariance.calibration import all_trials
+from anyrank.trainers.invariance.global_batch import GlobalBatch
+from anyrank.trainers.invariance.precision import cast_model
+from anyrank.trainers.invariance.splitting import planner
+from anyrank.trainers.progress import Progress
+from anyrank.trainers.recipe import all_phases, single_updates
+from anyrank.trainers.trainer import Trainer
+
+from .gpu_kernels import gpu_kernels
+from .gpu_paths import gpu_paths
+from .hollow import HollowTensors, keep_unchanged, tensors_among
+from .ledger import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, OWN_COPIES, WEIGHTS, Ledger, Peak
+from .ranks import fullest_rank, run_collective
+from .samples import Samples, without_streams
+
+DRY_RUN = "the dry run before training"
+VALIDATION = "validation"
+
+# So long may the large operators of one stage really run, where their values matter.
+BUDGET_SECONDS = 2.0
+
+CALLBACKS = "The recipe's callbacks did not run, so what they keep on the GPU is not counted."
+COMPILED = "--compile is left out. Its fused kernels usually need less memory."
+GUESSED = "{} reads values that were too large to compute. They were made up, and a large mask selects everything."
+NOT_EXAMINED = "The model is too large to try here whether its loss compares samples, so it is taken not to."
+
+
+class Estimate(NamedTuple):
+    options: Options  # As they really apply to the recipe.
+    peak: Peak
+    remarks: list[str]
+    cuts: list[str]  # The options that limit a micro-batch without changing the result.
+    switches: list[str]  # The other options that are off, would save memory, and do not change the result.
+
+
+class Estimator:
+    """Builds the recipe once, and then estimates it with any of the options that do not shape it."""
+
+    def __init__(self, options: Options) -> None:
+        with seeded_for_building(options.building_seed):
+            recipe = build_recipe(options)
+        self.options = options_as_used(options, recipe)
+        self.remarks = [CALLBACKS] * bool(recipe.callbacks) + [COMPILED] * options.compile
+        probe = recipe.probe and replace(recipe.probe, score=returning({}))  # It scores on the host.
+        self.recipe = replace(without_streams(recipe), callbacks=(), probe=probe)
+        self.samples = Samples()
+        self._reads_values = False  # Whether the recipe's code depends on values that take time to compute.
+        self._may_compare_samples = True
+        self._is_examined = True
+
+    def estimate(self, **changes: Any) -> Estimate:
+        options = self.options.model_copy(update=changes)
+        while True:
+            gc.collect()  # The DDP wrapper of an earlier estimate would still watch the gradients.
+            mode = HollowTensors(Ledger(self.recipe.model), run_collective)
+            try:
+                with warnings.catch_warnings(action="ignore"):  # Most would be about values that are made up.
+                    estimate = self._run(options, mode)
+                if self._reads_values or not mode.guessed_at:
+                    return estimate
+            except Exception:
+                if self._reads_values or not mode.guessed_at:
+                    raise
+            self._reads_values = True  # The recipe has read a value that was made up. The next try computes more.
+
+    def _run(self, options: Options, mode: HollowTensors) -> Estimate:
+        ledger = mode.ledger
+        remarks = list(self.remarks)
+        with ExitStack() as cleanup:
+            distributed = cleanup.enter_context(fullest_rank(options))
+            workers = distributed.cores - 1 if options.workers is None else options.workers
+            cast_model(self.recipe.model, distributed.device, weight_dtype(options.precision))
+            for context in (gpu_kernels(), gpu_paths(mode), self.samples.installed(mode), _shortened(workers)):
+                cleanup.enter_context(context)
+            cleanup.enter_context(_with_optimizers_as_built(self.recipe))
+            cleanup.enter_context(_labelling_weights_and_gradients(self.recipe.model, ledger))
+            cleanup.enter_context(mode)
+
+            self.samples.wants_longest = False
+            self._begin(DRY_RUN, mode, needs_values=bool(self.recipe.augment) and distributed.world_size > 1)
+            in_one_process = {"workers": 0, "compile": False, "steps_per_epoch": None, "stream_parts": None}
+            prepared = prepare_recipe(
+                returning(self.recipe), options.model_copy(update=in_one_process), distributed, cleanup
+            )
+            self._examine(prepared, mode)
+            cuts, switches = self._train(prepared, mode, cleanup, remarks)
+
+        remarks += self.samples.remarks + [NOT_EXAMINED] * (not self._is_examined)
+        remarks += [GUESSED.format(location or "The recipe") for location in mode.guessed_at[:1]]
+        return Estimate(options, ledger.peak(), remarks, cuts, switches)
+
+    def _begin(self, stage: str, mode: HollowTensors, *, needs_values: bool = False) -> None:
+        mode.ledger.stage = stage
+        mode.budget_seconds = BUDGET_SECONDS if needs_values or self._reads_values else 0
+
+    def _examine(self, prepared: PreparedRecipe, mode: HollowTensors) -> None:
+        """Find out whether a loss runs on the whole global batch. That takes values, so a plain one is tried once."""
+        splitter = prepared.savings.splitter
+        self._begin(DRY_RUN, mode, needs_values=self._may_compare_samples)
+        comparisons = mode.true_comparisons
+        splitter.examine(all_trials(prepared.probe.calibration))
+        if splitter.planner and self._may_compare_samples:
+            self._may_compare_samples = any(plan.is_global for plan in splitter.planner.plans.values())
+            self._is_examined = self._may_compare_samples or mode.true_comparisons > comparisons
+
+    def _train(
+        self, prepared: PreparedRecipe, mode: HollowTensors, cleanup: ExitStack, remarks: list[str]
+    ) -> tuple[list[str], list[str]]:
+        """Returns an estimate's `cuts` and `switches`."""
+        recipe, options, _, savings, probe, _, _ = prepared
+        ledger = mode.ledger
+        self.samples.wants_longest = True
+        ledger.stage = "the start of training"
+        with _making(OWN_COPIES, ledger):
+            trainer = Trainer(recipe, options, savings, Progress(), [LabelState(ledger)])
+        cleanup.callback(trainer.close)
+
+        savers: set[str] = set()
+        while True:
+            self._take_steps(trainer, Guards(probe, []), mode)
+            savers |= _ways_to_save(trainer, training=True)
+            self._begin(VALIDATION, mode)
+            with _remarking_on_failure("Validation", remarks):
+                trainer.validate(with_probe=True)
+            trainer.model.eval()
+            savers |= _ways_to_save(trainer, training=False)
+            if trainer.phase.is_last:
+                break
+            with _making(OWN_COPIES, ledger):
+                trainer.phase.enter_next()
+                savings.apply({}, trainer.phase.updates())
+
+        with _remarking_on_failure("The test", remarks):
+            trainer.evaluator.scores(recipe.test, trainer.phase.step)
+        self._begin("the report's pictures", mode)
+        with _remarking_on_failure("The pictures", remarks):
+            trainer.evaluator.pictures(options, trainer.phase.step)
+        cuts = [name for name in ("max_val_micro_batch", "max_micro_batch") if name in savers]
+        return cuts, [name for name in ("zero_redundancy", "recompute", "offload_activations") if name in savers]
+
+    def _take_steps(self, trainer: Trainer, guards: Guards, mode: HollowTensors) -> None:
+        """The first step makes the optimizer's state, and the guards check the last, as they do in any run."""
+        stage = f"the phase {trainer.phase.spec.name!r}" if trainer.recipe.phases else "a training step"
+        all_counters = guards.probe.calibration.runner.counters_to_try  # A loss may change later in the run.
+        trainer.recipe._modes.train()
+        guards.on_start(trainer)
+        batches = _full_batches(trainer)
+        for number, counters in enumerate([*all_counters, all_counters[-1]]):
+            is_global = self._may_compare_samples and trainer.splitter.needs_global_batches()
+            self._begin(stage, mode, needs_values=is_global)
+            batch = next(batches)
+            trainer.context.counters = counters
+            trainer.context.phase_step = 0  # In this step, even those updates are due that skip most others.
+            if number == len(all_counters):
+                guards.before_step(trainer, batch)
+            trainer._train_batch(batch)
+        trainer.splitter.is_check_due = False
+
+
+class LabelState(Hook):
+    """Tells the ledger which tensors have become DDP's gradients and the optimizer's state."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.layers = {each: name for name, each in _by_layer(ledger.model)}
+
+    def heartbeat(self) -> None:
+        """This comes between the backward pass and the optimizer's step."""
+        self.ledger.label((each.grad for each in self.ledger.model.parameters() if each.grad is not None), GRADIENTS)
+
+    def after_step(self, trainer: Trainer, totals: Any, samples: int) -> None:
+        for optimizer in trainer.phase.step.optimizers:
+            for parameter, state in optimizer.state.items():
+                if isinstance(state, dict):
+                    self.ledger.label(tensors_among(list(state.values())), OPTIMIZER_STATE, self.layers.get(parameter))
+
+
+def _by_layer(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        yield name.rpartition(".")[0], tensor
+
+
+@contextmanager
+def _labelling_weights_and_gradients(model: nn.Module, ledger: Ledger) -> Iterator[None]:
+    def label_gradient(layer: str, parameter: Tensor) -> None:
+        ledger.label(tensors_among([parameter.grad]), GRADIENTS, layer)
+
+    with ExitStack() as hooks:
+        for layer, tensor in _by_layer(model):
+            ledger.label([tensor], WEIGHTS, layer)
+            if isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor):
+                keep_unchanged(tensor)
+                if tensor.requires_grad:
+                    hooks.enter_context(tensor.register_post_accumulate_grad_hook(partial(label_gradient, layer)))
+        yield
+    for layer, tensor in _by_layer(model):  # Lazy layers have got their weights in the meantime.
+        ledger.label([tensor], WEIGHTS, layer)
+
+
+@contextmanager
+def _making(part: str, ledger: Ledger) -> Iterator[None]:
+    ledger.part = part
+    yield
+    ledger.part = ACTIVATIONS
+
+
+@contextmanager
+def _with_optimizers_as_built(recipe: Recipe) -> Iterator[None]:
+    """A recipe's own optimizer objects would carry their state into the next estimate."""
+    optimizers = [update.optimizer for phase in all_phases(recipe) for update in single_updates(phase)]
+    with ExitStack() as stack:
+        for optimizer in optimizers:
+            if isinstance(optimizer, Optimizer):
+                stack.enter_context(patching.replace(optimizer, state=deepcopy_of_state(optimizer)))
+        yield
+
+
+def deepcopy_of_state(optimizer: Optimizer) -> Any:
+    return defaultdict(dict, {key: copy(value) for key, value in optimizer.state.items()})
+
+
+@contextmanager
+def _shortened(workers: int) -> Iterator[None]:
+    """Leave out the work that takes time, but no more memory."""
+
+    def first_batches(real: Any, loader: Loader, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        return islice(real(loader, *args, **kwargs), 2)
+
+    def first_and_last(real: Any, *args: Any) -> Sequence[Any]:
+        """From the second micro-batch on, the gradients are there. The last one is the largest."""
+        pieces = list(real(*args))
+        return pieces if len(pieces) <= 3 or getattr(pieces[0], "shard", None) is not None else pieces[:1] + pieces[-2:]
+
+    with (
+        patching.replace(preparation, describe_data=returning({}), frozen_base_checksums=returning({})),
+        patching.replace(bursts, MAX_BURST_BATCHES=1 if workers else bursts.MAX_BURST_BATCHES),
+        wrap(Loader, "batches", first_batches),
+        wrap(GlobalBatch, "pieces", first_and_last),
+        wrap(planner, "_windows", first_and_last),
+    ):
+        yield
+
+
+def _full_batches(trainer: Trainer) -> Iterator[Any]:
+    while True:
+        for batch in trainer.train_loader.batches():
+            yield batch
+
+
+def _ways_to_save(trainer: Trainer, *, training: bool) -> set[str]:
+    has_backward = training and trainer.phase.step.has_backward
+    updates = trainer.phase.updates()
+    ways = trainer.savings.leaner_ways(0, updates, training=training, has_backward=has_backward)
+    return {name for way in ways for name in way}
+
+
+@contextmanager
+def _remarking_on_failure(name: str, remarks: list[str]) -> Iterator[None]:
+    """A metric may well refuse predictions that are made up."""
+    try:
+        yield
+    except Exception as error:
+        remarks.append(f"{name} could be followed only up to {type(error).__name__}: {error}")

@@ -1,0 +1,191 @@
+"""Batches of any size, made from a few of a dataset's samples. The longest that can be found is in each of them."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from anyrank.scripts.patching import wrap
+from anyrank.trainers import Recipe
+from anyrank.trainers.batching.loader import MicroBatchDataset
+from anyrank.trainers.batching.nested import map_tensors, tensors_in
+from anyrank.trainers.batching.sampler import MicroBatchSpec, evenly_spaced
+from anyrank.trainers.batching.samples import copy_of_sample
+from anyrank.trainers.batching.stream import Examples, Stream
+
+from .hollow import HollowTensors
+from .ledger import mark_as_on_host
+
+KEPT_SAMPLES = 8
+# The search for the longest sample ends at the first of these limits.
+MAX_SEARCHED_SAMPLES = 10_000
+MAX_SEARCHED_BYTES = 2**27
+MAX_SEARCH_SECONDS = 5
+MAX_STREAMED_SAMPLES = 1024
+ENDLESS = 2**24  # This stands for the length of a stream that has none.
+
+load_really = MicroBatchDataset._load
+
+
+class Split:
+    """Loads a few samples of one dataset, each only once."""
+
+    def __init__(self, source: MicroBatchDataset) -> None:
+        self.source = MicroBatchDataset(source.dataset, source.dtype, source.collate, source.split)
+        self.remark: str | None = None
+        self._batches: dict[tuple[int, ...], Any] = {}
+
+    def batch_of(self, indices: Sequence[int]) -> Any:
+        key = tuple(indices)
+        if key not in self._batches:
+            self._batches[key] = map_tensors(mark_as_on_host, self._load(indices))
+        return self._batches[key]
+
+    @cached_property
+    def long_samples(self) -> list[int]:
+        """The indices that every batch repeats. They begin with the longest sample for each tensor of a batch."""
+        dataset = self.source.dataset
+        length = len(dataset.samples if isinstance(dataset, Examples) else dataset)
+        usual = evenly_spaced(length, KEPT_SAMPLES)
+        sizes = self._search(length) if self.source.collate else {}  # Without a collate function, nothing is padded.
+        longest = []
+        if len(set(sizes.values())) > 1:
+            longest.append(max(sizes, key=lambda index: sum(sizes[index])))
+            for column in zip(*sizes.values(), strict=False):
+                if len(set(column)) > 1:
+                    longest.append(list(sizes)[column.index(max(column))])
+            shapes = [tuple(tensor.shape) for tensor in tensors_in(self._load(longest[:1]))]
+            self.remark = (
+                f"The {self.source.split or 'training'} samples differ in size. Every batch holds sample {longest[0]}, "
+                f"the longest of the {len(sizes)} that were read, which alone gives the shape {max(shapes, key=sum)}."
+            )
+        return list(islice(cycle(dict.fromkeys([*longest, *usual])), KEPT_SAMPLES))
+
+    @cached_property
+    def batch_axes(self) -> list[int | None] | None:
+        """The axis along which each tensor of a batch grows. This is None if a batch grows in some other way."""
+        fewer, more = (tensors_in(self.batch_of(self.long_samples[:size])) for size in (KEPT_SAMPLES - 1, KEPT_SAMPLES))
+        if len(fewer) != len(more):
+            return None
+        axes: list[int | None] = []
+        for small, large in zip(fewer, more, strict=True):
+            grown = [axis for axis in range(large.dim()) if small.shape[axis] != large.shape[axis]]
+            if [large.shape[axis] for axis in grown] not in ([], [KEPT_SAMPLES]):
+                return None
+            axes.append(grown[0] if grown else None)
+        return axes
+
+    def _load(self, indices: Sequence[int]) -> Any:
+        data, _ = load_really(self.source, MicroBatchSpec.from_indices(indices), None)
+        return data
+
+    def _search(self, length: int) -> dict[int, tuple[int, ...]]:
+        """Return the bytes of each tensor of some samples. A random order also serves a dataset that is sorted."""
+        candidates = evenly_spaced(length, MAX_SEARCHED_SAMPLES)
+        order = torch.randperm(len(candidates), generator=torch.Generator().manual_seed(0)).tolist()
+        deadline = time.monotonic() + MAX_SEARCH_SECONDS
+        sizes = {}
+        total = 0
+        for index in (0, length - 1, *(candidates[position] for position in order)):
+            try:
+                sizes[index] = tuple(tensor.nbytes for tensor in tensors_in(self._load([index])))
+            except Exception:  # A collate function that mixes samples may need two of them.
+                sizes[index] = tuple(tensor.nbytes // 2 for tensor in tensors_in(self._load([index, index])))
+            total += sum(sizes[index])
+            if total > MAX_SEARCHED_BYTES or time.monotonic() > deadline:
+                break
+        return sizes
+
+
+class Samples:
+    """Answers in place of all of a job's datasets."""
+
+    def __init__(self) -> None:
+        self.wants_longest = False  # The dry runs get the very samples that they ask for.
+        self._splits: dict[tuple[int, int], Split] = {}
+
+    @property
+    def remarks(self) -> list[str]:
+        return list(dict.fromkeys(split.remark for split in self._splits.values() if split.remark))
+
+    def installed(self, mode: HollowTensors) -> ExitStack:
+        def load(_real: Any, source: MicroBatchDataset, spec: MicroBatchSpec, _known: Any) -> tuple[Any, None]:
+            split = self._splits.setdefault((id(source.dataset), id(source.collate)), Split(source))
+            with mode.on_host(False):
+                return self._batch_on_gpu(split, spec.indices, mode), None
+
+        return wrap(MicroBatchDataset, "_load", load)
+
+    def _batch_on_gpu(self, split: Split, indices: Sequence[int], mode: HollowTensors) -> Any:
+        size = len(indices)
+        with torch._C._DisableTorchDispatch():  # The dataset's own code really runs.
+            if self.wants_longest or size > KEPT_SAMPLES:
+                indices = split.long_samples[:size]
+            batch = split.batch_of(indices)
+            axes = split.batch_axes if size > KEPT_SAMPLES else None
+        if size <= KEPT_SAMPLES:
+            return map_tensors(Tensor.clone, batch)
+        if axes is not None:
+            return _repeated(batch, axes, size)
+
+        # A list of images or a joined graph has no batch axis, so its collate function has to see all samples.
+        with torch._C._DisableTorchDispatch():
+            samples = [split.source._sample(index, key=0) for index in indices]
+        repeated = list(islice(cycle(samples), size))
+        with mode.on_host():
+            spec = MicroBatchSpec.from_indices(list(islice(cycle(indices), size)))
+            batch, _ = load_really(split.source, spec, dict(enumerate(map(copy_of_sample, repeated))))
+        return map_tensors(Tensor.clone, map_tensors(mark_as_on_host, batch))
+
+
+def _repeated(batch: Any, axes: list[int | None], size: int) -> Any:
+    remaining_axes = iter(axes)
+
+    def repeat_rows(tensor: Tensor) -> Tensor:
+        axis = next(remaining_axes)
+        rows = mark_as_on_host(torch.from_numpy(np.arange(size) % KEPT_SAMPLES))
+        return tensor.clone() if axis is None else tensor.index_select(axis, rows)
+
+    def is_plain_column(value: Any) -> bool:
+        return isinstance(value, list | tuple) and len(value) == KEPT_SAMPLES and not tensors_in(value)
+
+    def repeat_items(value: Any) -> Any:
+        return list(islice(cycle(value), size)) if is_plain_column(value) else value
+
+    return map_tensors(repeat_rows, batch, repeat_items, is_plain_column)
+
+
+class StartOfStream(Examples):
+    """A stream's first samples, repeated to its length."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(list(stream.examples.samples))
+        self.length = stream.length or ENDLESS
+        stream.whole.begin(0)
+        samples: list[Any] = []
+        size = 0
+        while len(samples) < MAX_STREAMED_SAMPLES and size < MAX_SEARCHED_BYTES:
+            chunk = stream.whole.read(KEPT_SAMPLES)
+            if not chunk:
+                self.length = min(self.length, len(samples))
+                break
+            samples += chunk
+            size += sum(getattr(leaf, "nbytes", 0) for leaf in tree_leaves(chunk))
+        self.samples = samples or self.samples
+
+    def __len__(self) -> int:
+        return self.length
+
+
+def without_streams(recipe: Recipe) -> Recipe:
+    splits = {name: getattr(recipe, name) for name in ("train", "val", "test")}
+    starts: dict[str, Any] = {name: StartOfStream(each) for name, each in splits.items() if isinstance(each, Stream)}
+    return replace(recipe, **starts)

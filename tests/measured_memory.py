@@ -1,0 +1,53 @@
+"""An estimate from the command line, and the allocator's peak in the real job to compare it with."""
+
+import json
+from pathlib import Path
+
+import torch
+from gpus import on_gpus
+from jobs import ANYRANK, command, spawn
+from toys import rank
+
+from anyrank import cli
+
+RECIPES = Path(__file__).with_name("memory_recipes.py")
+
+
+def recipe(name):
+    return ["--model", f"{RECIPES}:{name}"]
+
+
+def estimate(*flags, status=0, **settings):
+    output = command(*ANYRANK, "estimate-memory", *flags, "--format", "json", **settings).wait(status).output
+    return json.loads(output[output.index("{\n") :])
+
+
+def measure_peak(out, *flags, processes=1, limit=None):
+    """Return the peak of the fullest rank over a whole job. With a `limit`, the allocator can have no more bytes."""
+    words = [str(word) for word in ("train", *flags, "--wandb", "disabled", "--out", out)]
+    spawn(_train_and_note_peak, words, out, limit, processes=processes, env=on_gpus(processes)).wait(seconds=550)
+    return max(int(file.read_text()) for file in out.glob("peak-*"))
+
+
+def _train_and_note_peak(words, out, limit):
+    from simulated_gpu.kernels import Kernel
+
+    peaks = []
+    Kernel._let_torch_check_devices = _without_scratch(Kernel._let_torch_check_devices, peaks)
+    if limit:
+        torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info(rank())[1], rank())
+    try:
+        cli.main(words)
+    finally:
+        (out / f"peak-{rank()}").write_text(str(max([*peaks, torch.cuda.max_memory_allocated(rank())])))
+
+
+def _without_scratch(check_devices, peaks):
+    """The stand-in kernels compute on the host. Only this check takes a card's memory, for copies of its arguments."""
+
+    def check_without_counting(*args):
+        peaks.append(torch.cuda.max_memory_allocated(rank()))
+        check_devices(*args)
+        torch.cuda.reset_peak_memory_stats(rank())
+
+    return check_without_counting
