@@ -32,6 +32,10 @@ def measure_peak(out, *flags, processes=1, limit=None):
 def _train_and_note_peak(words, out, limit):
     from simulated_gpu.kernels import Kernel
 
+    from anyrank.models.kernels import scan
+    from anyrank.trainers.invariance.randomness import noise_triton
+
+    scan.BLOCK = noise_triton.BLOCK = 2**16  # Triton's interpreter takes its time for each block. No tensor changes.
     peaks = []
     Kernel._let_torch_check_devices = _without_scratch(Kernel._let_torch_check_devices, peaks)
     if limit:

@@ -120,7 +120,9 @@ def volumes(size: int = 32, batch_norm: bool = False, samples: int = 1000):
     def block(channels):
         return nn.Sequential(nn.Conv3d(channels, 8, 3, padding=1), *[nn.BatchNorm3d(8)] * batch_norm, nn.GELU())
 
-    model = nn.Sequential(block(1), *(block(8) for _ in range(3)), nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(8, 10))
+    model = nn.Sequential(
+        block(1), *(block(8) for _ in range(3)), nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(8, 10)
+    )
     return Recipe(model=model, train=Noise(samples, 1, size, size, size), loss=classify)
 
 
@@ -137,7 +139,9 @@ def contrastive(declared: bool = False, samples: int = 100_000):
     def loss(model, batch):
         return combine(model, embed(model, batch))
 
-    return Recipe(model=make_mlp(64, 2), train=Noise(samples, 64), loss=CoupledLoss(embed, combine) if declared else loss)
+    return Recipe(
+        model=make_mlp(64, 2), train=Noise(samples, 64), loss=CoupledLoss(embed, combine) if declared else loss
+    )
 
 
 class Experts(nn.Module):
@@ -146,7 +150,9 @@ class Experts(nn.Module):
     def __init__(self):
         super().__init__()
         self.router = nn.Linear(256, 4)
-        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(256, 2048), nn.GELU(), nn.Linear(2048, 10)) for _ in range(4))
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(256, 2048), nn.GELU(), nn.Linear(2048, 10)) for _ in range(4)
+        )
         self.extra = nn.Sequential(nn.Linear(10, 2048), nn.GELU(), nn.Linear(2048, 10))
 
     def forward(self, inputs):

@@ -2,16 +2,14 @@
 
 import gc
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from anyrank import preparation
@@ -22,11 +20,10 @@ from anyrank.scripts import patching
 from anyrank.scripts.patching import returning, wrap
 from anyrank.trainers import Options, Recipe
 from anyrank.trainers.batching import bursts
-from anyrank.trainers.batching.loader import Loader
+from anyrank.trainers.batching.loader import Batch, Loader
 from anyrank.trainers.batching.loaders import options_as_used
 from anyrank.trainers.batching.rng import seeded_for_building
 from anyrank.trainers.distributed.context import weight_dtype
-from anyrank.trainers.hooks import Hook
 from anyrank.trainers.invariance.calibration import all_trials
 from anyrank.trainers.invariance.global_batch import GlobalBatch
 from anyrank.trainers.invariance.precision import cast_model
@@ -37,8 +34,9 @@ from anyrank.trainers.trainer import Trainer
 
 from .gpu_kernels import gpu_kernels
 from .gpu_paths import gpu_paths
-from .hollow import HollowTensors, keep_unchanged, tensors_among
-from .ledger import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, OWN_COPIES, WEIGHTS, Ledger, Peak
+from .hollow import HollowTensors
+from .labels import LabelState, labelling_weights_and_gradients, making
+from .ledger import OWN_COPIES, Ledger, Peak
 from .ranks import fullest_rank, run_collective
 from .samples import Samples, without_streams
 
@@ -102,7 +100,7 @@ class Estimator:
             for context in (gpu_kernels(), gpu_paths(mode), self.samples.installed(mode), _shortened(workers)):
                 cleanup.enter_context(context)
             cleanup.enter_context(_with_optimizers_as_built(self.recipe))
-            cleanup.enter_context(_labelling_weights_and_gradients(self.recipe.model, ledger))
+            cleanup.enter_context(labelling_weights_and_gradients(self.recipe.model, ledger))
             cleanup.enter_context(mode)
 
             self.samples.wants_longest = False
@@ -140,14 +138,17 @@ class Estimator:
         ledger = mode.ledger
         self.samples.wants_longest = True
         ledger.stage = "the start of training"
-        with _making(OWN_COPIES, ledger):
+        with making(OWN_COPIES, ledger):
             trainer = Trainer(recipe, options, savings, Progress(), [LabelState(ledger)])
         cleanup.callback(trainer.close)
 
         savers: set[str] = set()
         while True:
-            self._take_steps(trainer, Guards(probe, []), mode)
+            batches = _endless_batches(trainer)
+            self._take_steps(trainer, batches, Guards(probe, []), mode)
             savers |= _ways_to_save(trainer, training=True)
+            if not options.val_every and not options.max_steps:
+                batches.close()  # It validates only at the end of an epoch, when no batch is loaded ahead.
             self._begin(VALIDATION, mode)
             with _remarking_on_failure("Validation", remarks):
                 trainer.validate(with_probe=True)
@@ -155,7 +156,7 @@ class Estimator:
             savers |= _ways_to_save(trainer, training=False)
             if trainer.phase.is_last:
                 break
-            with _making(OWN_COPIES, ledger):
+            with making(OWN_COPIES, ledger):
                 trainer.phase.enter_next()
                 savings.apply({}, trainer.phase.updates())
 
@@ -167,16 +168,15 @@ class Estimator:
         cuts = [name for name in ("max_val_micro_batch", "max_micro_batch") if name in savers]
         return cuts, [name for name in ("zero_redundancy", "recompute", "offload_activations") if name in savers]
 
-    def _take_steps(self, trainer: Trainer, guards: Guards, mode: HollowTensors) -> None:
+    def _take_steps(self, trainer: Trainer, batches: Iterator[Batch], guards: Guards, mode: HollowTensors) -> None:
         """The first step makes the optimizer's state, and the guards check the last, as they do in any run."""
         stage = f"the phase {trainer.phase.spec.name!r}" if trainer.recipe.phases else "a training step"
         all_counters = guards.probe.calibration.runner.counters_to_try  # A loss may change later in the run.
         trainer.recipe._modes.train()
         guards.on_start(trainer)
-        batches = _full_batches(trainer)
         for number, counters in enumerate([*all_counters, all_counters[-1]]):
-            is_global = self._may_compare_samples and trainer.splitter.needs_global_batches()
-            self._begin(stage, mode, needs_values=is_global)
+            # The first step on a whole global batch finds out by their values which modules can be split.
+            self._begin(stage, mode, needs_values=number == 0 and trainer.splitter.needs_global_batches())
             batch = next(batches)
             trainer.context.counters = counters
             trainer.context.phase_step = 0  # In this step, even those updates are due that skip most others.
@@ -186,53 +186,6 @@ class Estimator:
         trainer.splitter.is_check_due = False
 
 
-class LabelState(Hook):
-    """Tells the ledger which tensors have become DDP's gradients and the optimizer's state."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
-        self.layers = {each: name for name, each in _by_layer(ledger.model)}
-
-    def heartbeat(self) -> None:
-        """This comes between the backward pass and the optimizer's step."""
-        self.ledger.label((each.grad for each in self.ledger.model.parameters() if each.grad is not None), GRADIENTS)
-
-    def after_step(self, trainer: Trainer, totals: Any, samples: int) -> None:
-        for optimizer in trainer.phase.step.optimizers:
-            for parameter, state in optimizer.state.items():
-                if isinstance(state, dict):
-                    self.ledger.label(tensors_among(list(state.values())), OPTIMIZER_STATE, self.layers.get(parameter))
-
-
-def _by_layer(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        yield name.rpartition(".")[0], tensor
-
-
-@contextmanager
-def _labelling_weights_and_gradients(model: nn.Module, ledger: Ledger) -> Iterator[None]:
-    def label_gradient(layer: str, parameter: Tensor) -> None:
-        ledger.label(tensors_among([parameter.grad]), GRADIENTS, layer)
-
-    with ExitStack() as hooks:
-        for layer, tensor in _by_layer(model):
-            ledger.label([tensor], WEIGHTS, layer)
-            if isinstance(tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor):
-                keep_unchanged(tensor)
-                if tensor.requires_grad:
-                    hooks.enter_context(tensor.register_post_accumulate_grad_hook(partial(label_gradient, layer)))
-        yield
-    for layer, tensor in _by_layer(model):  # Lazy layers have got their weights in the meantime.
-        ledger.label([tensor], WEIGHTS, layer)
-
-
-@contextmanager
-def _making(part: str, ledger: Ledger) -> Iterator[None]:
-    ledger.part = part
-    yield
-    ledger.part = ACTIVATIONS
-
-
 @contextmanager
 def _with_optimizers_as_built(recipe: Recipe) -> Iterator[None]:
     """A recipe's own optimizer objects would carry their state into the next estimate."""
@@ -240,12 +193,9 @@ def _with_optimizers_as_built(recipe: Recipe) -> Iterator[None]:
     with ExitStack() as stack:
         for optimizer in optimizers:
             if isinstance(optimizer, Optimizer):
-                stack.enter_context(patching.replace(optimizer, state=deepcopy_of_state(optimizer)))
+                state = defaultdict(dict, {parameter: copy(each) for parameter, each in optimizer.state.items()})
+                stack.enter_context(patching.replace(optimizer, state=state))
         yield
-
-
-def deepcopy_of_state(optimizer: Optimizer) -> Any:
-    return defaultdict(dict, {key: copy(value) for key, value in optimizer.state.items()})
 
 
 @contextmanager
@@ -270,10 +220,12 @@ def _shortened(workers: int) -> Iterator[None]:
         yield
 
 
-def _full_batches(trainer: Trainer) -> Iterator[Any]:
+def _endless_batches(trainer: Trainer) -> Generator[Batch, None, None]:
+    """An epoch's last batch may be short, and then the next epoch begins in its place."""
     while True:
-        for batch in trainer.train_loader.batches():
-            yield batch
+        for number, batch in enumerate(trainer.train_loader.batches()):
+            if not number or batch[0].global_batch_size == trainer.options.batch_size:
+                yield batch
 
 
 def _ways_to_save(trainer: Trainer, *, training: bool) -> set[str]:

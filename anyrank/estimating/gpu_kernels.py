@@ -82,7 +82,9 @@ def _attention(
             mask = F.pad(mask, (0, -mask.shape[-1] % 8))[..., : mask.shape[-1]]
         mask = mask.expand(*query.shape[:3], key.shape[2])
     # Flash attention keeps the same tensors as this kernel.
-    return aten._scaled_dot_product_efficient_attention(query, key, value, mask, True, dropout, is_causal, scale=scale)[0]
+    return aten._scaled_dot_product_efficient_attention(query, key, value, mask, True, dropout, is_causal, scale=scale)[
+        0
+    ]
 
 
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:

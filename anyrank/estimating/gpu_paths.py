@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,11 +13,10 @@ from torch import Tensor
 from anyrank.scripts.patching import replace, returning, wrap
 from anyrank.trainers import trainer
 from anyrank.trainers.batching import bursts
+from anyrank.trainers.invariance import mixing
 from anyrank.trainers.invariance.dry_run import DryRunner
 from anyrank.trainers.invariance.randomness import noise
 from anyrank.trainers.invariance.splitting import call_probe, separability
-from anyrank.trainers.invariance import mixing
-from types import SimpleNamespace
 from anyrank.trainers.memory.savings import Savings
 from anyrank.trainers.state import checksums, snapshot
 

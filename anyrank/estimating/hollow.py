@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from anyrank.trainers.invariance.randomness.noise import args_by_name, is_random
 from anyrank.trainers.locations import SourceLocation, user_location
 from anyrank.trainers.patches import replacing
 
@@ -49,7 +50,7 @@ class HollowTensors(TorchDispatchMode):
         self.run_collective = run_collective
         self.budget_seconds = 0.0
         self.guesses = 0  # How often any code has read a value that was made up.
-        self.guessed_at: list[SourceLocation | None] = []  # Where the recipe's own code has.
+        self.guessed_at: list[SourceLocation | None] = []  # Where the recipe's own code has, in training.
         self.true_comparisons = 0  # How often one of anyrank's checks has compared true values.
         self._makes_host_tensors: bool | None = None
 
@@ -67,13 +68,17 @@ class HollowTensors(TorchDispatchMode):
         if not any(map(is_made_up, tensors)):
             return
         self.guesses += 1
-        modules = (frame.f_globals.get("__name__", "") for frame in frames())
+        calls = (frame for frame in frames() if frame.f_code.co_name != "__torch_function__")
+        modules = (frame.f_globals.get("__name__", "") for frame in calls)
         reader = next(module for module in modules if not module.startswith(NOT_THE_RECIPE))
-        if not reader.startswith(ANYRANK) and not all(map(is_on_host, tensors)):
+        if self.ledger.model.training and not reader.startswith(ANYRANK) and not all(map(is_on_host, tensors)):
             self.guessed_at.append(user_location())
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():  # A subclass has had its say before the operator has got here.
+            return self._dispatch(operator, args, kwargs or {})
+
+    def _dispatch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator.namespace == "c10d":
             return self.run_collective(operator, args, kwargs)
         if _touches_no_values(operator):
@@ -107,6 +112,13 @@ class HollowTensors(TorchDispatchMode):
         if is_unusual or kwargs.get("device") == torch.device("meta"):
             return operator(*args, **kwargs)
 
+        if (
+            is_random(operator)
+            and not kwargs.get("generator")
+            and args_by_name(operator, args, kwargs).get("dropout_p", 1)
+        ):
+            torch.rand(())  # The calibration knows a random operator by its effect on the generator.
+
         written = tensors_among(_written_arguments(operator, args, kwargs))
         if written and all(tensor.numel() for tensor in written) and _returns_nothing_new(operator):
             # The weights stay as they are, so that every estimate starts from the same model.
@@ -118,7 +130,9 @@ class HollowTensors(TorchDispatchMode):
             count = len(operator._schema.returns)
             return tuple(written) if count > 1 else written[0] if count else None
 
-        outline = None if written else outline_of(operator, args, kwargs)
+        outline = (
+            None if written or operator is aten._local_scalar_dense.default else outline_of(operator, args, kwargs)
+        )
         has_true_shape = operator is aten.index.Tensor or READ_VALUES.isdisjoint(operator.tags)
         if outline is None or (not has_true_shape and not any(map(is_hollow, inputs))):
             return _compute(operator, args, kwargs, inputs)
@@ -184,9 +198,6 @@ def _compute(operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tens
 
 
 def _make_up(outline: Outline, operator: Any) -> Any:
-    if torch.Tag.nondeterministic_seeded in operator.tags and operator not in CPU_FORMULAS:
-        torch.rand(())  # The calibration knows a random operator by its effect on the generator.
-
     def make(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return type(value)(map(make, value))

@@ -132,11 +132,11 @@ def frames() -> Iterator[FrameType]:
 
 
 def storages_of(tensor: Tensor) -> list[Any]:
-    if tensor.is_sparse:
+    with torch._C.DisableTorchFunction():  # A subclass or a mode must not see these questions.
+        if tensor.layout == torch.strided:
+            return [] if tensor.is_meta else [tensor.untyped_storage()]
         with torch._C._DisableTorchDispatch():
-            return [tensor._indices().untyped_storage(), tensor._values().untyped_storage()]
-    is_plain = tensor.layout == torch.strided and not tensor.is_meta and not nn.parameter.is_lazy(tensor)
-    return [tensor.untyped_storage()] if is_plain else []
+            return [*storages_of(tensor._indices()), *storages_of(tensor._values())] if tensor.is_sparse else []
 
 
 def is_on_host(tensor: Tensor) -> bool:

@@ -24,7 +24,10 @@ from anyrank.trainers.batching.stream import Examples, Stream
 from .hollow import HollowTensors
 from .ledger import mark_as_on_host
 
-KEPT_SAMPLES = 8
+# A batch repeats so many different samples, as far as they fit into so many bytes.
+KEPT_SAMPLES = (64, 32, 16, 8, 4)
+KEPT_BYTES = 2**24
+DRY_RUN_SAMPLES = 8
 # The search for the longest sample ends at the first of these limits.
 MAX_SEARCHED_SAMPLES = 10_000
 MAX_SEARCHED_BYTES = 2**27
@@ -50,11 +53,16 @@ class Split:
         return self._batches[key]
 
     @cached_property
+    def kept(self) -> int:
+        size = sum(tensor.nbytes for tensor in tensors_in(self._load([0, 0]))) // 2
+        return next((count for count in KEPT_SAMPLES if count * size <= KEPT_BYTES), KEPT_SAMPLES[-1])
+
+    @cached_property
     def long_samples(self) -> list[int]:
         """The indices that every batch repeats. They begin with the longest sample for each tensor of a batch."""
         dataset = self.source.dataset
         length = len(dataset.samples if isinstance(dataset, Examples) else dataset)
-        usual = evenly_spaced(length, KEPT_SAMPLES)
+        usual = evenly_spaced(length, self.kept)
         sizes = self._search(length) if self.source.collate else {}  # Without a collate function, nothing is padded.
         longest = []
         if len(set(sizes.values())) > 1:
@@ -67,18 +75,21 @@ class Split:
                 f"The {self.source.split or 'training'} samples differ in size. Every batch holds sample {longest[0]}, "
                 f"the longest of the {len(sizes)} that were read, which alone gives the shape {max(shapes, key=sum)}."
             )
-        return list(islice(cycle(dict.fromkeys([*longest, *usual])), KEPT_SAMPLES))
+        return list(islice(cycle(dict.fromkeys([*longest, *usual])), self.kept))
 
     @cached_property
     def batch_axes(self) -> list[int | None] | None:
         """The axis along which each tensor of a batch grows. This is None if a batch grows in some other way."""
-        fewer, more = (tensors_in(self.batch_of(self.long_samples[:size])) for size in (KEPT_SAMPLES - 1, KEPT_SAMPLES))
-        if len(fewer) != len(more):
+        fewer, more = map(
+            tensors_in, (self._load(self.long_samples[: self.kept // 2]), self.batch_of(self.long_samples))
+        )
+        # A subclass, such as MONAI's MetaTensor, may keep something of each sample beside its values.
+        if len(fewer) != len(more) or any(type(tensor) is not Tensor for tensor in more):
             return None
         axes: list[int | None] = []
         for small, large in zip(fewer, more, strict=True):
             grown = [axis for axis in range(large.dim()) if small.shape[axis] != large.shape[axis]]
-            if [large.shape[axis] for axis in grown] not in ([], [KEPT_SAMPLES]):
+            if [large.shape[axis] for axis in grown] not in ([], [self.kept]):
                 return None
             axes.append(grown[0] if grown else None)
         return axes
@@ -127,14 +138,15 @@ class Samples:
     def _batch_on_gpu(self, split: Split, indices: Sequence[int], mode: HollowTensors) -> Any:
         size = len(indices)
         with torch._C._DisableTorchDispatch():  # The dataset's own code really runs.
-            if self.wants_longest or size > KEPT_SAMPLES:
-                indices = split.long_samples[:size]
+            is_as_asked = not self.wants_longest and size <= DRY_RUN_SAMPLES <= split.kept
+            axes = None if is_as_asked else split.batch_axes
+            if not is_as_asked:
+                indices = split.long_samples[: size if axes is None else None]
             batch = split.batch_of(indices)
-            axes = split.batch_axes if size > KEPT_SAMPLES else None
-        if size <= KEPT_SAMPLES:
-            return map_tensors(Tensor.clone, batch)
         if axes is not None:
-            return _repeated(batch, axes, size)
+            return _repeated(batch, axes, split.kept, size)
+        if size == len(indices):
+            return map_tensors(Tensor.clone, batch)
 
         # A list of images or a joined graph has no batch axis, so its collate function has to see all samples.
         with torch._C._DisableTorchDispatch():
@@ -146,16 +158,16 @@ class Samples:
         return map_tensors(Tensor.clone, map_tensors(mark_as_on_host, batch))
 
 
-def _repeated(batch: Any, axes: list[int | None], size: int) -> Any:
+def _repeated(batch: Any, axes: list[int | None], kept: int, size: int) -> Any:
     remaining_axes = iter(axes)
 
     def repeat_rows(tensor: Tensor) -> Tensor:
         axis = next(remaining_axes)
-        rows = mark_as_on_host(torch.from_numpy(np.arange(size) % KEPT_SAMPLES))
+        rows = mark_as_on_host(torch.from_numpy(np.arange(size) % kept))
         return tensor.clone() if axis is None else tensor.index_select(axis, rows)
 
     def is_plain_column(value: Any) -> bool:
-        return isinstance(value, list | tuple) and len(value) == KEPT_SAMPLES and not tensors_in(value)
+        return isinstance(value, list | tuple) and len(value) == kept and not tensors_in(value)
 
     def repeat_items(value: Any) -> Any:
         return list(islice(cycle(value), size)) if is_plain_column(value) else value
@@ -173,7 +185,7 @@ class StartOfStream(Examples):
         samples: list[Any] = []
         size = 0
         while len(samples) < MAX_STREAMED_SAMPLES and size < MAX_SEARCHED_BYTES:
-            chunk = stream.whole.read(KEPT_SAMPLES)
+            chunk = stream.whole.read(DRY_RUN_SAMPLES)
             if not chunk:
                 self.length = min(self.length, len(samples))
                 break
