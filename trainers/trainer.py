@@ -4,7 +4,7 @@ A batch comes from `batching/loader.py`, and `steps/backprop.py` takes it to `op
 profiling, the guards and signals are no part of the loop. They attach to it through `hooks.py`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -64,7 +64,6 @@ class Trainer:
         self.callbacks = Callbacks(recipe, self.weights.ema, self.loaders, context, progress, warn)
         scopes = partial(recipe_scopes, recipe)
         self.python_state = PythonState(scopes, warn=warn, model=self.model, device=distributed.device)
-        self._batches: Iterator[Batch] = iter(())  # The rest of this epoch's.
         self._has_validated = False  # In this job.
 
     def run(self) -> Outcome:
@@ -111,8 +110,7 @@ class Trainer:
             return
 
         self.recipe._modes.train()  # This is `model.train()`, but it leaves frozen parts in eval mode.
-        self._batches = self.train_loader.batches(progress.epoch, start=progress.batch)
-        while batch := next(self._batches, None):
+        for batch in self.train_loader.batches(progress.epoch, start=progress.batch):
             for hook in self.hooks:
                 hook.before_step(self, batch)
             self._train_batch(batch)
@@ -143,11 +141,7 @@ class Trainer:
 
     def _learn_from(self, batch: Batch, is_retry: bool) -> Scores:
         if is_retry:  # Memory has run out, and the batch may now be cut in another way.
-            progress = self.progress
-            self._batches = self.train_loader.batches_again(
-                progress.epoch, progress.batch, progress.step, self._heartbeat
-            )
-            batch = next(self._batches)
+            batch = self.train_loader.latest_again()
         return self.phase.step.learn_from(batch, self._reduce_and_check, self.recovery.begin_attempt)
 
     def _reduce_and_check(self, outputs: StepOutputs, gradients: Sequence[Tensor]) -> Scores:

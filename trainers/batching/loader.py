@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import islice
 from multiprocessing import resource_tracker
 from typing import Any, NamedTuple
 
@@ -280,10 +281,6 @@ class Loader:
             self.sampler.resize(len(self.dataset))
         self.sampler.seek(epoch, start)
         self._require_same_order(epoch)
-        yield from self.batches_again(epoch, start)
-
-    def batches_again(self, epoch: int, start: int, *_unused: Any) -> Iterator[Batch]:
-        """Take up a pass that was given up, at its batch `start`. The recipe may have changed what it was given."""
         self.sampler.splitter = self.sampler.splitter.limited_to(self.max_samples())
         position = start
         while position < self.epoch_length:
@@ -293,10 +290,20 @@ class Loader:
             for batch, seconds in in_bursts(self._batches_from(position), data_of, may_load_ahead=may_load_ahead):
                 self.wait_seconds = seconds
                 position += 1
+                self._yielded = position - 1
                 yield batch
                 if self._is_stale:
                     self.prepared.end()  # Accelerate keeps a list of the passes that have not ended.
                     break
+
+    def latest_again(self) -> Batch:
+        """Load the latest batch afresh, since a loss may have changed it. It and the rest keep to `max_samples()`."""
+        sampler = self.sampler
+        sampler.splitter = sampler.splitter.limited_to(self.max_samples())
+        sampler.seek(sampler.epoch, self._yielded)
+        self._is_stale = True
+        specs = islice(sampler, self.distributed.rank, None, self.distributed.world_size)
+        return _next_batch((self.source.fetch(spec, self.distributed.device) for spec in specs), self.source)
 
     def _batches_from(self, start: int) -> Iterator[Batch]:
         micro_batches = iter(self.prepared)

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from ..distributed.context import DistributedContext
-from ..errors import RunError, StopWithError, UsageError, warn
+from ..errors import RunError, StopWithError, UsageError
 from ..options import Options
 from ..recipe import Collate
 from .bursts import in_bursts
@@ -100,6 +100,7 @@ class StreamLoader:
         self._dataset.look_for_shortcuts()
         is_divided = training or (stream.follows is not None and stream.follows.num_parts > 1)
         self.num_parts = stream.num_parts if is_divided else 1
+        self._has_collated = False
         self._always_seeds = False  # A run's checkpoint may ask for that.
         self._latest: StreamBatch | None = None
         self._steps_read = 0  # Batches that have been read, over all passes.
@@ -110,11 +111,7 @@ class StreamLoader:
 
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         """Yield this rank's share of the epoch's batches. `load_state_dict` has skipped those before `start`."""
-        max_samples = self.max_samples()
-        self.splitter = self.splitter.limited_to(max_samples)
-        if max_samples:
-            self._is_split = True
-            self._current.makes_copies = bool(self._dataset.collate)
+        self._apply_limit()
         if not self.fixed_epoch_length:
             has_just_begun = self._pass_number == epoch and self._latest is None
             if start == 0 and not has_just_begun:
@@ -123,20 +120,29 @@ class StreamLoader:
             self.epoch_length = start if is_over else None
 
         may_load_ahead = self.stream.may_read_ahead and not self._is_split  # Ranks would have to agree on each burst.
-        loaded = in_bursts(self._load_batches(start), lambda pair: data_of(pair[1]), may_load_ahead=may_load_ahead)
-        for position, ((batch, own_share), seconds) in enumerate(loaded, start=start + 1):
+        loaded = in_bursts(self._load_batches(start), lambda each: data_of(each[1]), may_load_ahead=may_load_ahead)
+        for position, ((batch, own_share, splitter), seconds) in enumerate(loaded, start=start + 1):
             self.wait_seconds = seconds
             if batch.ends_pass and not self.fixed_epoch_length:
                 self.epoch_length = position
             if self.training and self._is_split:
                 self.stream.examples.samples = batch.samples
             self._recent.pop(batch.step - 2, None)
-            yield own_share
+            self._current.batch = batch  # A burst may have loaded later ones.
+            yield own_share if splitter == self.splitter else self._own_share(batch)
+            if not self._is_split:
+                batch.samples.clear()  # Many small objects that live on would keep the garbage collector busy.
 
-    def batches_again(self, epoch: int, start: int, step: int, heartbeat: Callable[[], None]) -> Iterator[Batch]:
-        """Go back to the batch after `step`, as a resumed run does."""
-        self.load_state_dict(self.state_dict(step), step, heartbeat, warn)
-        return self.batches(epoch, start)
+    def latest_again(self) -> Batch:
+        """Collate the latest batch afresh. It and those that follow keep to `max_samples()`."""
+        self._apply_limit()
+        return self._own_share(self._current.batch)
+
+    def _apply_limit(self) -> None:
+        self.splitter = self.splitter.limited_to(self.max_samples())
+        if self.max_samples():
+            self._is_split = True
+            self._current.makes_copies = bool(self._dataset.collate)
 
     def state_dict(self, step: int) -> dict[str, Any]:
         """The loader may already have read the batches of later steps. If the next begins a pass, that is enough."""
@@ -247,19 +253,27 @@ class StreamLoader:
             start = end
             batch = following
 
-    def _load_batches(self, start: int) -> Iterator[tuple[StreamBatch, Batch]]:
-        """Yield the rest of the epoch's batches, each with this rank's share of it."""
+    def _load_batches(self, start: int) -> Iterator[tuple[StreamBatch, Batch, object]]:
+        """Yield the rest of the epoch's batches, each with this rank's share of it and the splitter that has cut it."""
         began = time.perf_counter()
         for _ in count() if self.epoch_length is None else range(start, self.epoch_length):
             seconds = time.perf_counter() - began
             batch = self._read_batch()
             self._check_on_all_ranks(batch, seconds)
-            own_share = self._own_share(batch)
-            if not self._is_split:
-                batch.samples.clear()  # Many small objects that live on would keep the garbage collector busy.
-            yield batch, own_share
+            yield batch, self._first_share(batch), self.splitter
             if batch.ends_pass and not self.fixed_epoch_length:
                 return
+
+    def _first_share(self, batch: StreamBatch) -> Batch:
+        """A retry needs the samples as they were. Copying them is slow, so the first batch shows whether it has to be."""
+        if self._has_collated or not self._dataset.collate:
+            return self._own_share(batch)
+        self._has_collated = True
+        untouched = copy_of_sample(batch.samples)
+        own_share = self._own_share(batch)
+        self._current.makes_copies |= rough_checksum(batch.samples) != rough_checksum(untouched)
+        batch.samples = untouched
+        return own_share
 
     def _own_share(self, batch: StreamBatch) -> Batch:
         self._current.batch = batch

@@ -142,7 +142,6 @@ class Recovery:
         if task.step:
             task.step.forget_gradients()
         is_undone = self._start.restore()
-        free_memory()
         self.heartbeat()
 
         own = own and own._replace(attempt_bytes=own.attempt_bytes - self._allocated_bytes())

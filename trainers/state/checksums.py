@@ -34,6 +34,14 @@ def checksum(tensor: Tensor) -> int:
     return checksums({"": tensor})[""]
 
 
+def sum_of_bits(tensor: Tensor) -> Tensor:
+    """A weaker checksum, which stays on the device and takes no memory. It misses values that have changed places."""
+    values = tensor.detach()._values() if tensor.is_sparse else tensor.detach()
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    words = values.view({**WORDS_BY_SIZE, 4: torch.int32, 8: torch.int64}[values.element_size()])
+    return words.sum(dtype=words.dtype)
+
+
 def _weighted_sum(tensor: Tensor) -> Tensor:
     """Each word is multiplied by an odd random number for its position, and the sum wraps around at 64 bits."""
     values = tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous()

@@ -14,6 +14,7 @@ from enum import Enum, auto
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -21,7 +22,7 @@ from ..batching.rng import RNGState
 from ..distributed.context import DistributedContext
 from ..errors import warn
 from ..out_of_memory import free_memory, is_out_of_memory
-from ..state.checksums import checksums
+from ..state.checksums import sum_of_bits
 from ..state.optimizer_state import UPDATE, extra_attributes, is_from_torch, parameters_of, unwrap_optimizer
 from .zero_redundancy import DividedState, can_be_divided
 
@@ -164,7 +165,9 @@ class _Before:
     def restore(self) -> bool:
         """Return False if that is impossible. State that the update has only just made is thrown away."""
         optimizer = self.optimizer
-        if self._versions() != self.versions or (self.checksums and self._checksums() != self.checksums):
+        if self._versions() != self.versions:
+            return False
+        if self.checksums and not all(map(torch.equal, self._checksums(), self.checksums)):
             return False
         for parameter in list(optimizer.state)[len(self.states) :]:
             del optimizer.state[parameter]
@@ -192,5 +195,5 @@ class _Before:
     def _versions(self) -> list[int]:
         return [tensor._version for tensor in self._tensors()]
 
-    def _checksums(self) -> dict[str, int]:
-        return checksums({str(number): tensor for number, tensor in enumerate(self._tensors())})
+    def _checksums(self) -> list[Tensor]:
+        return list(map(sum_of_bits, self._tensors()))
