@@ -25,6 +25,7 @@ from .trainers.invariance.calibration import (
     Calibration,
     calibrate,
     find_parts_without_gradient,
+    find_written_frozen_weights,
     place_model,
     uncalibrated,
 )
@@ -124,6 +125,7 @@ def _calibrate(
     # A shard is the same on any number of ranks, so torch's own random numbers will do there.
     calibration = calibrate(runner, per_sample_noise=not options.shards)
     if not trained:
+        find_written_frozen_weights(runner.renewed())
         require_usable_mixing(calibration.runner.renewed(rng_mode=runner.rng_mode), options)
     return calibration
 

@@ -93,6 +93,9 @@ class Trainer:
         """Train to the end of the last phase, or raise `Pause`."""
         progress = self.progress
         while True:
+            self.recipe._modes.train()
+            for remark in self.savings.flags_without_effect(self.phase.step.updates):
+                self.warn("recipe", remark)
             while progress.phase_epoch < self.phase.epochs and (progress.batch or not self._should_stop_early()):
                 self._train_epoch()
                 self._end_epoch()

@@ -265,7 +265,7 @@ class StreamLoader:
                 return
 
     def _first_share(self, batch: StreamBatch) -> Batch:
-        """A retry needs the samples as they were. Copying them is slow, so the first batch shows whether it has to be."""
+        """A retry needs the samples as they were. Copies are slow, so the first batch shows whether they are needed."""
         if self._has_collated or not self._dataset.collate:
             return self._own_share(batch)
         self._has_collated = True

@@ -238,6 +238,24 @@ def find_parts_without_gradient(runner: DryRunner) -> None:
         modes.set_trained([parameter for parameter in model.parameters() if parameter.requires_grad])
 
 
+def find_written_frozen_weights(runner: DryRunner) -> None:
+    """A loss may move a frozen teacher towards its student. At first the two are equal, so no value shows that."""
+    frozen = [each for each in runner.model.parameters() if not each.requires_grad and each.layout == torch.strided]
+    if not frozen:
+        return
+    from ..state.copy_on_write import CopyOnWrite  # It uses private parts of torch.
+
+    calls = [call for call in recipe_calls(runner.recipe) if call.training]
+    with suppress(Exception), runner.isolated():  # The dry run meets any error again, and explains it.
+        aliases = [parameter.detach() for parameter in frozen]
+        with torch.compiler.set_stance("force_eager"), CopyOnWrite(aliases):
+            for call, counters in product(calls, runner.counters_to_try):
+                runner.context.counters = counters
+                runner.forward(call, FIRST_HALF)
+        pairs = zip(frozen, aliases, strict=True)
+        runner.observed.written_tensors.update(id(each) for each, alias in pairs if not each.is_set_to(alias))
+
+
 def _has_backpropagated(runner: DryRunner, call: RecipeCall) -> bool:
     """Return False if memory has run out."""
     with ignoring_out_of_memory():

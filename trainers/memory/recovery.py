@@ -75,6 +75,7 @@ class Recovery:
     def end_attempt(self) -> None:
         """Call this right after a collective whose result the host has read."""
         self.gate.end_attempt()
+        self._start.note_writes()
 
     def evaluating(self, work: Callable[[], T]) -> T:
         """Return `work()`, which runs a whole split, and may have to start again."""
@@ -101,7 +102,7 @@ class Recovery:
                 self._give_up_on_update(error, task)
             except Exception as error:
                 if not self._drops_attempt(error, is_leaner=bool(changes)):
-                    self.end_attempt()
+                    self.gate.end_attempt()
                     raise
                 self.gate.announce_drop()
                 own_failure = self._describe(error)

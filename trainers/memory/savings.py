@@ -1,7 +1,7 @@
 """The ways to save memory that leave a run's result as it is. Each is an option, and can begin at any step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -50,6 +50,18 @@ class Savings:
         if options.zero_redundancy:
             for update in updates:
                 update.divide()
+
+    def flags_without_effect(self, updates: Sequence[Update]) -> Iterator[str]:
+        """Yield a remark on each option that cannot save anything in this phase. The model must be in training mode."""
+        cause = self.why_not_cut(training=True) if self.options.max_micro_batch else None
+        if cause:
+            yield f"--max-micro-batch has no effect on training, since {cause}. --recompute gives the same result."
+        for update in updates if self.options.zero_redundancy and self.distributed.world_size > 1 else ():
+            if not update.divided:
+                yield (
+                    f"--zero-redundancy has no effect on {type(update.optimizer).__name__}. It divides only "
+                    "torch's own optimizers, without step hooks and with parameters of one dtype."
+                )
 
     def micro_batch_limit(self, training: bool) -> int | None:
         """The loaders ask this before each pass, since one phase may train a BatchNorm that another has frozen."""

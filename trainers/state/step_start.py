@@ -31,8 +31,6 @@ class StepStart:
         self.written = set(written)
         self._saves = 0
         self._lengths: list[int] = []
-        self._watched: list[Tensor] = []
-        self._versions: list[int] = []
 
     def save(self) -> None:
         self._saves += 1
@@ -46,12 +44,19 @@ class StepStart:
         if is_search_due or lengths != self._lengths:
             self._lengths = lengths
             self._places = self._places_of_objects()
-            self._objects: list[Any] = []
+            self._objects: list[Any] | None = None
         objects = [self._values[number].get(name) for number, name in self._places]
-        if not self._objects or not all(map(is_, objects, self._objects)):
+        if self._objects is None or not all(map(is_, objects, self._objects)):
             self._objects = objects
             self._sort_objects()
         self._copy_objects()
+
+    def note_writes(self) -> None:
+        """Call this before the update. What the forward pass has changed in place is copied from now on."""
+        if self._versions != self._versions_now():
+            pairs = zip(self._watched, self._versions, strict=True)
+            self.written.update(id(tensor) for tensor, version in pairs if tensor._version != version)
+            self._objects = None
 
     def restore(self) -> bool:
         """Return whether all that has changed could be put back."""
@@ -71,7 +76,7 @@ class StepStart:
             put_contents(item, contents)
         for log, length in zip(self._logs, self._log_lengths, strict=True):
             del log[length:]
-        return not self._has_iterator and self._versions == [tensor._version for tensor in self._watched]
+        return not self._has_iterator and self._versions == self._versions_now()
 
     def _search(self) -> None:
         self._dicts: list[dict[str, Any]] = []  # These are much faster to copy than a scope is to read.
@@ -91,10 +96,6 @@ class StepStart:
                 small = [each for each in parameters_likely_to_change(module) if _is_small(each)]
                 self.written.update(map(id, small))
 
-        for tensor, version in zip(self._watched, self._versions, strict=True):
-            if tensor._version != version and not isinstance(tensor, nn.Parameter):
-                self.written.add(id(tensor))
-
     def _places_of_objects(self) -> list[tuple[int, str]]:
         return [
             (number, name)
@@ -104,10 +105,10 @@ class StepStart:
         ]
 
     def _sort_objects(self) -> None:
-        items = {id(item): item for value in self._objects for item in nested_items(value) if _may_change(item)}
+        items = {id(item): item for value in self._objects or () for item in nested_items(value) if _may_change(item)}
         items |= {id(parameter): parameter for parameter in self._parameters}
         self._has_iterator = any(map(is_iterator, items.values()))
-        self._watched = []
+        self._watched: list[Tensor] = []
         self._containers: list[Any] = []
         self._logs: list[list[Any]] = []  # A long list is taken to change only at its end.
         by_kind: dict[object, list[Tensor]] = defaultdict(list)
@@ -134,7 +135,10 @@ class StepStart:
                     torch._foreach_copy_(copies, tensors)
         self._contents = list(map(copy_contents, self._containers))
         self._log_lengths = list(map(len, self._logs))
-        self._versions = [tensor._version for tensor in self._watched]
+        self._versions = self._versions_now()
+
+    def _versions_now(self) -> list[int]:
+        return [tensor._version for tensor in self._watched]
 
     def _shapes_now(self) -> list[torch.Size]:
         return [tensor.shape for tensors, _ in self._copies for tensor in tensors]

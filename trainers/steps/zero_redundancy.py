@@ -1,12 +1,12 @@
 """--zero-redundancy: each rank keeps the optimizer's state for only a share of the parameters, and updates only those.
 
-torch's ZeroRedundancyOptimizer chooses the shares, and broadcasts the new weights. The optimizer inside it is the
-recipe's own, which goes on holding the state and all parameter groups. So schedules, fp16's scaler and checkpoints see
+torch's ZeroRedundancyOptimizer chooses the shares, and broadcasts the new weights. The recipe's own optimizer still
+does the update, and goes on holding the state and all parameter groups. So schedules, fp16's scaler and checkpoints see
 the optimizer that they always see, and a run can begin to divide its state at any step.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -47,7 +47,7 @@ class DividedState:
         with replacing(self.optimizer, "param_groups", own_groups):
             update()
         with among_all_ranks():
-            self.zero.step()
+            self.zero._sync_params()  # This is the second half of its `step`, which would run torch's step hooks again.
 
     def gather_on_main_rank(self) -> None:
         """For a checkpoint. The others' state arrives in the main rank's host memory, one parameter at a time.
@@ -66,11 +66,7 @@ class DividedState:
             del self.optimizer.state[parameter]
 
 
-class _Share:
-    """What ZeroRedundancyOptimizer takes for this rank's optimizer. The real one has already stepped."""
+class _Share(NamedTuple):
+    """ZeroRedundancyOptimizer makes this in place of an optimizer for this rank's parameters."""
 
-    def __init__(self, param_groups: list[dict[str, Any]]) -> None:
-        self.param_groups = param_groups
-
-    def step(self) -> None:
-        pass
+    param_groups: list[dict[str, Any]]

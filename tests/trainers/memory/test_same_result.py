@@ -1,5 +1,6 @@
 """Whichever rank runs out of memory, and wherever it does, the run ends as an undisturbed one."""
 
+import copy
 import json
 import zlib
 from functools import partial
@@ -8,8 +9,10 @@ import coupled_losses
 import own_recipes
 import pytest
 import research_recipes
+import torch
 from jobs import largest_gap, rows, spawn, summary, weights
 from running_out import running_out, seeded_faults
+from torch import nn
 from toys import rank
 
 import anyrank
@@ -17,16 +20,39 @@ import anyrank
 OPTIONS = {"precision": "fp64", "epochs": 3, "log_every": 1, "log_with": ["none"], "threads": 1, "guards": False}
 STEPS = 5  # Every recipe takes more, and validates afterwards.
 
+
+def momentum_encoder():
+    """As MoCo is written, the loss changes a teacher and a large queue through `.data`."""
+    model = nn.ModuleDict({"student": own_recipes.mlp(nn.Dropout(0.2))})
+    model["teacher"] = copy.deepcopy(model.student).requires_grad_(False)
+    model.register_buffer("queue", torch.randn(2**14, 3))
+    history = {"calls": 0}
+
+    def loss(model, batch):
+        if model.training:
+            history["calls"] += 1
+            for teacher, student in zip(model.teacher.parameters(), model.student.parameters(), strict=True):
+                teacher.data.lerp_(student.data, 0.5 / history["calls"])
+        queries, keys = model.student(batch[0]), model.teacher(batch[0])
+        result = (queries @ model.queue[:16].clone().T).logsumexp(1) - (queries * keys).sum(1)
+        if model.training:
+            model.queue.data.copy_(torch.cat([keys, model.queue[: -len(keys)]]))
+        return result
+
+    return own_recipes.simple(model, loss=loss)
+
+
 RECIPES = {recipe.__name__: (recipe, {"batch_size": 4}) for recipe in own_recipes.SOUND}
 RECIPES |= {recipe.__name__: (recipe, options) for recipe, options in research_recipes.RECIPES.items()}
 for case in (*coupled_losses.PLAIN, *coupled_losses.GLOBAL, *coupled_losses.LATE, *coupled_losses.NOISY):
     RECIPES[case.__name__] = (partial(coupled_losses.recipe_of, case), {"batch_size": coupled_losses.BATCH_SIZE})
+RECIPES["momentum_encoder"] = (momentum_encoder, {"batch_size": 4})
 RECIPES["shards"] = (own_recipes.coupled_with_dropout_and_batch_norm, {"batch_size": 8, "shards": 4})
 RECIPES["accumulating"] = (own_recipes.augmented, {"batch_size": 8, "accumulate": 2})
 
 QUICK = [
     *("padded_transformer", "coupled_with_dropout_and_batch_norm", "gan_with_noise", "gan_with_batch_norm"),
-    *("queue", "stream", "shards", "accumulating"),
+    *("momentum_encoder", "stream", "shards", "accumulating"),
 ]
 OTHERS = [name for name in RECIPES if name not in QUICK]
 
