@@ -51,6 +51,7 @@ def classify(model, batch):
 
 
 def predict_next_tokens(model, tokens):
+    """The transformer sees the last token of all but the longest texts, so each rank runs this on the whole batch."""
     logits = model(tokens[:, :-1])
     return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), ignore_index=0)
 

@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import replace
@@ -20,14 +20,18 @@ from anyrank.scripts import patching
 from anyrank.scripts.patching import returning, wrap
 from anyrank.trainers import Options, Recipe
 from anyrank.trainers.batching import bursts
-from anyrank.trainers.batching.loader import Batch, Loader
+from anyrank.trainers.batching.loader import Batch, Loader, data_of
 from anyrank.trainers.batching.loaders import options_as_used
+from anyrank.trainers.batching.nested import tensors_in
 from anyrank.trainers.batching.rng import seeded_for_building
 from anyrank.trainers.distributed.context import weight_dtype
 from anyrank.trainers.invariance.calibration import all_trials
+from anyrank.trainers.invariance.dry_run import RecipeCall
 from anyrank.trainers.invariance.global_batch import GlobalBatch
 from anyrank.trainers.invariance.precision import cast_model
 from anyrank.trainers.invariance.splitting import planner
+from anyrank.trainers.invariance.splitting.effects import SteadyState
+from anyrank.trainers.invariance.splitting.separability import Plan
 from anyrank.trainers.progress import Progress
 from anyrank.trainers.recipe import all_phases, single_updates
 from anyrank.trainers.trainer import Trainer
@@ -36,7 +40,7 @@ from .gpu_kernels import gpu_kernels
 from .gpu_paths import gpu_paths
 from .hollow import HollowTensors
 from .labels import LabelState, labelling_weights_and_gradients, making
-from .ledger import OWN_COPIES, Ledger, Peak
+from .ledger import ACTIVATIONS, OWN_COPIES, Ledger, Peak
 from .ranks import fullest_rank, run_collective
 from .samples import Samples, without_streams
 
@@ -70,10 +74,12 @@ class Estimator:
         self.remarks = [CALLBACKS] * bool(recipe.callbacks) + [COMPILED] * options.compile
         probe = recipe.probe and replace(recipe.probe, score=returning({}))  # It scores on the host.
         self.recipe = replace(without_streams(recipe), callbacks=(), probe=probe)
+        gc.freeze()  # Each estimate collects the garbage, and need not look through all that has been loaded.
         self.samples = Samples()
         self._reads_values = False  # Whether the recipe's code depends on values that take time to compute.
-        self._may_compare_samples = True
-        self._is_examined = True
+        self._plans: dict[planner.Key, Plan] = {}
+        self._calls: dict[planner.Key, RecipeCall] = {}
+        self._steady_states: dict[planner.Key, SteadyState] = {}
 
     def estimate(self, **changes: Any) -> Estimate:
         options = self.options.model_copy(update=changes)
@@ -92,7 +98,7 @@ class Estimator:
 
     def _run(self, options: Options, mode: HollowTensors) -> Estimate:
         ledger = mode.ledger
-        remarks = list(self.remarks)
+        remarks: list[str] = []
         with ExitStack() as cleanup:
             distributed = cleanup.enter_context(fullest_rank(options))
             workers = distributed.cores - 1 if options.workers is None else options.workers
@@ -112,7 +118,7 @@ class Estimator:
             self._examine(prepared, mode)
             cuts, switches = self._train(prepared, mode, cleanup, remarks)
 
-        remarks += self.samples.remarks + [NOT_EXAMINED] * (not self._is_examined)
+        remarks += self.remarks + self.samples.remarks
         remarks += [GUESSED.format(location or "The recipe") for location in mode.guessed_at[:1]]
         return Estimate(options, ledger.peak(), remarks, cuts, switches)
 
@@ -121,14 +127,23 @@ class Estimator:
         mode.budget_seconds = BUDGET_SECONDS if needs_values or self._reads_values else 0
 
     def _examine(self, prepared: PreparedRecipe, mode: HollowTensors) -> None:
-        """Find out whether a loss runs on the whole global batch. That takes values, so a plain one is tried once."""
+        """Find out whether a loss runs on the whole global batch. That takes time, so the answer is remembered."""
         splitter = prepared.savings.splitter
-        self._begin(DRY_RUN, mode, needs_values=self._may_compare_samples)
+        if not splitter.planner:
+            return
+        if self._plans:
+            splitter.planner.plans = dict(self._plans)
+            splitter.planner.calls = dict(self._calls)
+            splitter.planner.steady_states.update(self._steady_states)
+            return
+        self._begin(DRY_RUN, mode, needs_values=True)
         comparisons = mode.true_comparisons
         splitter.examine(all_trials(prepared.probe.calibration))
-        if splitter.planner and self._may_compare_samples:
-            self._may_compare_samples = any(plan.is_global for plan in splitter.planner.plans.values())
-            self._is_examined = self._may_compare_samples or mode.true_comparisons > comparisons
+        self._plans = dict(splitter.planner.plans)
+        self._calls = dict(splitter.planner.calls)
+        self._steady_states = dict(splitter.planner.steady_states)
+        if mode.true_comparisons == comparisons and not splitter.needs_global_batches():
+            self.remarks.append(NOT_EXAMINED)
 
     def _train(
         self, prepared: PreparedRecipe, mode: HollowTensors, cleanup: ExitStack, remarks: list[str]
@@ -178,6 +193,7 @@ class Estimator:
             # The first step on a whole global batch finds out by their values which modules can be split.
             self._begin(stage, mode, needs_values=number == 0 and trainer.splitter.needs_global_batches())
             batch = next(batches)
+            mode.ledger.label(tensors_in(data_of(batch)), ACTIVATIONS)  # Only those that wait are anyrank's copies.
             trainer.context.counters = counters
             trainer.context.phase_step = 0  # In this step, even those updates are due that skip most others.
             if number == len(all_counters):
@@ -205,17 +221,17 @@ def _shortened(workers: int) -> Iterator[None]:
     def first_batches(real: Any, loader: Loader, *args: Any, **kwargs: Any) -> Iterator[Any]:
         return islice(real(loader, *args, **kwargs), 2)
 
-    def first_and_last(real: Any, *args: Any) -> Sequence[Any]:
+    def first_and_last(real: Any, batch: GlobalBatch) -> Batch:
         """From the second micro-batch on, the gradients are there. The last one is the largest."""
-        pieces = list(real(*args))
-        return pieces if len(pieces) <= 3 or getattr(pieces[0], "shard", None) is not None else pieces[:1] + pieces[-2:]
+        pieces = real(batch)
+        return pieces if len(pieces) <= 3 or pieces[0].shard is not None else [pieces[0], *pieces[-2:]]
 
     with (
         patching.replace(preparation, describe_data=returning({}), frozen_base_checksums=returning({})),
         patching.replace(bursts, MAX_BURST_BATCHES=1 if workers else bursts.MAX_BURST_BATCHES),
         wrap(Loader, "batches", first_batches),
         wrap(GlobalBatch, "pieces", first_and_last),
-        wrap(planner, "_windows", first_and_last),
+        wrap(planner, "_windows", lambda real, batch: islice(real(batch[-1:]), 1)),
     ):
         yield
 

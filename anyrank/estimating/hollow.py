@@ -112,11 +112,7 @@ class HollowTensors(TorchDispatchMode):
         if is_unusual or kwargs.get("device") == torch.device("meta"):
             return operator(*args, **kwargs)
 
-        if (
-            is_random(operator)
-            and not kwargs.get("generator")
-            and args_by_name(operator, args, kwargs).get("dropout_p", 1)
-        ):
+        if is_random(operator) and _draws_from_global_generator(args_by_name(operator, args, kwargs)):
             torch.rand(())  # The calibration knows a random operator by its effect on the generator.
 
         written = tensors_among(_written_arguments(operator, args, kwargs))
@@ -210,7 +206,7 @@ def _make_up(outline: Outline, operator: Any) -> Any:
             tensor = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
             if value.is_floating_point():
                 tensor.copy_(_positive_numbers()[: value.numel()].view(value.shape))
-            else:  # 0 is a valid index. A test such as `x.isfinite().all()` passes, and `x.isnan().any()` finds nothing.
+            else:  # 0 is a valid index. `x.isfinite().all()` holds, and `x.isnan().any()` does not.
                 tensor.fill_(operator.overloadpacket is aten.all)
         tensor.untyped_storage().is_made_up = True  # type: ignore[attr-defined]
         return tensor
@@ -222,6 +218,10 @@ def _make_up(outline: Outline, operator: Any) -> Any:
 def _positive_numbers() -> Tensor:
     """They suit a logarithm, a division and a probability alike."""
     return 0.1 + 0.8 * torch.rand(SMALL_VALUES, generator=torch.Generator().manual_seed(0))
+
+
+def _draws_from_global_generator(arguments: dict[str, Any]) -> bool:
+    return not arguments.get("generator") and arguments.get("dropout_p") != 0
 
 
 def _written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

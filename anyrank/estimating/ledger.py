@@ -74,10 +74,11 @@ class Ledger:
     def count(self, tensor: Tensor) -> None:
         """Count a tensor from now until it is freed. Its views share its storage, and so cost nothing."""
         for storage in storages_of(tensor):
-            if id(storage) in self._live or is_on_host(tensor):
+            if id(storage) in self._live or hasattr(storage, "is_on_host"):
                 continue
-            part, layer, moment = self._describe_caller()
             size = math.ceil(storage.nbytes() / BLOCK_BYTES) * BLOCK_BYTES
+            is_worth_a_look = size > BLOCK_BYTES or self._held + size > self._peak[0]
+            part, layer, moment = self._describe_caller() if is_worth_a_look else (self.part, None, None)
             allocation = Allocation(size, part, layer, made=len(self._allocations))
             self._allocations.append(allocation)
             self._live[id(storage)] = (allocation, weakref.ref(storage, partial(self._free, id(storage))))
