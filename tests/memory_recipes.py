@@ -141,7 +141,7 @@ def contrastive(declared: bool = False, samples: int = 100_000):
         return combine(model, embed(model, batch))
 
     return Recipe(
-        model=make_mlp(64, 2), train=Noise(samples, 64), loss=CoupledLoss(embed, combine) if declared else loss
+        model=make_mlp(64, 2), train=Noise(samples, 64), loss=CoupledLoss(embed=embed, combine=combine) if declared else loss
     )
 
 

@@ -1,6 +1,7 @@
 """What fits on a card of a given size: the cheapest flags, the largest batch, and what to do if no flag suffices."""
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from itertools import combinations
 from typing import NamedTuple
@@ -17,9 +18,10 @@ CUBLAS_WORKSPACE_BYTES = 64 * MIB  # torch gives 32 MiB each to the forward and 
 NCCL_BYTES = 400 * MIB
 FRAGMENTATION_SHARE = 0.1
 
-# The search for the largest batch ends here.
+# The searches end here.
 MAX_BATCH_SIZE = 2**16
-MAX_MICRO_BATCHES = 256
+MAX_MICRO_BATCHES = 1024
+MAX_TRIES_BY_LINE = 6  # After these, every second try halves what is left.
 MORE_PROCESSES = (2, 4, 8, 16)
 
 
@@ -72,13 +74,8 @@ class Advisor:
         """The fullest rank gets one more sample only when the batch grows by one for each of its pieces."""
         pieces = self.options.shards or self.options.accumulate * (self.options.processes or 1)
         most = self.largest_batch_tried
-
-        def with_share(share: int) -> Changes:
-            size = min(share * pieces, most)
-            return {} if size == self.batch_size else {"batch_size": size}
-
-        share = self._largest(with_share, start=math.ceil(self.batch_size / pieces), most=math.ceil(most / pieces))
-        return min(share * pieces, most)
+        sizes = sorted({*range(pieces, most, pieces), self.batch_size, most})
+        return self._largest(sizes, self.batch_size, {}, lambda size: {"batch_size": size})[0]
 
     def _cheapest(self, changes: Changes) -> Way | None:
         """Smaller micro-batches cost the least time. The switches follow in their order, and then together."""
@@ -105,16 +102,11 @@ class Advisor:
         options = estimate.options
         share = math.ceil(self.batch_size / (options.accumulate * (options.processes or 1)))
         for name in estimate.cuts:
-            if name == "max_val_micro_batch" and VALIDATION not in estimate.peak.moment:
-                continue
-            most = min(share, getattr(options, name) or share)
-
-            def with_limit(limit: int, name: str = name, most: int = most) -> Changes:
-                return changes if limit == most else changes | {name: limit}
-
-            if limit := self._largest(with_limit, start=most, most=most):
-                even_limit = math.ceil(share / math.ceil(share / limit))  # This gives just as many micro-batches.
-                return self._way(with_limit(even_limit)) or self._way(with_limit(limit))
+            if name == "max_micro_batch" or VALIDATION in estimate.peak.moment:
+                sizes = _micro_batch_sizes(share, min(share, getattr(options, name) or share))
+                _, way = self._largest(sizes, sizes[-1], changes, lambda size, name=name: {name: size})  # type: ignore[misc]
+                if way:
+                    return way
         return None
 
     def _other_ways(self) -> Iterator[Way | None]:
@@ -136,40 +128,40 @@ class Advisor:
 
     def _with_accumulation(self, changes: Changes) -> Way | None:
         share = math.ceil(self.batch_size / (self.options.processes or 1))
-        most = math.ceil(share / self.options.accumulate)
+        sizes = _micro_batch_sizes(share, math.ceil(share / self.options.accumulate))
+        _, way = self._largest(sizes, sizes[-1], changes, lambda size: {"accumulate": math.ceil(share / size)})
+        return way
 
-        def with_limit(limit: int) -> Changes:
-            return changes if limit == most else changes | {"accumulate": math.ceil(share / limit)}
-
-        limit = self._largest(with_limit, start=most, most=most)
-        return self._way(with_limit(limit)) if limit else None
-
-    def _largest(self, changes_for: Callable[[int], Changes], start: int, most: int) -> int:
-        """Return the largest number up to `most` that fits, or 0.
+    def _largest(
+        self, sizes: list[int], present: int, changes: Changes, to_get: Callable[[int], Changes]
+    ) -> tuple[int, Way | None]:
+        """Return the largest of the `sizes` that fits, or 0. `changes` give the `present` one, and `to_get` any other.
 
         The need is made of straight pieces, so a line through the last two tries mostly hits it at once.
         """
-        fitting, too_large = 0, most + 1
+        best: tuple[int, Way | None] = (0, None)
         tries: list[tuple[int, int]] = []
-        number = start
-        while too_large - fitting > 1:
-            estimate = self._estimate(changes_for(number))
-            if estimate and self._fits(estimate):
-                fitting = number
-            else:
-                too_large = number
-            guess = (fitting + too_large) / 2
+        size = present
+        while True:
+            tried = changes if size == present else changes | to_get(size)
+            estimate = self._estimate(tried)
+            if way := self._way(tried):
+                best = (size, way)
+            sizes = [each for each in sizes if (each > size if way else each < size)]
+            if not sizes:
+                return best
+
+            guess: float = sizes[len(sizes) // 2]
             if estimate:
                 need = needed_bytes(estimate)
                 earlier, earlier_need = tries[-1] if tries else (0, need - estimate.peak.parts[ACTIVATIONS])
-                slope = (need - earlier_need) / (number - earlier)
-                tries.append((number, need))
-                if slope > 0 and (len(tries) < 6 or len(tries) % 2):
-                    guess = number + (self.memory - need) / slope
-                elif not fitting:
-                    guess = 1
-            number = min(max(math.floor(guess), fitting + 1), too_large - 1)
-        return fitting
+                slope = (need - earlier_need) / (size - earlier)
+                tries.append((size, need))
+                if slope <= 0 and not best[0]:
+                    guess = 0  # Something else than the batch makes the peak, so perhaps nothing fits.
+                elif slope > 0 and (len(tries) < MAX_TRIES_BY_LINE or len(tries) % 2):
+                    guess = size + (self.memory - need) / slope
+            size = sizes[max(bisect(sizes, guess) - 1, 0)]
 
     def _way(self, changes: Changes) -> Way | None:
         estimate = self._estimate(changes)
@@ -186,3 +178,9 @@ class Advisor:
             except Exception:  # The recipe cannot run so. BatchNorm refuses a single sample, for example.
                 self._estimates[key] = None
         return self._estimates[key]
+
+
+def _micro_batch_sizes(share: int, most: int) -> list[int]:
+    """Return the sizes up to `most` that cutting a rank's share into equal pieces gives."""
+    sizes = {math.ceil(share / count) for count in range(1, min(share, MAX_MICRO_BATCHES) + 1)}
+    return sorted({size for size in sizes if size < most} | {most})

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.library import Library, fallthrough_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from anyrank.scripts.patching import replace, returning
+from anyrank.scripts.patching import replace, returning, wrap
 
 aten = torch.ops.aten
 HALF = (torch.float16, torch.bfloat16)
@@ -40,12 +40,16 @@ def gpu_kernels() -> Iterator[None]:
 
         # These fast paths for LSTMs and for a transformer's validation do not look like a GPU's.
         stack.enter_context(replace(torch.backends.mha, get_fastpath_enabled=returning(False)))
-        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-        torch._C._set_mkldnn_enabled(False)
+        stack.enter_context(wrap(torch._VF, "lstm", _without_mkldnn))
         # On a GPU, an optimizer updates all parameters at once by default, and its temporaries are as large as they.
         optimizers = import_module("torch.optim.optimizer")
         stack.enter_context(replace(optimizers, _get_foreach_kernels_supported_devices=returning(["cpu"])))
         yield
+
+
+def _without_mkldnn(real: Any, *args: Any) -> Any:
+    with torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
+        return real(*args)
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Tensor:

@@ -62,9 +62,9 @@ def test_a_batch_that_needs_a_hundred_gigabytes_takes_none_of_them():
 
 
 def test_eight_ranks_in_fp16_share_the_batch_and_the_state_of_the_optimizer():
-    flags = [*WIDE_MLP, "--precision", "fp16", "--depth", 8]
+    flags = [*WIDE_MLP, "--precision", "fp16", "--depth", 8, "--no-calibrate"]
     alone = estimate(*flags, "--batch-size", 4096)["parts"]
-    report = estimate(*flags, "--batch-size", 8 * 4096, "--processes", 8, "--zero-redundancy", "--no-guards")
+    report = estimate(*flags, "--batch-size", 8 * 4096, "--processes", 8, "--zero-redundancy")
     assert report["parts"]["activations"] == pytest.approx(alone["activations"], rel=0.05)
     assert report["parts"]["optimizer_state"] == pytest.approx(alone["optimizer_state"] / 8, rel=0.05)
     assert report["allowance"]["nccl"] > 0

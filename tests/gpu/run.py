@@ -31,7 +31,7 @@ START_SECONDS = 400
 TEST_SECONDS = 170
 
 # The likeliest to matter come first, in case the time runs out.
-FILES = ["kernels", "traps", "zoo", "waits", "recipes", "memory", "scripts", "faults", "pretence"]
+FILES = ["kernels", "traps", "zoo", "waits", "recipes", "memory", "scripts", "faults", "pretence", "estimates"]
 
 
 def describe_machine():
