@@ -35,7 +35,7 @@ def pointwise(middle, depth, points, samples):
 
 
 def many_samples():
-    return pointwise(lambda: [nn.Dropout(0.1)], depth=4, points=4096, samples=64)
+    return pointwise(list, depth=8, points=4096, samples=64)
 
 
 def batch_norm():

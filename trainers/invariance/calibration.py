@@ -19,7 +19,7 @@ from ..errors import RunError, UsageError
 from ..out_of_memory import ignoring_out_of_memory, is_out_of_memory
 from ..recipe import Counters, RecipeFunction, all_phases
 from ..state.scopes import recipe_scopes
-from ..state.snapshot import Snapshot
+from ..state.snapshot import Snapshot, Variable
 from .coverage import BranchCoverage
 from .dry_run import FIRST_HALF, WHOLE, DryRunner, RecipeCall, recipe_calls
 from .mixing import note_mixing
@@ -252,8 +252,10 @@ def find_written_frozen_weights(runner: DryRunner) -> None:
             for call, counters in product(calls, runner.counters_to_try):
                 runner.context.counters = counters
                 runner.forward(call, FIRST_HALF)
-        pairs = zip(frozen, aliases, strict=True)
-        runner.observed.written_tensors.update(id(each) for each, alias in pairs if not each.is_set_to(alias))
+        written = {id(each) for each, alias in zip(frozen, aliases, strict=True) if not each.is_set_to(alias)}
+        for scope in runner.model_scopes:
+            names = [name for name, value in scope.read().items() if id(value) in written]
+            runner.observed.note_written(Variable(scope, name) for name in names)
 
 
 def _has_backpropagated(runner: DryRunner, call: RecipeCall) -> bool:

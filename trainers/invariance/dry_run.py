@@ -4,7 +4,7 @@ Calibration uses it to set training up, and anyrank's checks use it to look for 
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -37,7 +37,7 @@ from ..recipe import (
     single_updates,
 )
 from ..state.scopes import recipe_scopes
-from ..state.snapshot import Snapshot
+from ..state.snapshot import Snapshot, Variable
 from .batchnorm import PerSampleNorm
 from .device_asserts import raising_instead_of_asserting
 from .global_batch import Column, columns_of, with_rows_of
@@ -122,9 +122,12 @@ def counters_to_try(recipe: Recipe, options: Options, total_steps: int | None) -
 class Observed:
     """What any dry run of a recipe has come across. A runner shares this with those that are renewed from it."""
 
-    written_tensors: set[int] = field(default_factory=set)  # The identities of those that a forward pass has changed.
+    written: dict[str, Variable] = field(default_factory=dict)  # A forward pass has changed these in place.
     batch_norm_modes: set[bool] = field(default_factory=set)  # Whether it was training, when BatchNorm took statistics.
     is_short_of_memory: bool = False  # Then activations wait in the host's memory.
+
+    def note_written(self, variables: Iterable[Variable]) -> None:
+        self.written |= {str(variable): variable for variable in variables}
 
 
 class DryRunner:
@@ -213,7 +216,7 @@ class DryRunner:
             modules = set(self.model.modules())
             self.model_scopes = [scope for scope in self.snapshot.scopes if getattr(scope, "module", None) in modules]
             stack.callback(delattr, self, "snapshot")  # It is as large as the model.
-            stack.callback(self.snapshot.restore)
+            stack.callback(lambda: self.observed.note_written(self.snapshot.restore()))
             stack.enter_context(fork_global_rngs())
             for dataset in (self.recipe.train, self.recipe.val or self.recipe.test):
                 stack.enter_context(preserve_own_generators(indexable(dataset)))
@@ -225,8 +228,7 @@ class DryRunner:
 
     def reset_model(self) -> None:
         """Closures, globals and random generators are not reset, so that they show in the next result."""
-        restored = self.snapshot.restore(set(self.model_scopes), keep=self.snapshot.generators)
-        self.observed.written_tensors.update(id(item) for item in restored if isinstance(item, Tensor))
+        self.observed.note_written(self.snapshot.restore(set(self.model_scopes), keep=self.snapshot.generators))
 
     def collate(self, call: RecipeCall) -> Collate | None:
         return collate_of(self.recipe, call.dataset, training=call.training)

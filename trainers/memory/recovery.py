@@ -66,7 +66,7 @@ class Recovery:
         self.heartbeat = heartbeat
         self.report = report
         self.updates = updates
-        self._start = StepStart(partial(recipe_scopes, recipe), savings.observed.written_tensors)
+        self._start = StepStart(partial(recipe_scopes, recipe), savings.observed.written.values())
 
     def begin_attempt(self) -> None:
         self._start.save()

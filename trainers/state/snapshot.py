@@ -116,12 +116,12 @@ class Snapshot:
         """Whether it now holds another object, and its old one is as it was."""
         return variable.value is not self._values.get(variable) and not self._changed_in_place(variable)
 
-    def restore(self, only: Collection[Scope] | None = None, *, keep: Collection[Variable] = ()) -> list[Any]:
+    def restore(self, only: Collection[Scope] | None = None, *, keep: Collection[Variable] = ()) -> set[Variable]:
         """Put everything back, or what belongs to the scopes in `only`. The variables in `keep` stay as they are.
 
-        Returns the objects that had been changed in place.
+        Returns those that had been changed in place.
         """
-        restored = []
+        restored = set()
         current = self._read()
         for variable in self._values | current:
             if variable in keep or (only is not None and variable.scope not in only):
@@ -132,7 +132,7 @@ class Snapshot:
                 variable.scope.write(variable.name, self._values[variable])
             for item in self._changed_in_place(variable):
                 put_contents(item, self._copies[id(item)])
-                restored.append(item)
+                restored.add(variable)
         for module, training in self._modes.items():
             module.training = training
         return restored

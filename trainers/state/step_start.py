@@ -6,7 +6,7 @@ not copied. Its version is noted instead, so that a change which cannot be undon
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from operator import is_
 from typing import Any
 
@@ -17,18 +17,19 @@ from torch import Tensor, nn
 from .buffers import assign, parameters_likely_to_change
 from .fingerprint import is_iterator
 from .scopes import GENERATORS, MAX_ITEMS_SEARCHED, ClassScope, FunctionScope, ModuleScope, Scope
-from .snapshot import copy_contents, nested_items, put_contents
+from .snapshot import Variable, copy_contents, nested_items, put_contents
 
 MAX_SMALL_BYTES = 2**18
 IMMUTABLE = (str, int, float)
 
 
 class StepStart:
-    """`written` has the identities of the tensors that a dry run has seen a forward pass change."""
+    """`written` has the variables that a dry run has seen a forward pass change in place."""
 
-    def __init__(self, find_scopes: Callable[[], list[Scope]], written: Collection[int]) -> None:
+    def __init__(self, find_scopes: Callable[[], list[Scope]], written: Iterable[Variable]) -> None:
         self.find_scopes = find_scopes
-        self.written = set(written)
+        self.variables = [each for each in written if not all(map(_is_always_copied, _tensors_in(each.value)))]
+        self.written: set[int] = set()  # The identities of tensors. Moving a model may give it new buffers.
         self._saves = 0
         self._lengths: list[int] = []
 
@@ -107,6 +108,7 @@ class StepStart:
     def _sort_objects(self) -> None:
         items = {id(item): item for value in self._objects or () for item in nested_items(value) if _may_change(item)}
         items |= {id(parameter): parameter for parameter in self._parameters}
+        self.written.update(id(tensor) for variable in self.variables for tensor in _tensors_in(variable.value))
         self._has_iterator = any(map(is_iterator, items.values()))
         self._watched: list[Tensor] = []
         self._containers: list[Any] = []
@@ -114,8 +116,7 @@ class StepStart:
         by_kind: dict[object, list[Tensor]] = defaultdict(list)
         for item in items.values():
             if isinstance(item, Tensor):
-                is_small_state = _is_small(item) and not isinstance(item, nn.Parameter) and not item.requires_grad
-                if id(item) in self.written or is_small_state:
+                if id(item) in self.written or _is_always_copied(item):
                     by_kind[item.device, item.dtype].append(item)
                 elif not item.is_inference():
                     self._watched.append(item)
@@ -150,6 +151,14 @@ def _may_change(item: Any) -> bool:
     if isinstance(item, IMMUTABLE):
         return False
     return isinstance(item, (np.ndarray, dict, list, set, deque, *GENERATORS)) or is_iterator(item)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [item for item in nested_items(value) if isinstance(item, Tensor) and _may_change(item)]
+
+
+def _is_always_copied(tensor: Tensor) -> bool:
+    return _is_small(tensor) and not isinstance(tensor, nn.Parameter) and not tensor.requires_grad
 
 
 def _is_small(item: Any) -> bool:
