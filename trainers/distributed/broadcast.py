@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
 MIN_LARGE_BYTES = 2**20
@@ -22,13 +21,15 @@ def send(value: Any, device: torch.device) -> None:
     pickler = _Pickler(stream)
     pickler.dump(value)
     specs = [(tensor.shape, tensor.dtype) for tensor in pickler.tensors]
-    broadcast_object_list([stream.getvalue(), specs])
+    dist.broadcast_object_list([stream.getvalue(), specs])
     for tensor in pickler.tensors:
         _broadcast_bytes(tensor.detach().to(device).contiguous())
 
 
 def receive(device: torch.device) -> Any:
-    pickled, specs = broadcast_object_list([None, None])
+    received: list[Any] = [None, None]
+    dist.broadcast_object_list(received)
+    pickled, specs = received
     unpickler = _Unpickler(io.BytesIO(pickled))
     for shape, dtype in specs:
         tensor = torch.empty(shape, dtype=dtype, device=device)

@@ -358,7 +358,11 @@ def run_on_main_rank(function: Callable[[], T]) -> T:
     """Call `function` on rank 0 alone, and return its result on every rank. This also works after a job has ended."""
     if not dist.is_initialized():
         return function()
-    result: list[Any] = [function() if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(result)
+    device = torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
+    if dist.get_rank() == 0:
+        result = function()
+        broadcast.send(result, device)
+    else:
+        result = broadcast.receive(device)
     dist.barrier()  # NCCL's broadcast returns on rank 0 before it has sent anything, and the program may end next.
-    return result[0]
+    return result
