@@ -37,6 +37,7 @@ from .trainers.checkpoint.resume import Resumption, describe_run, find_checkpoin
 from .trainers.checkpoint.run_folder import RunFolder, run_folder_of
 from .trainers.checkpoint.weights import Weights, load_weights, read_weights
 from .trainers.distributed.context import DistributedContext, uses_gpu
+from .trainers.errors import StopWithError
 from .trainers.evaluation import Evaluator
 from .trainers.hooks import Hook
 from .trainers.invariance.calibration import Trial, all_trials
@@ -173,7 +174,10 @@ def evaluation_job(
         recovery = Recovery(
             recipe, savings, watchdog.heartbeat, lambda text, _: warn(text) if distributed.is_main else None
         )
-        yield Evaluator(recipe, recovery, loaders, after_batch=watchdog.heartbeat), step
+        try:
+            yield Evaluator(recipe, recovery, loaders, after_batch=watchdog.heartbeat), step
+        except StopWithError as stop:  # There is nothing to save first.
+            raise stop.error from None
     if not in_process:
         distributed.destroy_process_group()
 

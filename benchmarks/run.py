@@ -18,6 +18,7 @@ BENCHMARKS = (
     "memory",
     "overhead",
     "guards",
+    "recovery",
     "shards",
     "coupled",
     "scripts",

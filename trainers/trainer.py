@@ -57,7 +57,7 @@ class Trainer:
         self.loaders.sends_samples = splitter.needs_global_batches()
         self.train_loader = self.loaders.get(recipe.train, training=True)
         self.phase = CurrentPhase(recipe, options, splitter, progress, warn)
-        savings.apply({}, self.phase.updates())
+        self._apply_savings()
         self.recovery = Recovery(recipe, savings, self._heartbeat, self._report_retry, self.phase.updates)
         self.evaluator = Evaluator(recipe, self.recovery, self.loaders, self._after_evaluation_batch)
         self.weights = KeptWeights(recipe, options.ema, self.phase.ever_trained(), warn)
@@ -93,9 +93,6 @@ class Trainer:
         """Train to the end of the last phase, or raise `Pause`."""
         progress = self.progress
         while True:
-            self.recipe._modes.train()
-            for remark in self.savings.flags_without_effect(self.phase.step.updates):
-                self.warn("recipe", remark)
             while progress.phase_epoch < self.phase.epochs and (progress.batch or not self._should_stop_early()):
                 self._train_epoch()
                 self._end_epoch()
@@ -103,7 +100,7 @@ class Trainer:
                 return
             self.weights.best = None
             self.phase.enter_next()
-            self.savings.apply({}, self.phase.updates())
+            self._apply_savings()
 
     def _train_epoch(self) -> None:
         progress = self.progress
@@ -332,6 +329,13 @@ class Trainer:
         for hook in self.hooks:
             hook.count_votes(counted)
         return totals
+
+    def _apply_savings(self) -> None:
+        """Each phase has optimizers of its own, and may train other layers."""
+        self.recipe._modes.train()
+        self.savings.apply({}, self.phase.updates())
+        for remark in self.savings.flags_without_effect(self.phase.step.updates):
+            self.warn("recipe", remark)
 
     def _report_retry(self, text: str, changes: Changes) -> None:
         for hook in self.hooks:

@@ -36,7 +36,7 @@ class Trained(Generic[OptionsT]):
 
     def run_in_batches(self, function: Callable[[Any], Tensor], items: Sequence[Any]) -> list[list[float]]:
         """Call `function` on a few of the `items` at a time, and return the rows of all its results."""
-        size = self.options.samples_at_once
+        size = self.options.micro_batch_limit(training=False) or self.options.samples_at_once
         rows = []
         for start in tqdm(range(0, len(items), size), leave=False, delay=2, disable=None, unit="batch"):
             rows += function(items[start : start + size]).tolist()

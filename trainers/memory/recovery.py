@@ -154,6 +154,8 @@ class Recovery:
         step = task.step
         has_backward = bool(step and step.has_backward)
         ways = self.savings.leaner_ways(task.samples, self.updates(), training=bool(step), has_backward=has_backward)
+        gathered = self.distributed.all_gather_object(ways)  # Perhaps only one rank has met a fused dropout so far.
+        ways = [way for way in ways if all(way in each for each in gathered)]
         others_share = 1 - 1 / self.distributed.world_size
         if 0 < failure.attempt_bytes < others_share * self._optimizer_bytes():  # The other ways could free less.
             ways.sort(key=lambda way: "zero_redundancy" not in way)

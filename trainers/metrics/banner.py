@@ -12,7 +12,6 @@ from ..batching.stream_loader import StreamLoader
 from ..checkpoint.run_folder import REPORT
 from ..distributed.context import DistributedContext
 from ..distributed.ranks import local_world_size
-from ..options import Options
 from ..trainer import Trainer
 from .console import format_scores
 
@@ -35,7 +34,7 @@ def describe_job(trainer: Trainer, device_name: str, folder: Path) -> dict[str, 
         "samples": ", ".join(f"{_size_text(dataset)} {name}" for name, dataset in splits.items() if dataset),
         "epochs": f"{epochs_text}; {steps_text}, in batches of {options.batch_size}",
         "ranks": f"{distributed.world_size} x {device_name}, {distributed.threads} thread(s) each, {options.precision}",
-        "per rank": f"{_samples_text(options, distributed)}, {trainer.train_loader.workers} loader worker(s)",
+        "per rank": f"{_samples_text(trainer)}, {trainer.train_loader.workers} loader worker(s)",
         "stream": f"read in {parts} parts, which the ranks share out" if parts > 1 else "",
         "shards": _shards_text(options.shards, distributed),
         "folder": f"{folder}{resumed_text}",
@@ -72,10 +71,12 @@ def _size_text(dataset: Any) -> str:
     return "streamed" if length is None else f"{length:,}"
 
 
-def _samples_text(options: Options, distributed: DistributedContext) -> str:
+def _samples_text(trainer: Trainer) -> str:
     """Say how many samples a rank runs at once."""
-    world_size = distributed.world_size
+    options = trainer.options
+    world_size = trainer.distributed.world_size
     splitter = make_splitter(options.batch_size, options.accumulate, options.shards, world_size)
+    splitter = splitter.limited_to(trainer.savings.micro_batch_limit(training=True))
     rows = np.arange(options.batch_size)
     specs = list(splitter.split(rows, rows))
     sizes = [len(spec.indices) for spec in specs if not spec.is_padding]

@@ -64,6 +64,8 @@ class Update:
 
     def remove(self) -> None:
         """Give a recipe's own optimizer back as it was."""
+        if self.divided:  # Each rank has another share of the state, so a later run could not go on from it.
+            self.optimizer.state.clear()
         delattr(self.optimizer, UPDATE)
         del self.optimizer.step
         if self._own_step:

@@ -1,16 +1,19 @@
 """What a run says and keeps when memory runs out, and how it ends if nothing helps."""
 
+import json
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+import toys
 import yaml
-from jobs import largest_gap, start_training, summary, train, weights
+from jobs import largest_gap, spawn, start_training, summary, train, weights
 from running_out import TEXT, Fault, plant
 from torch import nn
 from toys import TOY, rank, small, toy, toy_loss
 
+from anyrank import cli
 from anyrank.trainers.memory.recovery import Recovery
 
 FLAGS = [*TOY, "--batch-size", 8, "--precision", "fp64", "--epochs", 3]
@@ -102,6 +105,84 @@ def test_if_nothing_helps_the_run_is_saved_and_gets_figures_and_advice(change, r
 
     train(tmp_path, "--resume", hook=toy(change))
     assert largest_gap(weights(tmp_path), calm["plain" if change else "batch-norm"]) < 1e-9
+
+
+def test_eval_goes_on_too(tmp_path):
+    train(tmp_path, *FLAGS, "--model", f"{toys.__file__}:toy_recipe")
+    jobs = [spawn(evaluate, tmp_path, room).wait(int(not room)) for room in (8, 2, 0)]
+    roomy, tight = (json.loads(job.output.splitlines()[-1]) for job in jobs[:2])
+    assert tight == pytest.approx(roomy, abs=1e-9)
+    assert "--max-val-micro-batch 2 would have avoided the retry" in jobs[1].output
+    assert "Out of memory in validation" in jobs[2].output
+    assert "Traceback" not in jobs[2].output
+
+
+def evaluate(run, room):
+    _limit_room(room, after=lambda: None, on_rank=0)
+    cli.main(["eval", str(run), "--model", f"{toys.__file__}:toy_recipe"])
+
+
+class Rows(torch.utils.data.IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        return ({"inputs": inputs.clone(), "label": label} for inputs, label in self.dataset)
+
+
+def changing_its_data(is_stream: bool = False):
+    recipe = toys.toy_recipe()
+
+    def collate(samples):
+        labels = torch.stack([sample.pop("label") for sample in samples])
+        return {"inputs": torch.stack([sample["inputs"].mul_(2) for sample in samples]), "labels": labels}
+
+    def loss(model, batch):
+        return toy_loss(model, (batch.pop("inputs").sub_(1), batch.pop("labels")))
+
+    train = Rows(recipe.train) if is_stream else Made(recipe.train)
+    return replace(without_batch_norm(recipe), train=train, val=None, test=None, collate=collate, loss=loss)
+
+
+class Made(torch.utils.data.Dataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return next(iter(Rows([self.dataset[index]])))
+
+
+@pytest.mark.parametrize(("is_stream", "workers"), [(True, 0), (False, 1)])
+def test_a_retry_gets_the_batch_as_it_was_before_the_collate_and_the_loss_changed_it(is_stream, workers, tmp_path):
+    flags = [*FLAGS, "--model", f"{__file__}:changing_its_data", f"--is-stream={is_stream}"]
+    train(tmp_path / "calm", *flags)
+    faults = [Fault("backward", 1), Fault("backward", 3)]
+    job = train(tmp_path / "disturbed", *flags, "--workers", workers, hook=partial(plant, faults))
+    assert job.output.count("Out of memory") == 2
+    assert largest_gap(weights(tmp_path / "calm"), weights(tmp_path / "disturbed")) < 1e-9
+
+
+def with_coupled_loss(recipe, room):
+    """On rank 1, a forward pass on more than `room` samples runs out of memory. Training needs only 2 there."""
+
+    class Narrow(nn.Sequential):
+        def forward(self, x):
+            if rank() == 1 and len(x) > room:
+                raise torch.OutOfMemoryError(TEXT)
+            return super().forward(x)
+
+    model = Narrow(*without_batch_norm(recipe).model)
+    return replace(recipe, model=model, loss=lambda model, batch: toy_loss(model, batch).mean().square())
+
+
+def test_dry_runs_that_run_out_of_memory_still_find_dropout_and_a_coupling(tmp_path):
+    flags = [*FLAGS, "--batch-size", 4, "--drop-last"]
+    train(tmp_path / "calm", *flags, hook=toy(with_coupled_loss, room=99))
+    train(tmp_path / "tight", *flags, processes=2, hook=toy(with_coupled_loss, room=3))
+    assert largest_gap(weights(tmp_path / "calm"), weights(tmp_path / "tight")) < 1e-9
 
 
 def test_the_steps_since_the_last_checkpoint_are_saved_when_nothing_helps(calm, tmp_path):
