@@ -1,11 +1,13 @@
 """An estimate from the command line, and the allocator's peak in the real job to compare it with."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import torch
 from gpus import on_gpus
 from jobs import ANYRANK, command, spawn
+from torch.utils._pytree import tree_map_only
 from toys import rank
 
 from anyrank import cli
@@ -32,10 +34,7 @@ def measure_peak(out, *flags, processes=1, limit=None):
 def _train_and_note_peak(words, out, limit):
     from simulated_gpu.kernels import Kernel
 
-    from anyrank.models.kernels import scan
-    from anyrank.trainers.invariance.randomness import noise_triton
-
-    scan.BLOCK = noise_triton.BLOCK = 2**16  # Triton's interpreter takes its time for each block. No tensor changes.
+    _speed_up_the_simulator()
     peaks = []
     Kernel._let_torch_check_devices = _without_scratch(Kernel._let_torch_check_devices, peaks)
     if limit:
@@ -55,3 +54,20 @@ def _without_scratch(check_devices, peaks):
         torch.cuda.reset_peak_memory_stats(rank())
 
     return check_without_counting
+
+
+def _speed_up_the_simulator():
+    """None of this changes a tensor on a card."""
+    from simulated_gpu.cuda_only import FORMULAS
+
+    from anyrank.models.kernels import scan
+    from anyrank.trainers.invariance.randomness import noise_triton
+
+    scan.BLOCK = noise_triton.BLOCK = 2**16  # Triton's interpreter takes its time for each block.
+    for name in ("convolution", "convolution_backward", "mm", "addmm"):  # Most CPUs are slow in half precision.
+        FORMULAS[name] = partial(_in_float32, getattr(torch.ops.aten, name))
+
+
+def _in_float32(operator, *args, **kwargs):
+    result = operator(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(args[0].dtype), result)

@@ -140,9 +140,8 @@ def contrastive(declared: bool = False, samples: int = 100_000):
     def loss(model, batch):
         return combine(model, embed(model, batch))
 
-    return Recipe(
-        model=make_mlp(64, 2), train=Noise(samples, 64), loss=CoupledLoss(embed=embed, combine=combine) if declared else loss
-    )
+    coupled = CoupledLoss(embed=embed, combine=combine)
+    return Recipe(model=make_mlp(64, 2), train=Noise(samples, 64), loss=coupled if declared else loss)
 
 
 class Experts(nn.Module):

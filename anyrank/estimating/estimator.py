@@ -180,7 +180,7 @@ class Estimator:
         self._begin("the report's pictures", mode)
         with _remarking_on_failure("The pictures", remarks):
             trainer.evaluator.pictures(options, trainer.phase.step)
-        cuts = [name for name in ("max_val_micro_batch", "max_micro_batch") if name in savers]
+        cuts: list[str] = [name for name in ("max_val_micro_batch", "max_micro_batch") if name in savers]
         return cuts, [name for name in ("zero_redundancy", "recompute", "offload_activations") if name in savers]
 
     def _take_steps(self, trainer: Trainer, batches: Iterator[Batch], guards: Guards, mode: HollowTensors) -> None:

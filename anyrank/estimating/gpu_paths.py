@@ -60,6 +60,8 @@ def _devices(mode: HollowTensors) -> Iterator[ExitStack]:
     yield replace(Tensor, is_cuda=is_cuda, is_cpu=is_cpu, cpu=lambda tensor: tensor.to("cpu"))
     yield wrap(Tensor, "to", move)
     yield wrap(Tensor, "tolist", read)
+    lazy = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
+    yield replace(lazy, _allowed_methods=[*lazy._allowed_methods, Tensor.to])  # It knows only the real method.
     yield replace(Savings, _has_gpu=True)
     yield replace(bursts, BURST_SECONDS=float("inf"))  # The real job loads ahead as far as this if its data is fast.
     for module in (checksums, snapshot):

@@ -1,7 +1,7 @@
 """Playing one rank of many in a single process. torch's fake process group lets the real DDP run without the others."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 from unittest.mock import patch
@@ -24,10 +24,17 @@ T = TypeVar("T")
 
 
 class OneOfManyRanks(DistributedContext):
-    """All other ranks are taken to hold and to say the same as this one."""
+    """All other ranks are taken to hold and to say the same as this one. A fake all-reduce changes nothing."""
 
     def all_gather_object(self, value: T) -> list[T]:
         return [value] * self.world_size
+
+    def all_reduce_sum(self, tensors: Mapping[str, Tensor], purpose: str) -> dict[str, Tensor]:
+        sums = super().all_reduce_sum(tensors, purpose)
+        return sums if self.world_size == 1 else {name: each.mul_(self.world_size) for name, each in sums.items()}
+
+    def _read_sum(self, tensor: Tensor, group: Any = None) -> list[float]:
+        return [value * self.world_size for value in super()._read_sum(tensor, group)]
 
     def broadcast_object(self, value: T) -> T:
         return value
@@ -54,6 +61,8 @@ def fullest_rank(options: Options) -> Iterator[DistributedContext]:
         is_fp16 = options.precision == "fp16"
         startable = options.model_copy(update={"precision": "bf16"}) if is_fp16 else options
         distributed = OneOfManyRanks(startable, threads_per_process(options.threads))
+        if world_size > 1:
+            distributed._host_group = distributed.group  # As between GPUs, flags then travel apart from large tensors.
         if is_fp16:
             distributed.autocast_dtype = torch.float16
             distributed.accelerator.state._mixed_precision = "fp16"
@@ -61,11 +70,6 @@ def fullest_rank(options: Options) -> Iterator[DistributedContext]:
 
 
 def run_collective(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if operator is torch.ops.c10d.allreduce_.default:
-        tensors, group, *_ = args
-        for tensor in tensors:
-            if not is_hollow(tensor):
-                tensor.mul_(dist.ProcessGroup.unbox(group).size())
     if "gather" in operator.name():  # The fake group would fill the results, and they would then take memory.
         args = tree_map_only(Tensor, lambda tensor: tensor.new_empty(0) if is_hollow(tensor) else tensor, args)
     return operator(*args, **kwargs)

@@ -66,9 +66,12 @@ def _run_meta_kernel(operator: Any, args: Any, kwargs: dict[str, Any]) -> Outlin
     if any(argument.name == "device" and argument.kwarg_only for argument in operator._schema.arguments):
         kwargs = kwargs | {"device": torch.device("meta")}
     try:
-        with fx_config.patch(meta_nonzero_assume_all_nonzero=True):  # A mask without values selects everything.
+        # A mask without values is taken to select everything.
+        with fx_config.patch(meta_nonzero_assume_all_nonzero=True):  # type: ignore[attr-defined]
             result = META_KERNELS.get(operator, operator)(*args, **kwargs)
     except Exception:  # If the arguments are wrong, the real kernel will say so.
+        return None
+    if getattr(result, "is_sparse", False):
         return None
     count_flops = flop_registry.get(operator.overloadpacket)
     return Outline(result, count_flops(*args, **kwargs, out_val=result) if count_flops else 0)

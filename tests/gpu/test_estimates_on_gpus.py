@@ -48,6 +48,8 @@ OTHERS = [
     "volumes --samples 32 --batch-size 16 --max-micro-batch 8",
     "volumes --samples 4 --batch-size 1",
     "lstm --batch-size 64",
+    "timm_model --batch-size 32",
+    "timm_model --batch-size 32 --precision bf16",
 ]
 QUICK = {
     "uvae --batch-size 16 --precision fp32",
