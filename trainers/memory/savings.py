@@ -47,6 +47,7 @@ class Savings:
         self.context.offloads_activations = options.offload_activations and self._has_gpu
         if options.micro_batch_limit(training=False):
             self.splitter.start_planning()
+            self.splitter.watches_evaluation = True
         if options.zero_redundancy:
             for update in updates:
                 update.divide()

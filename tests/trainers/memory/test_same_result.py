@@ -52,7 +52,7 @@ RECIPES["accumulating"] = (own_recipes.augmented, {"batch_size": 8, "accumulate"
 
 QUICK = [
     *("padded_transformer", "coupled_with_dropout_and_batch_norm", "gan_with_noise", "gan_with_batch_norm"),
-    *("momentum_encoder", "stream", "shards", "accumulating"),
+    *("momentum_encoder", "rare_mean", "stream", "shards", "accumulating"),
 ]
 OTHERS = [name for name in RECIPES if name not in QUICK]
 

@@ -16,6 +16,7 @@ from ...batching.loader import MicroBatch
 from ...batching.rng import generator_checksums, gpu_generator
 from ..randomness.plain import PlainRandomness
 from ..terms import Sums, add_to
+from .whole_batch_mode import WholeBatchMode
 
 PREFIX = "/cue "  # The slash keeps these apart from the names of a recipe's terms.
 NEW_PATH = f"{PREFIX}new path"
@@ -45,6 +46,16 @@ class Cues:
         yield
         has_drawn = tuple(before != after for before, after in zip(positions, _generator_positions(), strict=True))
         path = (torch.autograd._get_sequence_nr() - first_node, has_drawn, len(self.rng_mode.plans))
+        self._note_path(path)
+
+    @contextmanager
+    def counting_calls(self) -> Iterator[None]:
+        """Without gradients there are no nodes to count. Counting the calls to torch takes a little time."""
+        with WholeBatchMode(average_over_ranks=None) as mode:
+            yield
+        self._note_path(mode.calls)
+
+    def _note_path(self, path: object) -> None:
         if path not in self._paths:
             self._paths.add(path)
             self.note(NEW_PATH)

@@ -56,6 +56,7 @@ class Splitter:
         self.description = ""  # One line on what is split.
         self.on_late_coupling: Callable[[RecipeCall], None] = lambda _call: None  # For one that only a guard has found.
         self.is_check_due = False  # The guards set this, to have the next step examined without a cue.
+        self.watches_evaluation = False  # For batches that are split more finely than training's, whose cues may miss.
         self.check_seconds = 0.0
         self.has_checked_step = False  # Whether all of the latest step was examined.
 
@@ -112,7 +113,8 @@ class Splitter:
                     with self.label_counts.looking_ahead():
                         run([each.with_copied_data() for each in micro_batches])
                 result = run(micro_batches)
-                if not self._key or not self._plan.label_means or self._plan.counts_labels is False:
+                may_count_labels = self._plan.label_means and self._plan.counts_labels is not False
+                if not self._key or not (may_count_labels or self.watches_evaluation):
                     return result
                 sums = self.distributed.all_reduce_sum(self._cues[self._key].sums, "cues")
                 if not self._changes_plan({name: float(value) for name, value in sums.items()}):
@@ -203,7 +205,8 @@ class Splitter:
         cues = self._cues[self._key]
         _, training = self._key
         means = self.label_counts.means_of(micro_batch)
-        with cues.watching_path() if training else nullcontext(), means.watching(compiled=self._compiles_means()):
+        in_evaluation = cues.counting_calls if self.watches_evaluation else nullcontext
+        with cues.watching_path() if training else in_evaluation(), means.watching(compiled=self._compiles_means()):
             yield
         if self._plan.counts_labels is None:
             cues.note_label_counts(means.counts, micro_batch)
