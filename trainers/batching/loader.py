@@ -243,7 +243,8 @@ class Loader:
         self._was_reloaded = False  # Then it may change again soon, and batches that were loaded ahead would be lost.
         # How far a burst gets depends on the clock. That must not show in the samples, or make ranks wait in turn.
         depends_on_timing = holds_trained_weights(self.dataset) or own_generators(self.dataset)
-        self._may_load_ahead = not self.workers and distributed.world_size == 1 and not depends_on_timing
+        is_alone_on_cpu = distributed.world_size == 1 and not on_gpu  # On a GPU, the peak would follow the clock too.
+        self._may_load_ahead = not self.workers and is_alone_on_cpu and not depends_on_timing
         self.wait_seconds = 0.0  # How long the latest batch took to arrive.
         self.sampler = GlobalBatchSampler(
             len(dataset.dataset),

@@ -120,6 +120,7 @@ class StreamLoader:
             self.epoch_length = start if is_over else None
 
         may_load_ahead = self.stream.may_read_ahead and not self._is_split  # Ranks would have to agree on each burst.
+        may_load_ahead = may_load_ahead and self.distributed.device.type == "cpu"  # It would take a GPU's memory.
         loaded = in_bursts(self._load_batches(start), lambda each: data_of(each[1]), may_load_ahead=may_load_ahead)
         for position, ((batch, own_share, splitter), seconds) in enumerate(loaded, start=start + 1):
             self.wait_seconds = seconds
