@@ -19,7 +19,6 @@ from anyrank.recipes import build_recipe
 from anyrank.scripts import patching
 from anyrank.scripts.patching import returning, wrap
 from anyrank.trainers import Options, Recipe
-from anyrank.trainers.batching import bursts
 from anyrank.trainers.batching.loader import Batch, Loader, data_of
 from anyrank.trainers.batching.loaders import options_as_used
 from anyrank.trainers.batching.nested import tensors_in
@@ -101,9 +100,8 @@ class Estimator:
         remarks: list[str] = []
         with ExitStack() as cleanup:
             distributed = cleanup.enter_context(fullest_rank(options))
-            workers = distributed.cores - 1 if options.workers is None else options.workers
             cast_model(self.recipe.model, distributed.device, weight_dtype(options.precision))
-            for context in (gpu_kernels(), gpu_paths(mode), self.samples.installed(mode), _shortened(workers)):
+            for context in (gpu_kernels(), gpu_paths(mode), self.samples.installed(mode), _shortened()):
                 cleanup.enter_context(context)
             cleanup.enter_context(_with_optimizers_as_built(self.recipe))
             cleanup.enter_context(labelling_weights_and_gradients(self.recipe.model, ledger))
@@ -163,7 +161,7 @@ class Estimator:
             self._take_steps(trainer, batches, Guards(probe, []), mode)
             savers |= _ways_to_save(trainer, training=True)
             if not options.val_every and not options.max_steps:
-                batches.close()  # It validates only at the end of an epoch, when no batch is loaded ahead.
+                batches.close()  # It validates only at the end of an epoch, when the loader holds no batch.
             self._begin(VALIDATION, mode)
             with _remarking_on_failure("Validation", remarks):
                 trainer.validate(with_probe=True)
@@ -215,7 +213,7 @@ def _with_optimizers_as_built(recipe: Recipe) -> Iterator[None]:
 
 
 @contextmanager
-def _shortened(workers: int) -> Iterator[None]:
+def _shortened() -> Iterator[None]:
     """Leave out the work that takes time, but no more memory."""
 
     def first_batches(real: Any, loader: Loader, *args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -228,7 +226,6 @@ def _shortened(workers: int) -> Iterator[None]:
 
     with (
         patching.replace(preparation, describe_data=returning({}), frozen_base_checksums=returning({})),
-        patching.replace(bursts, MAX_BURST_BATCHES=1 if workers else bursts.MAX_BURST_BATCHES),
         wrap(Loader, "batches", first_batches),
         wrap(GlobalBatch, "pieces", first_and_last),
         wrap(planner, "_windows", lambda real, batch: islice(real(batch[-1:]), 1)),

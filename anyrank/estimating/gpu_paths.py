@@ -63,7 +63,7 @@ def _devices(mode: HollowTensors) -> Iterator[ExitStack]:
     lazy = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
     yield replace(lazy, _allowed_methods=[*lazy._allowed_methods, Tensor.to])  # It knows only the real method.
     yield replace(Savings, _has_gpu=True)
-    yield replace(bursts, BURST_SECONDS=float("inf"))  # The real job loads ahead as far as this if its data is fast.
+    yield replace(bursts, MAX_BURST_BATCHES=1)
     for module in (checksums, snapshot):
         yield replace(module, is_on_gpu=lambda tensor: not is_on_host(tensor))
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from anyrank.launch.process_state import preserve_process_state, threads_per_process
+from anyrank.launch.process_state import preserve_process_state
 from anyrank.scripts.patching import wrap
 from anyrank.trainers import Options
 from anyrank.trainers.distributed.context import DistributedContext
@@ -60,7 +60,7 @@ def fullest_rank(options: Options) -> Iterator[DistributedContext]:
         # Accelerate has no fp16 for a CPU, so it is told of that only once it has started.
         is_fp16 = options.precision == "fp16"
         startable = options.model_copy(update={"precision": "bf16"}) if is_fp16 else options
-        distributed = OneOfManyRanks(startable, threads_per_process(options.threads))
+        distributed = OneOfManyRanks(startable)
         if world_size > 1:
             distributed._host_group = distributed.group  # As between GPUs, flags then travel apart from large tensors.
         if is_fp16:

@@ -14,7 +14,7 @@ from anyrank.arguments import parse_training
 
 MIB = 2**20
 MLP_BYTES = 4 * (4 * 1024 * 1025 + 10 * 1025)  # The weights of `mlp` with --width 1024.
-WIDE_MLP = [*recipe("mlp"), "--width", 1024, "--workers", 1]
+WIDE_MLP = [*recipe("mlp"), "--width", 1024]
 
 
 def options_of(line):
@@ -84,7 +84,7 @@ def test_padded_text_is_as_long_as_its_longest_sample(stream):
 
 @pytest.mark.parametrize(("batch_size", "is_guessed"), [(1024, False), (2**16, True)])
 def test_masks_and_branches_on_data_are_followed(batch_size, is_guessed):
-    report = estimate(*recipe("experts"), "--batch-size", batch_size, "--workers", 1)
+    report = estimate(*recipe("experts"), "--batch-size", batch_size)
     hidden_layers = report["parts"]["activations"] / (batch_size * 2048 * 4)
     assert 4 < hidden_layers < 6  # One expert and the last layer each keep two, and the backward pass adds one.
     assert any("made up" in note for note in report["notes"]) == is_guessed
@@ -96,7 +96,7 @@ def test_a_loss_that_compares_samples_is_found_and_gets_the_global_batch():
 
 
 def test_the_command_that_fits_keeps_the_batch_and_the_largest_batch_is_the_largest():
-    flags = [*recipe("mlp"), "--workers", 1]
+    flags = recipe("mlp")
     report = estimate(*flags, "--batch_size=65536", "--memory=1g")
     (way,) = report["ways"]
     advised = options_of(report["command"])
@@ -110,7 +110,7 @@ def test_the_command_that_fits_keeps_the_batch_and_the_largest_batch_is_the_larg
 
 
 def test_batch_norm_is_never_cut_without_saying_that_the_result_changes():
-    flags = [*recipe("volumes"), "--batch-norm", "--size", 64, "--batch-size", 64, "--workers", 1]
+    flags = [*recipe("volumes"), "--batch-norm", "--size", 64, "--batch-size", 64]
     (way,) = estimate(*flags, "--memory", "5G")["ways"]
     assert (way["changes"], way["keeps_result"]) == ({"recompute": True}, True)
 

@@ -14,19 +14,18 @@ from measured_memory import estimate, measure_peak, recipe
 pytestmark = [pytest.mark.gpu(2), ONLY_SIMULATED]
 
 TOLERANCE = 0.1
-# How far a job without workers loads ahead depends on the clock, but these samples come fast enough to reach its limit.
-SHORT_RUN = ["--workers", 0, "--max-steps", 3]
+ZOO = ("uvae", "snn", "hebbian", "barlow")
 
 BATCH_SIZES = {
     "uvae": (4, 16, 48),
     "snn --time-steps 5": (4, 8, 16),
     "hebbian": (16, 64, 256),
     "barlow": (4, 16, 48),
-    "resnet --samples 288": (8, 32, 96),
-    "transformer --dropout 0.1 --samples 288": (8, 32, 96),
+    "resnet --samples {samples}": (8, 32, 96),
+    "transformer --dropout 0.1 --samples {samples}": (8, 32, 96),
 }
 MATRIX = [
-    f"{model} --batch-size {size} --precision {precision}"
+    f"{model.format(samples=2 * size)} --batch-size {size} --precision {precision}"
     for model, sizes in BATCH_SIZES.items()
     for size, precision in product(sizes, ("fp32", "bf16"))
 ]
@@ -54,19 +53,21 @@ OTHERS = [
 QUICK = {
     "uvae --batch-size 16 --precision fp32",
     "hebbian --batch-size 64 --precision bf16",
-    "transformer --dropout 0.1 --samples 288 --batch-size 8 --precision bf16",
+    "transformer --dropout 0.1 --samples 16 --batch-size 8 --precision bf16",
     "mlp --width 1024 --samples 256 --batch-size 128 --zero-redundancy --processes 2",
 }
 
 
 def flags_of(case):
+    """A recipe runs to its end. The second epoch meets its longest sample again, once the optimizer has its state."""
     model, *flags = case.split()
-    return [*(["--model", model] if model in ("uvae", "snn", "hebbian", "barlow") else recipe(model)), *flags]
+    short_run = ["--model", model, "--max-steps", 3] if model in ZOO else [*recipe(model), "--epochs", 2]
+    return [*short_run, "--workers", 0, *flags]
 
 
 @pytest.mark.parametrize("case", [left_to_long_run(case, unless=case in QUICK) for case in MATRIX + OTHERS])
 def test_the_estimate_is_near_the_peak_of_the_allocator(case, tmp_path):
-    flags = [*flags_of(case), *SHORT_RUN]
+    flags = flags_of(case)
     report = estimate(*flags)
     peak = measure_peak(tmp_path / "run", *flags, processes=report["processes"])
     print(f"{report['peak_bytes'] / peak - 1:+.1%} of {peak / 2**20:.1f} MiB: {case}")
@@ -89,7 +90,7 @@ def test_a_machine_with_gpus_gives_the_same_answer():
 )
 def test_the_advice_fits_without_a_retry(case, mebibytes, expected, tmp_path):
     """The simulated cards have no CUDA context, so the allocator is limited to what that would leave."""
-    flags = [*flags_of(case), *SHORT_RUN]
+    flags = flags_of(case)
     allowance = estimate(*flags)["allowance"]
     limit = mebibytes * 2**20
     report = estimate(*flags, "--memory", limit + sum(allowance.values()) - allowance["fragmentation"])
