@@ -176,5 +176,15 @@ def timm_model(name: str = "convnext_atto"):
     return Recipe(model=model, train=Noise(64, 3, 96, 96), val=Noise(16, 3, 96, 96), loss=classify)
 
 
+def converging():
+    def loss(model, batch):
+        hidden = model[0](batch[0])
+        while hidden.abs().max() > 0.01:
+            hidden = hidden / 2
+        return classify(model[1:], (hidden, batch[1]))
+
+    return Recipe(model=make_mlp(256, 2), train=Noise(1000, 256), loss=loss)
+
+
 def broken():
     return Recipe(model=nn.Linear(3, 10), train=Noise(100, 4), loss=classify)

@@ -48,7 +48,9 @@ VALIDATION = "validation"
 
 # So long may the large operators of one stage really run, where their values matter.
 BUDGET_SECONDS = 2.0
+MAX_GUESSES = 20_000
 
+BATCH_SAMPLER = "The recipe has a batch_sampler. Its largest batch is taken to hold the longest sample too."
 CALLBACKS = "The recipe's callbacks did not run, so what they keep on the GPU is not counted."
 COMPILED = "--compile is left out. Its fused kernels usually need less memory."
 GUESSED = "{} reads values that were too large to compute. They were made up, and a large mask selects everything."
@@ -71,6 +73,11 @@ class Estimator:
             recipe = build_recipe(options)
         self.options = options_as_used(options, recipe)
         self.remarks = [CALLBACKS] * bool(recipe.callbacks) + [COMPILED] * options.compile
+        batching = recipe._batching
+        if batching.sampler and batching.sampler.order(0).batch_bounds:
+            self.remarks.append(BATCH_SAMPLER)
+            self.options = self.options.model_copy(update={"batch_size": batching.batch_size})
+            recipe = replace(recipe, _batching=replace(batching, sampler=None))
         probe = recipe.probe and replace(recipe.probe, score=returning({}))  # It scores on the host.
         self.recipe = replace(without_streams(recipe), callbacks=(), probe=probe)
         gc.freeze()  # Each estimate collects the garbage, and need not look through all that has been loaded.
@@ -84,12 +91,10 @@ class Estimator:
         options = self.options.model_copy(update=changes)
         while True:
             gc.collect()  # The DDP wrapper of an earlier estimate would still watch the gradients.
-            mode = HollowTensors(Ledger(self.recipe.model), run_collective)
+            mode = HollowTensors(Ledger(self.recipe.model), run_collective, MAX_GUESSES if self._reads_values else 0)
             try:
                 with warnings.catch_warnings(action="ignore"):  # Most would be about values that are made up.
-                    estimate = self._run(options, mode)
-                if self._reads_values or not mode.guessed_at:
-                    return estimate
+                    return self._run(options, mode)
             except Exception:
                 if self._reads_values or not mode.guessed_at:
                     raise

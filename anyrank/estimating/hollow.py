@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from anyrank.trainers import UsageError
 from anyrank.trainers.invariance.randomness.noise import args_by_name, is_random
 from anyrank.trainers.locations import SourceLocation, user_location
 from anyrank.trainers.patches import replacing
@@ -44,10 +45,11 @@ class HollowTensors(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, ledger: Ledger, run_collective: Callable[..., Any]) -> None:
+    def __init__(self, ledger: Ledger, run_collective: Callable[..., Any], max_guesses: int) -> None:
         super().__init__()
         self.ledger = ledger
         self.run_collective = run_collective
+        self.max_guesses = max_guesses  # A loop that waits for a value to converge would never end.
         self.budget_seconds = 0.0
         self.guesses = 0  # How often any code has read a value that was made up.
         self.guessed_at: list[SourceLocation | None] = []  # Where the recipe's own code has, in training.
@@ -73,6 +75,11 @@ class HollowTensors(TorchDispatchMode):
         reader = next(module for module in modules if not module.startswith(NOT_THE_RECIPE))
         if self.ledger.model.training and not reader.startswith(ANYRANK) and not all(map(is_on_host, tensors)):
             self.guessed_at.append(user_location())
+            if len(self.guessed_at) > self.max_guesses:
+                raise UsageError(
+                    f"{self.guessed_at[-1] or 'The recipe'} keeps reading values that are too large to compute here. "
+                    "Give its loop a largest number of rounds, or estimate a smaller --batch-size."
+                )
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():  # A subclass has had its say before the operator has got here.
@@ -118,19 +125,17 @@ class HollowTensors(TorchDispatchMode):
         written = tensors_among(_written_arguments(operator, args, kwargs))
         if written and all(tensor.numel() for tensor in written) and _returns_nothing_new(operator):
             # The weights stay as they are, so that every estimate starts from the same model.
-            changes_weights = any(hasattr(tensor.untyped_storage(), "is_weight") for tensor in written)
-            if not changes_weights and self._may_compute(inputs, [], flops=0):
-                return _compute(operator, args, kwargs, inputs)
-            for tensor in [] if changes_weights else written:
-                tensor.untyped_storage().is_made_up = True  # type: ignore[attr-defined]
+            if not any(hasattr(tensor.untyped_storage(), "is_weight") for tensor in written):
+                if self._may_compute(inputs, [], flops=0):
+                    return _compute(operator, args, kwargs, inputs)
+                _mark_as_made_up(written)
             count = len(operator._schema.returns)
             return tuple(written) if count > 1 else written[0] if count else None
 
-        outline = (
-            None if written or operator is aten._local_scalar_dense.default else outline_of(operator, args, kwargs)
-        )
-        has_true_shape = operator is aten.index.Tensor or READ_VALUES.isdisjoint(operator.tags)
-        if outline is None or (not has_true_shape and not any(map(is_hollow, inputs))):
+        needs_values = operator is not aten.index.Tensor and not READ_VALUES.isdisjoint(operator.tags)
+        has_values = not any(map(is_hollow, inputs))
+        outline = None if written or (needs_values and has_values) else outline_of(operator, args, kwargs)
+        if outline is None:
             return _compute(operator, args, kwargs, inputs)
         if operator not in NEVER_COMPUTED and self._may_compute(inputs, tensors_among([outline.result]), outline.flops):
             return _compute(operator, args, kwargs, inputs)
@@ -187,10 +192,14 @@ def tensors_among(values: Sequence[Any]) -> list[Tensor]:
 def _compute(operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
     result = CPU_FORMULAS.get(operator, operator)(*args, **kwargs)
     if any(map(is_made_up, inputs)):
-        for tensor in tensors_among([result, _written_arguments(operator, args, kwargs)]):
-            for storage in storages_of(tensor):
-                storage.is_made_up = True
+        _mark_as_made_up(tensors_among([result, _written_arguments(operator, args, kwargs)]))
     return result
+
+
+def _mark_as_made_up(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        for storage in storages_of(tensor):
+            storage.is_made_up = True
 
 
 def _make_up(outline: Outline, operator: Any) -> Any:
@@ -208,7 +217,7 @@ def _make_up(outline: Outline, operator: Any) -> Any:
                 tensor.copy_(_positive_numbers()[: value.numel()].view(value.shape))
             else:  # 0 is a valid index. `x.isfinite().all()` holds, and `x.isnan().any()` does not.
                 tensor.fill_(operator.overloadpacket is aten.all)
-        tensor.untyped_storage().is_made_up = True  # type: ignore[attr-defined]
+        _mark_as_made_up([tensor])
         return tensor
 
     return make(outline.result)

@@ -90,6 +90,11 @@ def test_masks_and_branches_on_data_are_followed(batch_size, is_guessed):
     assert any("made up" in note for note in report["notes"]) == is_guessed
 
 
+def test_a_loop_that_waits_for_its_values_ends():
+    report = estimate(*recipe("converging"), "--batch-size", 512)
+    assert not any("made up" in note for note in report["notes"])
+
+
 def test_a_loss_that_compares_samples_is_found_and_gets_the_global_batch():
     report = estimate(*recipe("contrastive"), "--batch-size", 2**14, "--processes", 8)
     assert report["parts"]["activations"] > 2 * 4 * 2**28
