@@ -1,5 +1,6 @@
 """An estimate from the command line, and the allocator's peak in the real job to compare it with."""
 
+import gc
 import json
 from functools import partial
 from pathlib import Path
@@ -33,10 +34,12 @@ def measure_peak(out, *flags, processes=1, limit=None):
 
 def _train_and_note_peak(words, out, limit):
     from simulated_gpu.kernels import Kernel
+    from triton.runtime.interpreter import GridExecutor
 
     _speed_up_the_simulator()
     peaks = []
     Kernel._let_torch_check_devices = _without_scratch(Kernel._let_torch_check_devices, peaks)
+    GridExecutor.__call__ = _letting_go_of_arguments(GridExecutor.__call__)
     if limit:
         torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info(rank())[1], rank())
     try:
@@ -54,6 +57,17 @@ def _without_scratch(check_devices, peaks):
         torch.cuda.reset_peak_memory_stats(rank())
 
     return check_without_counting
+
+
+def _letting_go_of_arguments(launch):
+    """Triton's interpreter leaves a kernel's arguments in a reference cycle, where a real launch would free them."""
+    gc.freeze()
+
+    def launch_and_collect(*args, **kwargs):
+        launch(*args, **kwargs)
+        gc.collect()
+
+    return launch_and_collect
 
 
 def _speed_up_the_simulator():

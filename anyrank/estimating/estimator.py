@@ -54,6 +54,7 @@ BATCH_SAMPLER = "The recipe has a batch_sampler. Its largest batch is taken to h
 CALLBACKS = "The recipe's callbacks did not run, so what they keep on the GPU is not counted."
 COMPILED = "--compile is left out. Its fused kernels usually need less memory."
 GUESSED = "{} reads values that were too large to compute. They were made up, and a large mask selects everything."
+PAUSED = "--max-steps ends the job before its last phase, so the later phases are left out."
 NOT_EXAMINED = "The model is too large to try here whether its loss compares samples, so it is taken not to."
 
 
@@ -161,6 +162,7 @@ class Estimator:
         cleanup.callback(trainer.close)
 
         savers: set[str] = set()
+        steps = 0
         while True:
             batches = _endless_batches(trainer)
             self._take_steps(trainer, batches, Guards(probe, []), mode)
@@ -172,7 +174,11 @@ class Estimator:
                 trainer.validate(with_probe=True)
             trainer.model.eval()
             savers |= _ways_to_save(trainer, training=False)
+            steps += trainer.phase.epochs * (trainer.phase.steps_per_epoch or 0)
             if trainer.phase.is_last:
+                break
+            if options.max_steps and options.max_steps < steps:
+                remarks.append(PAUSED)
                 break
             with making(OWN_COPIES, ledger):
                 trainer.phase.enter_next()
@@ -222,7 +228,10 @@ def _shortened() -> Iterator[None]:
     """Leave out the work that takes time, but no more memory."""
 
     def first_batches(real: Any, loader: Loader, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        return islice(real(loader, *args, **kwargs), 2)
+        """Two full batches are followed by the short one that ends the split."""
+        size = loader.sampler.global_batch_size
+        loader.dataset = range(min(len(loader.dataset), 2 * size + len(loader.dataset) % size))
+        return islice(real(loader, *args, **kwargs), 3)
 
     def first_and_last(real: Any, batch: GlobalBatch) -> Batch:
         """From the second micro-batch on, the gradients are there. The last one is the largest."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anyrank.scripts.patching import replace, returning, wrap
 from anyrank.trainers import trainer
-from anyrank.trainers.batching import bursts
+from anyrank.trainers.batching import bursts, loader
 from anyrank.trainers.invariance import mixing
 from anyrank.trainers.invariance.dry_run import DryRunner
 from anyrank.trainers.invariance.randomness import noise
@@ -64,6 +64,8 @@ def _devices(mode: HollowTensors) -> Iterator[ExitStack]:
     yield replace(lazy, _allowed_methods=[*lazy._allowed_methods, Tensor.to])  # It knows only the real method.
     yield replace(Savings, _has_gpu=True)
     yield replace(bursts, MAX_BURST_BATCHES=1)
+    # Accelerate moves a batch only if there is a GPU.
+    yield wrap(loader, "_next_batch", lambda real, *args: [each.to(torch.device("cpu")) for each in real(*args)])
     for module in (checksums, snapshot):
         yield replace(module, is_on_gpu=lambda tensor: not is_on_host(tensor))
 
@@ -95,7 +97,10 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad.contiguous().clone(), None, None, None, None
+        (membranes,) = ctx.saved_tensors
+        grad_currents = torch.zeros_like(membranes)
+        grad_constants = torch.zeros_like(membranes[:2])
+        return grad_currents.add_(grad.contiguous()).add_(grad_constants[0]), None, None, None, None
 
 
 def _comparisons(mode: HollowTensors) -> Iterator[ExitStack]:

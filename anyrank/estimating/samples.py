@@ -130,12 +130,12 @@ class Samples:
     def installed(self, mode: HollowTensors) -> ExitStack:
         def load(_real: Any, source: MicroBatchDataset, spec: MicroBatchSpec, _known: Any) -> tuple[Any, None]:
             split = self._splits.setdefault((id(source.dataset), id(source.collate)), Split(source))
-            with mode.on_host(False):
-                return self._batch_on_gpu(split, spec.indices, mode), None
+            with mode.on_host():
+                return self._batch_of(split, spec.indices), None
 
         return wrap(MicroBatchDataset, "_load", load)
 
-    def _batch_on_gpu(self, split: Split, indices: Sequence[int], mode: HollowTensors) -> Any:
+    def _batch_of(self, split: Split, indices: Sequence[int]) -> Any:
         size = len(indices)
         with torch._C._DisableTorchDispatch():  # The dataset's own code really runs.
             is_as_asked = not self.wants_longest and size <= DRY_RUN_SAMPLES <= split.kept
@@ -146,16 +146,15 @@ class Samples:
         if axes is not None:
             return _repeated(batch, axes, split.kept, size)
         if size == len(indices):
-            return map_tensors(Tensor.clone, batch)
+            return batch
 
         # A list of images or a joined graph has no batch axis, so its collate function has to see all samples.
         with torch._C._DisableTorchDispatch():
             samples = [split.source._sample(index, key=0) for index in indices]
         repeated = list(islice(cycle(samples), size))
-        with mode.on_host():
-            spec = MicroBatchSpec.from_indices(list(islice(cycle(indices), size)))
-            batch, _ = load_really(split.source, spec, dict(enumerate(map(copy_of_sample, repeated))))
-        return map_tensors(Tensor.clone, map_tensors(mark_as_on_host, batch))
+        spec = MicroBatchSpec.from_indices(list(islice(cycle(indices), size)))
+        batch, _ = load_really(split.source, spec, dict(enumerate(map(copy_of_sample, repeated))))
+        return map_tensors(mark_as_on_host, batch)
 
 
 def _repeated(batch: Any, axes: list[int | None], kept: int, size: int) -> Any:
@@ -163,8 +162,8 @@ def _repeated(batch: Any, axes: list[int | None], kept: int, size: int) -> Any:
 
     def repeat_rows(tensor: Tensor) -> Tensor:
         axis = next(remaining_axes)
-        rows = mark_as_on_host(torch.from_numpy(np.arange(size) % kept))
-        return tensor.clone() if axis is None else tensor.index_select(axis, rows)
+        rows = torch.from_numpy(np.arange(size) % kept)
+        return tensor if axis is None else tensor.index_select(axis, rows)
 
     def is_plain_column(value: Any) -> bool:
         return isinstance(value, list | tuple) and len(value) == kept and not tensors_in(value)
