@@ -167,11 +167,12 @@ class Estimator:
             batches = _endless_batches(trainer)
             self._take_steps(trainer, batches, Guards(probe, []), mode)
             savers |= _ways_to_save(trainer, training=True)
-            if not options.val_every and not options.max_steps:
+            if not options.val_every:
                 batches.close()  # It validates only at the end of an epoch, when the loader holds no batch.
             self._begin(VALIDATION, mode)
             with _remarking_on_failure("Validation", remarks):
                 trainer.validate(with_probe=True)
+            batches.close()
             trainer.model.eval()
             savers |= _ways_to_save(trainer, training=False)
             steps += trainer.phase.epochs * (trainer.phase.steps_per_epoch or 0)
