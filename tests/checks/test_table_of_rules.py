@@ -33,7 +33,7 @@ def test_the_page_has_each_id_once():
 
 def test_the_source_uses_the_ids_of_the_table_and_no_others():
     uses = [
-        rf'(?:\.report|Finding\.of|\.warn|\.on_warning)(?:\(|, )\s*"{ID}"',
+        rf'(?:\.report|Finding\.of|\.warn|\.warn_once|\.on_warning)(?:\(|, )\s*"{ID}"',
         rf'\brule = "{ID}" if .* else "{ID}"',
         rf'\bwarnings(?:\[| = {{)"{ID}"',
     ]

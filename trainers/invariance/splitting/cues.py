@@ -16,7 +16,6 @@ from ...batching.loader import MicroBatch
 from ...batching.rng import generator_checksums, gpu_generator
 from ..randomness.plain import PlainRandomness
 from ..terms import Sums, add_to
-from .whole_batch_mode import WholeBatchMode
 
 PREFIX = "/cue "  # The slash keeps these apart from the names of a recipe's terms.
 NEW_PATH = f"{PREFIX}new path"
@@ -51,6 +50,8 @@ class Cues:
     @contextmanager
     def counting_calls(self) -> Iterator[None]:
         """Without gradients there are no nodes to count. Counting the calls to torch takes a little time."""
+        from .whole_batch_mode import WholeBatchMode  # It uses private parts of torch.
+
         with WholeBatchMode(average_over_ranks=None) as mode:
             yield
         self._note_path(mode.calls)
