@@ -195,7 +195,8 @@ def print_reads_in_steps():
 
 def test_a_step_reads_from_the_device_once(tmp_path):
     flags = [*TOY, "--max-steps", 4, "--accumulate", 2, "--clip", 1, "--no-calibrate"]  # As the zoo runs.
-    assert train(tmp_path, *flags, processes=2, hook=print_reads_in_steps).output.count("host read") == 2 * 4
+    reads = train(tmp_path, *flags, processes=2, hook=print_reads_in_steps).output.count("host read")
+    assert reads == 2 * (4 + 1)  # After the first update, the ranks also agree that its state has fitted.
 
 
 def with_misnamed_loss(recipe):

@@ -96,10 +96,10 @@ class Update:
 
     def _run_together(self) -> None:
         own = self._try_twice()
+        if self.distributed.all_agree(0 if own is Result.DONE else None):
+            return
         gathered = self.distributed.all_gather_object((own, self._error))
         results = {result for result, _ in gathered}
-        if results == {Result.DONE}:
-            return
         rank, error = next((rank, error) for rank, (result, error) in enumerate(gathered) if result is not Result.DONE)
         if Result.HALF_DONE in results or not self.can_divide:
             raise UpdateFailed(rank, error, is_untouched=results == {Result.UNTOUCHED})

@@ -36,7 +36,7 @@ class DividedState:
         self.distributed = distributed
         groups = [{"params": group["params"]} for group in optimizer.param_groups]
         with among_all_ranks():
-            self.zero = ZeroRedundancyOptimizer(groups, _Share, distributed.group)  # type: ignore[arg-type]
+            self.zero: Any = ZeroRedundancyOptimizer(groups, _Share, distributed.group)  # type: ignore[arg-type]
         self.own = set(parameters_of(self.zero.optim))
         self.keep_own_share()
 
