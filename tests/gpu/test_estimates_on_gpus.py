@@ -87,7 +87,7 @@ def test_a_machine_with_gpus_gives_the_same_answer():
         left_to_long_run("mlp --samples 32768 --batch-size 16384", 150, "max_micro_batch", unless=True),
         left_to_long_run("volumes --batch-norm --samples 96 --batch-size 32", 390, "recompute"),
         left_to_long_run("volumes --batch-norm --samples 96 --batch-size 32", 150, "accumulate"),
-        left_to_long_run("mlp --width 2048 --samples 64 --no-calibrate --processes 2", 320, "zero_redundancy"),
+        left_to_long_run("mlp --width 2048 --samples 64 --no-calibrate --processes 2", 270, "zero_redundancy"),
     ],
 )
 def test_the_advice_fits_without_a_retry(case, mebibytes, expected, tmp_path):
