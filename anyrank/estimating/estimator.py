@@ -199,6 +199,7 @@ class Estimator:
         all_counters = guards.probe.calibration.runner.counters_to_try  # A loss may change later in the run.
         trainer.recipe._modes.train()
         guards.on_start(trainer)
+        guards.before_save(trainer)  # The first comparison of the ranks leaves the factors of its checksums on the GPU.
         for number, counters in enumerate([*all_counters, all_counters[-1]]):
             # The first step on a whole global batch finds out by their values which modules can be split.
             self._begin(stage, mode, needs_values=number == 0 and trainer.splitter.needs_global_batches())
