@@ -33,7 +33,8 @@ OTHERS = [
     "resnet --samples 96 --batch-size 32 --processes 2",
     "transformer --samples 96 --batch-size 32 --precision bf16 --processes 2",
     "transformer --stream --samples 96 --batch-size 32",
-    "hebbian --batch-size 256 --hebbian-epochs 1 --epochs 1 --max-steps 100",
+    # The clock decides which steps a guard checks, but the last always is. With --drop-last, that has a full batch.
+    "hebbian --batch-size 256 --hebbian-epochs 1 --epochs 1 --max-steps 100 --drop-last",
     "hebbian --batch-size 256 --processes 2",
     "uvae --batch-size 16 --processes 2",
     "barlow --batch-size 16 --precision bf16 --processes 2",
