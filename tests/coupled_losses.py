@@ -463,6 +463,21 @@ def late_term():
     return Case(model, labelled(), loss)
 
 
+def late_penalty():
+    """It treats each sample alone, but takes gradients in a step that no dry run sees."""
+
+    def loss(model, batch):
+        inputs = batch[0].requires_grad_(model.training)
+        logits = model(inputs)
+        result = F.cross_entropy(logits, batch[1], reduction="none")
+        if model.training and batch[2].any():
+            (slopes,) = torch.autograd.grad(logits.sum(), inputs, create_graph=True)
+            result = result + batch[2] * slopes.square().sum(1)
+        return result
+
+    return Case(Encoder(), TensorDataset(*labelled().tensors, torch.arange(SAMPLES) == RARE), loss, is_global=False)
+
+
 def rare_mean():
     def loss(model, batch):
         logits = model(batch[0])
@@ -505,7 +520,7 @@ GLOBAL = [
     *(unmasked_padding, gradient_penalty, weighted_by_gradients, gradient_normalized_by_a_hook, fixed_batch_size),
     *(awkward_arguments, membranes, own_checkpoint, batch_norm),
 ]
-LATE = [late_codebook, late_term, rare_mean, late_coupling_in_a_split_call]
+LATE = [late_penalty, late_codebook, late_term, rare_mean, late_coupling_in_a_split_call]
 NOISY = [dropout, dropout_on_concatenated_views]
 
 

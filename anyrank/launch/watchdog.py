@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import psutil
@@ -83,7 +83,6 @@ class Watchdog:
         self._presses = StopRequest()
 
         self._has_begun = False
-        self._sample_call: FrameType | None = None
         self._seconds_in_sample_call = 0.0
         self._memory = MemoryUse(distributed.world_size, has_gpu=distributed.device.type != "cpu")
 
@@ -188,9 +187,10 @@ class Watchdog:
             self._seconds_since_sigterm += seconds
 
         sample_call = None if self._has_begun else running_sample_call()
-        is_same_call = sample_call is not None and sample_call is self._sample_call
+        is_same_call = sample_call is not None and not sample_call.f_trace_lines
         self._seconds_in_sample_call = self._seconds_in_sample_call + seconds if is_same_call else 0.0
-        self._sample_call = sample_call
+        if sample_call:  # This marks the frame. Keeping it until the next poll would keep all its tensors too.
+            sample_call.f_trace_lines = False
 
     def _note_signal(self, number: int) -> None:
         """The main thread runs no handler while it is stuck in a collective or in native code. This thread does."""

@@ -103,6 +103,7 @@ def _learn_random_ops(runner: DryRunner) -> Calibration:
             except Exception as error:  # Training will either fail in the same way and say more, or be fine.
                 return Calibration(runner, [*trials, Trial(call, counters, runner.seed)], error)
             trials += [Trial(call, counters, seed) for seed in seeds]
+    runner.observed.may_take_gradients = rng_mode.has_seen_backward
     return Calibration(runner, trials)
 
 

@@ -22,7 +22,7 @@ from ..batching.rng import fork_global_rngs, rand
 from ..batching.sampler import MicroBatchSpec
 from ..batching.splits import collate_of, split_of
 from ..batching.stream import indexable
-from ..errors import UsageError
+from ..errors import RunError, UsageError
 from ..options import Options
 from ..out_of_memory import free_memory
 from ..recipe import (
@@ -118,12 +118,17 @@ def counters_to_try(recipe: Recipe, options: Options, total_steps: int | None) -
     return [{"step": step, "epoch": epoch, "total_steps": total_steps} for step, epoch in moments]
 
 
+class NeedsActivations(RunError):
+    """The recipe has begun to take gradients itself. Run it again, since its activations are kept from now on."""
+
+
 @dataclass
 class Observed:
     """What any dry run of a recipe has come across. A runner shares this with those that are renewed from it."""
 
     written: dict[str, Variable] = field(default_factory=dict)  # A forward pass has changed these in place.
     batch_norm_modes: set[bool] = field(default_factory=set)  # Whether it was training, when BatchNorm took statistics.
+    may_take_gradients: bool = True  # Whether the recipe's own code may, as a gradient penalty does.
     is_short_of_memory: bool = False  # Then activations wait in the host's memory.
 
     def note_written(self, variables: Iterable[Variable]) -> None:
@@ -278,7 +283,7 @@ class DryRunner:
 
         self.context.offloads_activations = self.observed.is_short_of_memory
         batch_norm_calls = self.batch_norm.calls
-        with torch.set_grad_enabled(call.enables_grad), tracer or nullcontext():
+        with torch.set_grad_enabled(call.enables_grad), self._dropping_activations(), tracer or nullcontext():
             if mixed:
                 micro_batch = with_rows_of(micro_batch, self.context.augmented_as_a_whole(mixed), rows)
             with self.context.running(micro_batch) as data, evaluation_autocast(self.device, self.autocast_dtype):
@@ -287,6 +292,17 @@ class DryRunner:
         if self.batch_norm.calls > batch_norm_calls:
             self.observed.batch_norm_modes.add(call.training)
         return result, micro_batch
+
+    def _dropping_activations(self) -> AbstractContextManager[Any]:
+        """Without a backward pass, nothing needs them. In full precision, they could be the peak of the whole run."""
+        if self._may_backward or self.observed.may_take_gradients:
+            return nullcontext()
+
+        def unpack(_nothing: None) -> Tensor:
+            self.observed.may_take_gradients = True
+            raise NeedsActivations
+
+        return torch.autograd.graph.saved_tensors_hooks(lambda _tensor: None, unpack)
 
     def _samples_to_mix(self, samples: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
         """Return the global batch to augment, and where `samples` stand in it. timm's Mixup needs an even size."""

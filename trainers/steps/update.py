@@ -52,6 +52,7 @@ class Update:
         self.late_failure: tuple[int, str] | None = None  # The rank and the error that have made it divide the state.
         self._own_step = vars(optimizer).get("step")
         self._step: Callable[[], Any] = optimizer.step
+        self._before = _Before(optimizer)
         self._is_first = True
         self._shows_writes = False  # Whether the tensors' versions tell that an update has begun.
         self._error = ""
@@ -78,6 +79,7 @@ class Update:
     def divide(self) -> None:
         """All ranks must call this together."""
         if self.can_divide:
+            self._before.forget()
             self.divided = DividedState(self.optimizer, self.distributed)
 
     def run(self) -> None:
@@ -110,7 +112,8 @@ class Update:
         self.divided.step((lambda: None) if own is Result.DONE else self._run_alone)
 
     def _try_twice(self) -> Result:
-        before = _Before(self.optimizer, with_checksums=self._is_first)
+        before = self._before
+        before.note(with_checksums=self._is_first)
         for is_second_try in (False, True):
             try:
                 self._step()
@@ -151,14 +154,27 @@ def whole_state_on_main_rank(updates: Sequence[Update]) -> Iterator[None]:
 class _Before:
     """Enough of an optimizer to tell later whether an update has begun to change it, or its weights."""
 
-    def __init__(self, optimizer: Optimizer, *, with_checksums: bool) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self.parameters = parameters_of(optimizer)
-        self.states = [each.copy() for each in optimizer.state.values()]
+        self.is_hand_written = not is_from_torch(optimizer)
+        self.forget()
+
+    def forget(self) -> None:
+        """Let go of the optimizer's tensors."""
+        self.states: list[dict[str, Any]] = []
+        self.tensors: list[Tensor] = []
+
+    def note(self, *, with_checksums: bool) -> None:
+        """torch's optimizers keep the same tensors from step to step, so those need not be looked up each time."""
+        optimizer = self.optimizer
+        if self.is_hand_written or with_checksums or len(self.states) != len(optimizer.state):
+            self.parameters = parameters_of(optimizer)
+            self.states = [each.copy() for each in optimizer.state.values()]
+            values = [value for state in self.states for value in state.values()]
+            self.tensors = self.parameters + [value for value in values if isinstance(value, Tensor)]
         self.versions = self._versions()
         self.checksums = self._checksums() if with_checksums else None
 
-        self.is_hand_written = not is_from_torch(optimizer)
         if self.is_hand_written:  # It may count its steps anywhere, and may draw noise.
             self.attributes = extra_attributes(optimizer)
             self.groups = [group.copy() for group in optimizer.param_groups]
@@ -191,11 +207,8 @@ class _Before:
         pairs = zip(self.parameters, self.versions, strict=False)
         return counts_first or all(each._version != version for each, version in pairs if each.grad is not None)
 
-    def _tensors(self) -> list[Tensor]:
-        return self.parameters + [each for state in self.states for each in state.values() if isinstance(each, Tensor)]
-
     def _versions(self) -> list[int]:
-        return [tensor._version for tensor in self._tensors()]
+        return [tensor._version for tensor in self.tensors]
 
     def _checksums(self) -> list[Tensor]:
-        return list(map(sum_of_bits, self._tensors()))
+        return list(map(sum_of_bits, self.tensors))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from ...batching.loader import Batch, MicroBatchDataset
 from ...distributed.context import DistributedContext
@@ -11,7 +11,7 @@ from ...recipe import Counters
 from ...state.scopes import recipe_scopes
 from ...state.snapshot import Snapshot
 from ..calibration import Trial
-from ..dry_run import DryRunner, RecipeCall
+from ..dry_run import DryRunner, NeedsActivations, RecipeCall
 from ..micro_batch import MicroBatchContext
 from .effects import SteadyState
 from .separability import Examination, Plan
@@ -125,10 +125,12 @@ class Planner:
     def _revise(self, runner: DryRunner, call: RecipeCall, plan: Plan, *, is_thorough: bool) -> Plan | None:
         """Return None if not even two of the runner's samples fit into memory."""
         while True:
-            with ignoring_out_of_memory():
-                return Examination(runner, call, self.steady_states[key_of(call)]).revise(plan, is_thorough=is_thorough)
-            if not runner.save_memory() and not runner.use_fewer_samples():
-                return None
+            examination = Examination(runner, call, self.steady_states[key_of(call)])
+            with suppress(NeedsActivations):
+                with ignoring_out_of_memory():
+                    return examination.revise(plan, is_thorough=is_thorough)
+                if not runner.save_memory() and not runner.use_fewer_samples():
+                    return None
 
     def _agree(self, key: Key, own: Plan, old: Plan) -> bool:
         plans = self.distributed.all_gather_object(own) if self.distributed else [own]
