@@ -10,7 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 from ours import EVERYDAY, WORKLOADS
-from timing import Row, Setup, compare_turns, train_quietly
+from timing import Row, Setup, compare, train_quietly
 
 from anyrank.trainers.memory.recovery import Recovery
 from anyrank.trainers.steps.update import Update
@@ -51,4 +51,4 @@ def seconds_of_turns(model: str, steps: int) -> dict[str, list[float]]:
 
 def measure(_setup: Setup) -> Iterator[Row]:
     for title, (model, steps) in WORKS.items():
-        yield from compare_turns(f"a step of {title}", seconds_of_turns(model, steps))
+        yield from compare(f"a step of {title}", seconds_of_turns(model, steps))

@@ -10,7 +10,6 @@ way, in which rank 0 reads for all, concatenates batches, and so fails on padded
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
 from typing import Any
@@ -24,49 +23,11 @@ from ..recipe import Collate
 from .bursts import in_bursts
 from .loader import SAME_ON_ALL_RANKS, Batch, MicroBatchDataset, data_of
 from .sampler import make_splitter, sample_keys
-from .samples import collate_samples, copy_of_sample, rough_checksum
+from .samples import copy_of_sample, rough_checksum
 from .stream import Stream
+from .stream_batch import CurrentSamples, StreamBatch
 from .stream_order import StreamOrder
-from .stream_readers import START, Bookmark, PassStart
-
-
-@dataclass
-class StreamBatch:
-    samples: list[Any]  # It is emptied once nothing needs them.
-    size: int
-    last_sample: Any
-    start: int  # The position of the first sample in its pass.
-    ends_pass: bool
-    bookmark: Bookmark  # Reading on from there leads to this batch.
-    pass_state: dict[str, Any]  # What a checkpoint says of its pass.
-    step: int = 0  # Its number among all batches that the loader has read.
-
-    @cached_property
-    def description(self) -> str:
-        """A few words that are the same wherever the same batch was read."""
-        return f"{self.size} {self.ends_pass} {rough_checksum(self.last_sample)}"
-
-
-class _CurrentSamples:
-    """The samples of one batch, by their position in the pass."""
-
-    batch: StreamBatch
-
-    def __init__(self, *, makes_copies: bool) -> None:
-        self.makes_copies = makes_copies  # A collate function may change a sample, which the global batch needs again.
-
-    def __getitem__(self, position: int) -> Any:
-        sample = self.batch.samples[position - self.batch.start]
-        return copy_of_sample(sample) if self.makes_copies else sample
-
-    def unseeded_batch(self, positions: list[int]) -> Any:
-        samples = self.batch.samples
-        start = self.batch.start
-        try:
-            return collate_samples([samples[position - start] for position in positions])
-        except Exception as error:
-            error.add_note(f"This happened while collating a stream's samples {positions[0]} to {positions[-1]}.")
-            raise
+from .stream_readers import START, PassStart
 
 
 class StreamLoader:
@@ -95,7 +56,7 @@ class StreamLoader:
 
         # Only a batch that is split is examined, or collated a second time.
         self._is_split = distributed.world_size > 1 or options.accumulate > 1 or bool(options.shards)
-        self._current = _CurrentSamples(makes_copies=bool(collate) and self._is_split)
+        self._current = CurrentSamples(makes_copies=bool(collate) and self._is_split)
         self._dataset = MicroBatchDataset(self._current, distributed.dtype, collate, split)
         self._dataset.look_for_shortcuts()
         is_divided = training or (stream.follows is not None and stream.follows.num_parts > 1)
@@ -132,7 +93,7 @@ class StreamLoader:
             self._current.batch = batch  # A burst may have loaded later ones.
             yield own_share if splitter == self.splitter else self._own_share(batch)
             if not self._is_split:
-                batch.samples.clear()  # Many small objects that live on would keep the garbage collector busy.
+                batch.samples.clear()
 
     def latest_again(self) -> Batch:
         """Collate the latest batch afresh. It and those that follow keep to `max_samples()`."""
@@ -261,7 +222,10 @@ class StreamLoader:
             seconds = time.perf_counter() - began
             batch = self._read_batch()
             self._check_on_all_ranks(batch, seconds)
-            yield batch, self._first_share(batch), self.splitter
+            own_share = self._first_share(batch)
+            if not self._is_split and not self._dataset.collate and self.distributed.device.type == "cpu":
+                batch.pack(own_share[0].data)
+            yield batch, own_share, self.splitter
             if batch.ends_pass and not self.fixed_epoch_length:
                 return
 
@@ -277,6 +241,7 @@ class StreamLoader:
         return own_share
 
     def _own_share(self, batch: StreamBatch) -> Batch:
+        batch.unpack()
         self._current.batch = batch
         positions = np.arange(batch.start, batch.start + batch.size)
         keys = sample_keys(self.options.seed, self._pass_number, positions, training=self.training)
