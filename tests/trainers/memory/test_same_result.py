@@ -75,17 +75,21 @@ def scores_in(run):
     return [{name: value for name, value in row.items() if name != "train/rows"} for row in scores]
 
 
+def suite_of(part, processes):
+    """The slow suite runs each recipe once."""
+    return pytest.mark.slow if processes == 1 + part % 2 else pytest.mark.long
+
+
 @pytest.mark.parametrize(
     ("names", "processes"),
     [
         pytest.param(QUICK, 2, id="quick-2"),
         pytest.param(QUICK, 1, id="quick-1"),
         pytest.param(QUICK, 3, id="quick-3", marks=pytest.mark.slow),
-        *(pytest.param(OTHERS[part::3], 1 + part, id=f"part-{part}", marks=pytest.mark.slow) for part in range(3)),
         *(
-            pytest.param(OTHERS[part::3], 1 + (part + shift) % 3, id=f"part-{part}-{shift}", marks=pytest.mark.long)
-            for part in range(3)
-            for shift in (1, 2)
+            pytest.param(OTHERS[part::4], processes, id=f"part-{part}-{processes}", marks=suite_of(part, processes))
+            for part in range(4)
+            for processes in (1, 2, 3)
         ),
     ],
 )
