@@ -25,12 +25,12 @@ from .trainers.invariance.calibration import (
     Calibration,
     calibrate,
     find_parts_without_gradient,
-    find_written_frozen_weights,
     place_model,
     uncalibrated,
 )
 from .trainers.invariance.dry_run import DryRunner, counters_to_try
 from .trainers.invariance.mixing import require_usable_mixing
+from .trainers.invariance.side_effects import find_side_effects
 from .trainers.kept_weights import frozen_base_checksums
 from .trainers.memory.savings import Savings
 from .trainers.out_of_memory import is_out_of_memory
@@ -125,7 +125,7 @@ def _calibrate(
     # A shard is the same on any number of ranks, so torch's own random numbers will do there.
     calibration = calibrate(runner, per_sample_noise=not options.shards)
     if not trained:
-        find_written_frozen_weights(runner.renewed())
+        find_side_effects(runner.renewed(rng_mode=calibration.runner.rng_mode.copy()))
         require_usable_mixing(calibration.runner.renewed(rng_mode=runner.rng_mode), options)
     return calibration
 

@@ -37,7 +37,7 @@ def seconds_of_turns(model: str, steps: int) -> dict[str, list[float]]:
             unprepared.close()
             list(seconds.values())[turn % 2].append(0.0)
         if position == 0 and turn % 2:
-            unprepared.enter_context(patch.object(Recovery, "begin_attempt", lambda _: None))
+            unprepared.enter_context(patch.object(Recovery, "begin_attempt", lambda *_: None))
             unprepared.enter_context(patch.object(Recovery, "end_attempt", lambda _: None))
             unprepared.enter_context(patch.object(Update, "run", lambda update: update._step()))
         started = time.perf_counter()

@@ -188,3 +188,16 @@ def converging():
 
 def broken():
     return Recipe(model=nn.Linear(3, 10), train=Noise(100, 4), loss=classify)
+
+
+def trimmed_text():
+    lengths = torch.randint(5, 20, (500, 1))
+    lengths[123] = 400
+    tokens = torch.randint(1, 1000, (500, 400)) * (torch.arange(400) < lengths)
+
+    def loss(model, batch):
+        trimmed = batch[0][:, : int((batch[0] > 0).sum(1).max())]
+        return F.cross_entropy(model(trimmed).transpose(1, 2), trimmed, ignore_index=0)
+
+    model = nn.Sequential(nn.Embedding(1000, 16), nn.Linear(16, 1000))
+    return Recipe(model=model, train=torch.utils.data.TensorDataset(tokens), loss=loss)

@@ -87,9 +87,9 @@ def running_out(faults):
         planter.begin("validation")
         return means(*arguments)
 
-    def in_attempt(recovery):
+    def in_attempt(recovery, *function):
         planter.gate = recovery.gate
-        begin_attempt(recovery)
+        begin_attempt(recovery, *function)
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(Trainer, "_train_batch", in_step))

@@ -5,10 +5,9 @@ profiling, the guards and signals are no part of the loop. They attach to it thr
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -141,6 +140,7 @@ class Trainer:
 
     def _learn_from(self, batch: Batch, is_retry: bool) -> Scores:
         if is_retry:  # Memory has run out, and the batch may now be cut in another way.
+            cast(list, batch).clear()  # The loop still holds this list, and need not hold its samples.
             batch = self.train_loader.latest_again()
         return self.phase.step.learn_from(batch, self._reduce_and_check, self.recovery.begin_attempt)
 
@@ -301,7 +301,7 @@ class Trainer:
     def _add_results(self, outcome: Outcome) -> None:
         """Give the outcome its scores and pictures. A job that was told to stop, or has failed, skips what is slow."""
         outcome.val = self.progress.val
-        with suppress(Pause):
+        try:
             if outcome.status == "done":
                 with self.weights.using_best():
                     outcome.pictures = self.evaluator.pictures(self.options, self.phase.step)
@@ -309,6 +309,10 @@ class Trainer:
                 with self.weights.using_validated():
                     outcome.val = self.validate(with_probe=True)
                     outcome.pictures = self.evaluator.pictures(self.options, self.phase.step)
+        except StopWithError as stop:
+            outcome.error = stop.error
+        except Pause:
+            pass
 
     def _log_row(self, val: Scores, *, ends_period: bool) -> None:
         for hook in self.hooks:

@@ -63,7 +63,8 @@ class Split:
         dataset = self.source.dataset
         length = len(dataset.samples if isinstance(dataset, Examples) else dataset)
         usual = evenly_spaced(length, self.kept)
-        sizes = self._search(length) if self.source.collate else {}  # Without a collate function, nothing is padded.
+        may_be_padded = self.source.collate or any(map(_may_be_padded, tensors_in(self._load([0, 0]))))
+        sizes = self._search(length) if may_be_padded else {}
         longest = []
         if len(set(sizes.values())) > 1:
             longest.append(max(sizes, key=lambda index: sum(sizes[index])))
@@ -107,13 +108,29 @@ class Split:
         total = 0
         for index in (0, length - 1, *(candidates[position] for position in order)):
             try:
-                sizes[index] = tuple(tensor.nbytes for tensor in tensors_in(self._load([index])))
+                sizes[index] = tuple(map(_used_bytes, tensors_in(self._load([index]))))
             except Exception:  # A collate function that mixes samples may need two of them.
-                sizes[index] = tuple(tensor.nbytes // 2 for tensor in tensors_in(self._load([index, index])))
+                sizes[index] = tuple(_used_bytes(tensor) // 2 for tensor in tensors_in(self._load([index, index])))
             total += sum(sizes[index])
             if total > MAX_SEARCHED_BYTES or time.monotonic() > deadline:
                 break
         return sizes
+
+
+def _may_be_padded(batch: Tensor) -> bool:
+    """Tokens or their mask may be padded in the dataset already, and be trimmed by the loss."""
+    return batch.dim() == 2 and not batch.is_floating_point() and not batch.is_complex() and batch.numel() > 0
+
+
+def _used_bytes(batch: Tensor) -> int:
+    """Leave out a run of equal values at either end, whichever is longer."""
+    if not _may_be_padded(batch):
+        return batch.nbytes
+    row = batch[0]
+    runs = torch.unique_consecutive(row, return_counts=True)[1].tolist()
+    is_mask = len(runs) <= 2
+    padding = int((row == 0).sum()) if is_mask else max(runs[0], runs[-1])
+    return batch.nbytes - len(batch) * batch.element_size() * (padding if is_mask or padding > 1 else 0)
 
 
 class Samples:

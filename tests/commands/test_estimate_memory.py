@@ -82,6 +82,12 @@ def test_padded_text_is_as_long_as_its_longest_sample(stream):
     assert report["parts"]["activations"] > 2 * 32 * 400 * 1000 * 4  # The logits and their softmax.
 
 
+def test_text_that_the_dataset_has_padded_is_as_long_as_its_longest_sample():
+    report = estimate(*recipe("trimmed_text"))
+    assert "sample 123," in report["notes"][0]
+    assert report["parts"]["activations"] > 2 * 32 * 400 * 1000 * 4
+
+
 @pytest.mark.parametrize(("batch_size", "is_guessed"), [(1024, False), (2**16, True)])
 def test_masks_and_branches_on_data_are_followed(batch_size, is_guessed):
     report = estimate(*recipe("experts"), "--batch-size", batch_size)

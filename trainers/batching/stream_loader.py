@@ -15,6 +15,7 @@ from itertools import count, islice
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..distributed.context import DistributedContext
 from ..errors import RunError, StopWithError, UsageError
@@ -22,6 +23,7 @@ from ..options import Options
 from ..recipe import Collate
 from .bursts import in_bursts
 from .loader import SAME_ON_ALL_RANKS, Batch, MicroBatchDataset, data_of
+from .nested import tensors_in
 from .sampler import make_splitter, sample_keys
 from .samples import copy_of_sample, rough_checksum
 from .stream import Stream
@@ -236,7 +238,11 @@ class StreamLoader:
         self._has_collated = True
         untouched = copy_of_sample(batch.samples)
         own_share = self._own_share(batch)
-        self._current.makes_copies |= rough_checksum(batch.samples) != rough_checksum(untouched)
+        is_changed = rough_checksum(batch.samples) != rough_checksum(untouched)
+        is_passed_on = not _memory_of(batch.samples).isdisjoint(
+            _memory_of(data_of(own_share))
+        )  # The loss may change it.
+        self._current.makes_copies |= is_changed or is_passed_on
         batch.samples = untouched
         return own_share
 
@@ -275,3 +281,7 @@ class StreamLoader:
             return UsageError(f"{name} has too few samples for one batch of {self.options.batch_size}.")
         problem = f"{name} yields no samples when it is read again. Start it afresh in `__iter__`."
         return StopWithError(UsageError(problem))
+
+
+def _memory_of(data: Any) -> set[int]:
+    return {each.untyped_storage().data_ptr() for each in tensors_in(data) if each.layout == torch.strided} - {0}

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pickle
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -258,12 +259,28 @@ class DistributedContext:
     def all_gather_object(self, value: T) -> list[T]:
         """Return every rank's `value`, in the order of the ranks."""
         values = [value] * self.world_size
+        if self.world_size > 1 and self.device.type != "cpu" and not self._host_group:
+            return self._all_gather_through_gpu(value)
         if self.world_size > 1:
             group = self._host_group or self.group
             self.gate.enter(note_of("all_gather_object", group))
             dist.all_gather_object(values, value, group=group)
             self.gate.require_real_result()
         return values
+
+    def _all_gather_through_gpu(self, value: T) -> list[T]:
+        """torch's own function would allocate between its two collectives, where the gate could not free the others."""
+        pickled = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        sizes = torch.zeros(self.world_size, dtype=torch.int64)
+        sizes[self.rank] = len(pickled)
+        lengths = list(map(int, self._read_sum(sizes.to(self.device))))
+        own = nn.functional.pad(pickled, (0, max(lengths) - len(pickled))).to(self.device)
+        gathered = [torch.empty_like(own) for _ in lengths]
+        self.gate.enter(note_of("all_gather", self.group, own))
+        dist.all_gather(gathered, own, group=self.group)
+        texts = [each[:length].cpu().numpy().tobytes() for each, length in zip(gathered, lengths, strict=True)]
+        self.gate.require_real_result()
+        return list(map(pickle.loads, texts))
 
     def broadcast_object(self, value: T) -> T:
         """Return the main rank's `value` on every rank."""

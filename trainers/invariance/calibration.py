@@ -19,7 +19,7 @@ from ..errors import RunError, UsageError
 from ..out_of_memory import ignoring_out_of_memory, is_out_of_memory
 from ..recipe import Counters, RecipeFunction, all_phases
 from ..state.scopes import recipe_scopes
-from ..state.snapshot import Snapshot, Variable
+from ..state.snapshot import Snapshot
 from .coverage import BranchCoverage
 from .dry_run import FIRST_HALF, WHOLE, DryRunner, RecipeCall, recipe_calls
 from .mixing import note_mixing
@@ -237,26 +237,6 @@ def find_parts_without_gradient(runner: DryRunner) -> None:
             if not have_run.isdisjoint(part.modules()) and have_gradient.isdisjoint(part.parameters()):
                 modes.without_gradient.add(part)
         modes.set_trained([parameter for parameter in model.parameters() if parameter.requires_grad])
-
-
-def find_written_frozen_weights(runner: DryRunner) -> None:
-    """A loss may move a frozen teacher towards its student. At first the two are equal, so no value shows that."""
-    frozen = [each for each in runner.model.parameters() if not each.requires_grad and each.layout == torch.strided]
-    if not frozen:
-        return
-    from ..state.copy_on_write import CopyOnWrite  # It uses private parts of torch.
-
-    calls = [call for call in recipe_calls(runner.recipe) if call.training]
-    with suppress(Exception), runner.isolated():  # The dry run meets any error again, and explains it.
-        aliases = [parameter.detach() for parameter in frozen]
-        with torch.compiler.set_stance("force_eager"), CopyOnWrite(aliases):
-            for call, counters in product(calls, runner.counters_to_try):
-                runner.context.counters = counters
-                runner.forward(call, FIRST_HALF)
-        written = {id(each) for each, alias in zip(frozen, aliases, strict=True) if not each.is_set_to(alias)}
-        for scope in runner.model_scopes:
-            names = [name for name, value in scope.read().items() if id(value) in written]
-            runner.observed.note_written(Variable(scope, name) for name in names)
 
 
 def _has_backpropagated(runner: DryRunner, call: RecipeCall) -> bool:

@@ -68,9 +68,11 @@ class Recovery:
         self.updates = updates
         self._start = StepStart(partial(recipe_scopes, recipe), savings.observed.written.values())
 
-    def begin_attempt(self) -> None:
-        self._start.save()
-        self.gate.begin_attempt()
+    def begin_attempt(self, function: object = None) -> None:
+        """`function` is the one of the recipe's that is about to learn."""
+        if not self.gate.is_in_attempt:
+            self.gate.begin_attempt()
+        self._start.save(self.savings.observed.overwritten.get(id(function)))
 
     def end_attempt(self) -> None:
         """Call this right after a collective whose result the host has read."""
@@ -116,6 +118,7 @@ class Recovery:
             has_repeated = not ways
             changes |= ways[0] if ways else {}
             self.savings.apply(changes, self.updates())
+            self.gate.begin_attempt()  # Loading the batch again may run out of memory too.
 
         self._report_success(first_failure, task, changes)
         return result
@@ -184,7 +187,7 @@ class Recovery:
         if not is_undone:
             ways = self._leaner_ways(failure, task)
             advice = f"Add {flags_for(ways[0])}." if ways else self._advice(failure, task)
-            cause = "the recipe had already changed something that cannot be put back"
+            cause = "the recipe holds an iterator or has changed a large tensor, which cannot be put back"
             raise RunError(f"{heading}, and {cause}. {advice} {NOT_SAVED}\n{failure.text}")
         if not failure.is_memory:
             tried = f"With {flags_for(changes)}, it failed for the reason below. "

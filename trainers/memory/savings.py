@@ -101,7 +101,8 @@ class Savings:
             ways.append({"max_micro_batch" if training else "max_val_micro_batch": math.ceil(share / 2)})
         if has_backward and not options.recompute and self.has_blocks_to_recompute():
             ways.append({"recompute": True})
-        if any(update.can_divide and update.optimizer.state for update in updates):
+        dividable = [update for update in updates if update.can_divide]
+        if any(each.optimizer.state for each in dividable) and all(each.should_divide for each in dividable):
             ways.append({"zero_redundancy": True})
         if has_backward and not options.offload_activations and self._has_gpu:
             ways.append({"offload_activations": True})

@@ -102,6 +102,10 @@ class Snapshot:
         only = set(variables)
         return cls(list({variable.scope for variable in only}), only=only)
 
+    @property
+    def variables(self) -> Collection[Variable]:
+        return self._values.keys() if self._only is None else self._only
+
     def changed(self) -> dict[Variable, Any]:
         """Return each variable whose value has changed, with a fingerprint of the new one."""
         current = self._read()
@@ -116,7 +120,9 @@ class Snapshot:
         """Whether it now holds another object, and its old one is as it was."""
         return variable.value is not self._values.get(variable) and not self._changed_in_place(variable)
 
-    def restore(self, only: Collection[Scope] | None = None, *, keep: Collection[Variable] = ()) -> set[Variable]:
+    def restore(
+        self, only: Collection[Scope] | None = None, *, keep: Collection[Variable] = (), keeps_modes: bool = False
+    ) -> set[Variable]:
         """Put everything back, or what belongs to the scopes in `only`. The variables in `keep` stay as they are.
 
         Returns those that had been changed in place.
@@ -133,7 +139,7 @@ class Snapshot:
             for item in self._changed_in_place(variable):
                 put_contents(item, self._copies[id(item)])
                 restored.add(variable)
-        for module, training in self._modes.items():
+        for module, training in () if keeps_modes else self._modes.items():
             module.training = training
         return restored
 
@@ -142,7 +148,7 @@ class Snapshot:
         return values if self._only is None else {each: values[each] for each in self._only if each in values}
 
     def _changed_in_place(self, variable: Variable) -> list[Any]:
-        return [item for item in self._mutables.get(variable, []) if not _has_contents(item, self._copies[id(item)])]
+        return [item for item in self._mutables.get(variable, []) if not has_contents(item, self._copies[id(item)])]
 
 
 def _is_equal(value: Any, other: Any) -> bool:
@@ -186,7 +192,7 @@ def copy_contents(item: Any) -> Any:
     return get_generator_state(item) if isinstance(item, GENERATORS) else copy(item)
 
 
-def _has_contents(item: Any, saved: Any) -> bool:
+def has_contents(item: Any, saved: Any) -> bool:
     if isinstance(item, Tensor):
         return _has_same_values(item, saved)
     if isinstance(item, np.ndarray):

@@ -48,7 +48,7 @@ class BackpropStep(TrainStep):
         self.model_with_loss = ModelWithLoss(context, self.loss, keep_shapes=recipe.summarize is not None)
         with self.distributed.alone():
             optimizer = make_optimizer(recipe.model, self.parameters, phase, options)
-        self.prepare(self.guard_update(optimizer, phase))
+        self.prepare(self.guard_update(optimizer, recipe, phase))
         self.global_counts = GlobalCounts(self.model_with_loss, context, self.distributed)
 
     def prepare(self, optimizer: Optimizer) -> None:

@@ -13,13 +13,15 @@ from ..batching.loader import Batch, MicroBatch
 from ..invariance.splitting.splitter import PlanChanged, Splitter
 from ..invariance.terms import StepOutputs, Sums
 from ..progress import Scores
-from ..recipe import Phase
+from ..recipe import Phase, Recipe
 from ..state.optimizer_state import load_optimizer_state, optimizer_state
 from .update import Update, update_of
 
 # Takes this rank's outputs and the gradients, and returns the sum of each term over all ranks.
 # If the loss or the gradient is not finite, it raises on every rank.
 StepCheck = Callable[[StepOutputs, Sequence[Tensor]], Scores]
+# Is told which of the recipe's functions is about to learn.
+BeginAttempt = Callable[[Callable[..., Any]], None]
 # Is shown the per-sample terms of each micro-batch during evaluation.
 TermsHook = Callable[[MicroBatch, Sums], object]
 
@@ -48,18 +50,19 @@ class TrainStep(ABC):
     def updates(self) -> list[Update]:
         return list(filter(None, map(update_of, self.optimizers)))
 
-    def guard_update(self, optimizer: Optimizer, phase: Phase) -> Optimizer:
+    def guard_update(self, optimizer: Optimizer, recipe: Recipe, phase: Phase) -> Optimizer:
         """Call this before `accelerator.prepare`. A recipe's own optimizer may have served an earlier phase."""
         if not update_of(optimizer):
-            update = Update(optimizer, self.distributed)
+            is_in_reach = phase.optimizer is not None and bool(recipe.callbacks)  # A callback may read its state.
+            update = Update(optimizer, self.distributed, may_divide_unasked=not is_in_reach)
             if optimizer is phase.optimizer:
                 self.splitter.cleanup.callback(update.remove)
         return optimizer
 
-    def learn_from(self, batch: Batch, reduce_and_check: StepCheck, begin_attempt: Callable[[], None]) -> Scores:
+    def learn_from(self, batch: Batch, reduce_and_check: StepCheck, begin_attempt: BeginAttempt) -> Scores:
         """Take one step, on this rank's samples or on the whole global batch, whichever is exact."""
         while True:
-            begin_attempt()  # If memory runs out, the step can start again from here.
+            begin_attempt(self.function)  # If memory runs out, the step can start again from here.
             with suppress(PlanChanged), self.splitter.training(self.function, batch) as micro_batches:
                 return self.train_step(self.vary(micro_batches), reduce_and_check)
             self.forget_gradients()

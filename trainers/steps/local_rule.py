@@ -37,7 +37,7 @@ class LocalRuleStep(TrainStep):
         self.parameters = dict(self.model.named_parameters())
         self.has_custom_optimizer = phase.optimizer is not None
         optimizer = make_optimizer(self.model, list(self.parameters.values()), phase, options)
-        self.optimizer = self.guard_update(optimizer, phase)
+        self.optimizer = self.guard_update(optimizer, recipe, phase)
 
     @torch.no_grad()
     def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:

@@ -21,10 +21,14 @@ from ..errors import UsageError
 from ..invariance.splitting.splitter import Splitter
 from ..invariance.terms import Sums
 from ..options import Options
+from ..patches import replacing
 from ..progress import Scores
 from ..recipe import Phase, Recipe, single_updates, term_name
+from ..state.scopes import scopes_under
+from ..state.snapshot import Snapshot
+from ..state.step_start import StepStart
 from .backprop import BackpropStep
-from .base import StepCheck, TermsHook, TrainStep
+from .base import BeginAttempt, StepCheck, TermsHook, TrainStep
 from .shards.context import ShardContext
 from .shards.steps import ShardedStep
 
@@ -60,6 +64,7 @@ class SeveralUpdatesStep(TrainStep):
             step.vary = partial(self._for_update, len(self.steps))
             self.steps.append(step)
         self._current = self.steps[0]
+        self._augment_start = StepStart(partial(scopes_under, {"augment": recipe.augment}, recipe))
         self._done: dict[int, Scores] = {}  # The terms of those of this step's updates that are done.
         self._augmented: tuple[Batch, Batch] | None = None  # This step's micro-batches, before and after `augment`.
 
@@ -67,14 +72,20 @@ class SeveralUpdatesStep(TrainStep):
     def optimizers(self) -> list[Optimizer]:
         return [step.optimizer for step in self.steps]
 
-    def learn_from(self, batch: Batch, reduce_and_check: StepCheck, begin_attempt: Callable[[], None]) -> Scores:
+    def learn_from(self, batch: Batch, reduce_and_check: StepCheck, begin_attempt: BeginAttempt) -> Scores:
         """Each update decides for itself how the batch is split. If one runs out of memory, those before it stand."""
+        if self.context.augment and not self.is_half_taken:
+            self._augment_start.save()
         for number, (update, step) in enumerate(zip(self.specs, self.steps, strict=True)):
             if self.context.phase_step % self.periods[number] or number in self._done:
                 continue
             self._select(step)
             same_buffers = self.context.same_buffers_for_each_micro_batch() if len(batch) > 1 else nullcontext()
-            with training_only(set(step.parameters), among=self.trainable), same_buffers:
+            augment = self.context.augment
+            if augment and self.is_half_taken:
+                augment = partial(self._augment_as_at_first, augment)  # type: ignore[assignment]
+            same_augment = replacing(self.context, "augment", augment)
+            with training_only(set(step.parameters), among=self.trainable), same_buffers, same_augment:
                 sums = step.learn_from(batch, reduce_and_check, begin_attempt)
             self._done[number] = _named_after(update, sums)
             self.is_half_taken = True
@@ -85,7 +96,7 @@ class SeveralUpdatesStep(TrainStep):
         return totals
 
     def train_step(self, batch: Batch, reduce_and_check: StepCheck) -> Scores:
-        return self.learn_from(batch, reduce_and_check, lambda: None)
+        return self.learn_from(batch, reduce_and_check, lambda _function: None)
 
     def forget_gradients(self) -> None:
         self._current.forget_gradients()
@@ -131,6 +142,15 @@ class SeveralUpdatesStep(TrainStep):
         if not self._augmented or self._augmented[0] is not batch:
             self._augmented = (batch, [self.context.augmented(micro_batch) for micro_batch in batch])
         return self._with_own_noise(self._augmented[1], number)
+
+    def _augment_as_at_first(self, augment: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The batch is cut anew in mid-step. An update may have changed how strongly to augment, as ADA does."""
+        present = Snapshot(self._augment_start.find_scopes(), without=self.trainable)
+        self._augment_start.restore()
+        try:
+            return augment(*args, **kwargs)
+        finally:
+            present.restore()
 
     def _with_own_noise(self, batch: Batch, number: int) -> Batch:
         """Give an update other random numbers than those before it. A draw for a whole batch is made once."""

@@ -45,8 +45,9 @@ class UpdateFailed(Exception):
 class Update:
     """Takes the place of an optimizer's `step`. So it lies below Accelerate's wrapper, and below fp16's scaler."""
 
-    def __init__(self, optimizer: Optimizer, distributed: DistributedContext) -> None:
+    def __init__(self, optimizer: Optimizer, distributed: DistributedContext, *, may_divide_unasked: bool) -> None:
         self.optimizer = optimizer
+        self.may_divide_unasked = may_divide_unasked
         self.distributed = distributed
         self.divided: DividedState | None = None
         self.late_failure: tuple[int, str] | None = None  # The rank and the error that have made it divide the state.
@@ -76,6 +77,11 @@ class Update:
     def can_divide(self) -> bool:
         return self.distributed.world_size > 1 and not self.divided and can_be_divided(self.optimizer)
 
+    @property
+    def should_divide(self) -> bool:
+        """Whether that is a safe way to go on when memory has run out."""
+        return self.can_divide and self.may_divide_unasked
+
     def divide(self) -> None:
         """All ranks must call this together."""
         if self.can_divide:
@@ -103,7 +109,7 @@ class Update:
         gathered = self.distributed.all_gather_object((own, self._error))
         results = {result for result, _ in gathered}
         rank, error = next((rank, error) for rank, (result, error) in enumerate(gathered) if result is not Result.DONE)
-        if Result.HALF_DONE in results or not self.can_divide:
+        if Result.HALF_DONE in results or not self.should_divide:
             raise UpdateFailed(rank, error, is_untouched=results == {Result.UNTOUCHED})
 
         self.divide()

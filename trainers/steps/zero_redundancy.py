@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..distributed.context import DistributedContext
 from ..distributed.world import among_all_ranks
+from ..errors import UsageError
 from ..patches import replacing
 from ..state.optimizer_state import is_from_torch, parameters_of
 
@@ -37,11 +38,16 @@ class DividedState:
         groups = [{"params": group["params"]} for group in optimizer.param_groups]
         with among_all_ranks():
             self.zero: Any = ZeroRedundancyOptimizer(groups, _Share, distributed.group)  # type: ignore[arg-type]
+        self._identities = list(map(id, parameters_of(optimizer)))
         self.own = set(parameters_of(self.zero.optim))
         self.keep_own_share()
 
     def step(self, update: Callable[[], None]) -> None:
         """`update` runs while the optimizer has only this rank's parameters."""
+        if list(map(id, parameters_of(self.optimizer))) != self._identities:
+            raise UsageError(
+                "The optimizer has got other parameters, which --zero-redundancy cannot follow. Use phases."
+            )
         pairs = zip(self.optimizer.param_groups, self.zero.optim.param_groups, strict=True)
         own_groups = [group | {"params": share["params"]} for group, share in pairs]
         with replacing(self.optimizer, "param_groups", own_groups):

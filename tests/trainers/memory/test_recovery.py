@@ -37,10 +37,10 @@ def _limit_room(samples, after, on_rank):
         if len(inputs[0]) > samples:
             raise torch.OutOfMemoryError(TEXT)
 
-    def begin(recovery):
+    def begin(recovery, *function):
         if rank() == on_rank and not recovery.model[-1]._forward_pre_hooks:
             recovery.model[-1].register_forward_pre_hook(refuse)
-        begin_attempt(recovery)
+        begin_attempt(recovery, *function)
 
     Recovery.begin_attempt = begin
 
@@ -238,6 +238,13 @@ def test_an_optimizer_state_that_does_not_fit_is_divided(ranks, calm, tmp_path):
     assert job.output.count("--zero-redundancy would have avoided the retry") == 1
     assert config(tmp_path)["zero_redundancy"]
     assert largest_gap(weights(tmp_path), calm["batch-norm"]) < 1e-9
+
+
+def test_a_short_trial_whose_validation_fits_in_no_way_fails(tmp_path):
+    hook = partial(plant, [Fault("validation", 1)] * 9, toy())
+    job = start_training(tmp_path, *FLAGS, "--max-steps", 2, hook=hook).wait(1)
+    assert "Out of memory in validation" in job.output
+    assert (tmp_path / "checkpoints/step-000000002.safetensors").exists()
 
 
 def with_iterator(recipe):

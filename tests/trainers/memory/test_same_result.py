@@ -1,7 +1,7 @@
 """Whichever rank runs out of memory, and wherever it does, the run ends as an undisturbed one."""
 
-import copy
 import json
+import weakref
 import zlib
 from functools import partial
 
@@ -9,10 +9,10 @@ import coupled_losses
 import own_recipes
 import pytest
 import research_recipes
+import stateful_recipes
 import torch
 from jobs import largest_gap, rows, spawn, summary, weights
-from running_out import running_out, seeded_faults
-from torch import nn
+from running_out import Fault, running_out, seeded_faults
 from toys import rank
 
 import anyrank
@@ -21,32 +21,10 @@ OPTIONS = {"precision": "fp64", "epochs": 3, "log_every": 1, "log_with": ["none"
 STEPS = 5  # Every recipe takes more, and validates afterwards.
 
 
-def momentum_encoder():
-    """As MoCo is written, the loss changes a teacher and a large queue through `.data`."""
-    model = nn.ModuleDict({"student": own_recipes.mlp(nn.Dropout(0.2))})
-    model["teacher"] = copy.deepcopy(model.student).requires_grad_(False)
-    model.register_buffer("queue", torch.randn(2**14, 3))
-    history = {"calls": 0}
-
-    def loss(model, batch):
-        if model.training:
-            history["calls"] += 1
-            for teacher, student in zip(model.teacher.parameters(), model.student.parameters(), strict=True):
-                teacher.data.lerp_(student.data, 0.5 / history["calls"])
-        queries, keys = model.student(batch[0]), model.teacher(batch[0])
-        result = (queries @ model.queue[:16].clone().T).logsumexp(1) - (queries * keys).sum(1)
-        if model.training:
-            model.queue.data.copy_(torch.cat([keys, model.queue[: -len(keys)]]))
-        return result
-
-    return own_recipes.simple(model, loss=loss)
-
-
-RECIPES = {recipe.__name__: (recipe, {"batch_size": 4}) for recipe in own_recipes.SOUND}
+RECIPES = {recipe.__name__: (recipe, {"batch_size": 4}) for recipe in [*own_recipes.SOUND, *stateful_recipes.ALL]}
 RECIPES |= {recipe.__name__: (recipe, options) for recipe, options in research_recipes.RECIPES.items()}
 for case in (*coupled_losses.PLAIN, *coupled_losses.GLOBAL, *coupled_losses.LATE, *coupled_losses.NOISY):
     RECIPES[case.__name__] = (partial(coupled_losses.recipe_of, case), {"batch_size": coupled_losses.BATCH_SIZE})
-RECIPES["momentum_encoder"] = (momentum_encoder, {"batch_size": 4})
 RECIPES["shards"] = (own_recipes.coupled_with_dropout_and_batch_norm, {"batch_size": 8, "shards": 4})
 RECIPES["accumulating"] = (own_recipes.augmented, {"batch_size": 8, "accumulate": 2})
 
@@ -106,3 +84,36 @@ def test_a_run_that_runs_out_of_memory_ends_as_an_undisturbed_one(names, process
         assert scores_in(disturbed) == [pytest.approx(row, abs=1e-9, nan_ok=True) for row in scores_in(calm)], name
         findings = [{finding["id"] for finding in summary(run)["findings"]} for run in (calm, disturbed)]
         assert findings[1] == findings[0] | {"out-of-memory"}, name
+
+
+def train_stateful(root):
+    """The faults come late in a forward pass, and after the last search of the recipe."""
+    for recipe in stateful_recipes.ALL:
+        for folder, faults in (("calm", []), ("disturbed", [Fault("forward", 5, 0, 0.95), Fault("backward", 6)])):
+            with running_out(faults) as planter:
+                anyrank.train(recipe, out=root / folder / recipe.__name__, batch_size=4, **OPTIONS)
+            assert planter.raised == faults
+
+
+def test_a_retry_puts_back_whatever_the_forward_pass_has_changed(tmp_path):
+    spawn(train_stateful, tmp_path).wait()
+    for recipe in stateful_recipes.ALL:
+        calm, disturbed = (weights(tmp_path / folder / recipe.__name__) for folder in ("calm", "disturbed"))
+        assert largest_gap(calm, disturbed) < 1e-9, recipe.__name__
+
+
+def test_being_ready_for_a_retry_keeps_no_old_activation_alive(tmp_path):
+    def recipe():
+        built = stateful_recipes.kept_activations()
+        first, second = built.model[1:3]
+        second.register_forward_pre_hook(lambda *_: note(first))
+        return built
+
+    def note(layer):
+        if layer.training:
+            vars(torch).setdefault("kept", []).append(weakref.ref(layer.attention))
+            vars(torch).setdefault("alive", []).append(sum(each() is not None for each in torch.kept))
+
+    anyrank.train(recipe, out=tmp_path, batch_size=4, **OPTIONS | {"epochs": 1})
+    del torch.kept
+    assert vars(torch).pop("alive")[-2:] == [1, 1]
