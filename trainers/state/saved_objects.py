@@ -4,6 +4,7 @@ Whatever is large and has not been seen to change is not copied. A tensor's vers
 which cannot be undone is at least noticed.
 """
 
+import random
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
@@ -98,7 +99,7 @@ class SavedObjects:
 def may_change(item: Any) -> bool:
     if isinstance(item, Tensor):
         return item.layout == torch.strided and not (item.is_meta or item.is_nested or item.is_quantized)
-    if type(item) in IMMUTABLE:
+    if type(item) in IMMUTABLE or isinstance(item, random.SystemRandom):  # That generator has no state.
         return False
     return isinstance(item, (np.ndarray, dict, list, set, deque, *GENERATORS)) or is_iterator(item)
 
