@@ -25,6 +25,8 @@ from .savings import Changes, Savings, describe_changes, flags_for
 
 T = TypeVar("T")
 
+# With no way left, the same attempt may still fit. The memory is less fragmented, or another program has let go of it.
+MAX_REPEATS = 2
 NOT_SAVED = "Nothing more was saved, and --resume goes on from the last checkpoint."
 
 
@@ -95,7 +97,7 @@ class Recovery:
         """Return `work(is_retry)`. If nothing helps, raise `StopWithError`, so that the run is saved."""
         first_failure: Failure | None = None
         changes: Changes = {}
-        has_repeated = False
+        repeats = 0
         while True:
             try:
                 result = work(first_failure is not None)
@@ -112,10 +114,9 @@ class Recovery:
             failure, is_undone = self._drop(own_failure, task)
             first_failure = first_failure or failure
             ways = self._leaner_ways(failure, task)
-            if not is_undone or not failure.is_memory or (has_repeated and not ways):
+            if not is_undone or not failure.is_memory or (repeats == MAX_REPEATS and not ways):
                 self._give_up(failure, task, changes, is_undone=is_undone)
-            # With no way left, one more try may still fit, now that the memory is no longer fragmented.
-            has_repeated = not ways
+            repeats += not ways
             changes |= ways[0] if ways else {}
             self.savings.apply(changes, self.updates())
             self.gate.begin_attempt()  # Loading the batch again may run out of memory too.
@@ -173,7 +174,7 @@ class Recovery:
                 self.savings.apply(changes, self.updates())
         if not failure:
             return
-        text = f"{self._heading(failure, task)}, but a second try has fitted."
+        text = f"{self._heading(failure, task)}, but another try has fitted."
         if changes:
             text = (
                 f"{self._heading(failure, task)}. The run now {describe_changes(changes)}, which leaves its result as "
