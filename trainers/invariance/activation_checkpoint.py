@@ -23,6 +23,7 @@ from .micro_batch import MicroBatchContext
 from .randomness.plain import Tape
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+FORWARD_HOOKS = {name for name in vars(nn.Module()) if name.startswith("_forward_") and "_hooks" in name}
 
 # Each entry is a dict that holds a module's attributes or buffers, and a copy of its contents.
 ModuleState = list[tuple[dict[str, Any], dict[str, Any]]]
@@ -174,7 +175,8 @@ def _copy_module_state(modules: Sequence[nn.Module]) -> ModuleState:
 
 
 def _cloned(members: dict[str, Any]) -> dict[str, Any]:
-    return {name: _clone_if_state(value) for name, value in members.items()}
+    """A loss may remove a hook of its own before the backward pass, and the second run needs that hook too."""
+    return {name: value.copy() if name in FORWARD_HOOKS else _clone_if_state(value) for name, value in members.items()}
 
 
 def _clone_if_state(value: Any) -> Any:
