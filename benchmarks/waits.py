@@ -18,7 +18,7 @@ from torch import Tensor, nn
 import anyrank
 from anyrank import job
 from anyrank.checks.hooks.guards import DUE_VOTE, Guards
-from anyrank.trainers.batching.loader import Batch
+from anyrank.trainers.batching.batch import Batch
 from anyrank.trainers.errors import Pause
 from anyrank.trainers.hooks import Hook
 from anyrank.trainers.invariance.splitting.planner import Planner

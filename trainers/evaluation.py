@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import Subset
 
-from .batching.loader import Batch, MicroBatch, MicroBatchDataset
+from .batching.batch import Batch, MicroBatch, MicroBatchDataset
 from .batching.loaders import Loaders
 from .batching.sampler import MicroBatchSpec, evenly_spaced
 from .batching.splits import collate_of

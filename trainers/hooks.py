@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .batching.loader import Batch
+from .batching.batch import Batch
 from .errors import RunError
 from .progress import Scores
 from .recipe import Pictures

@@ -7,11 +7,11 @@ profiling, the guards and signals are no part of the loop. They attach to it thr
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
-from .batching.loader import Batch
+from .batching.batch import Batch
 from .batching.loaders import Loaders
 from .callbacks.calling import Callbacks
 from .distributed.context import GRADIENT
@@ -97,9 +97,12 @@ class Trainer:
                 self._end_epoch()
             if self.phase.is_last or progress.is_stopped_by_callback:
                 return
-            self.weights.best = None
-            self.phase.enter_next()
-            self._apply_savings()
+            self.enter_next_phase()
+
+    def enter_next_phase(self) -> None:
+        self.weights.best = None
+        self.phase.enter_next()
+        self._apply_savings()
 
     def _train_epoch(self) -> None:
         progress = self.progress
@@ -140,7 +143,7 @@ class Trainer:
 
     def _learn_from(self, batch: Batch, is_retry: bool) -> Scores:
         if is_retry:  # Memory has run out, and the batch may now be cut in another way.
-            cast(list, batch).clear()  # The loop still holds this list, and need not hold its samples.
+            batch.clear()  # The loop still holds this list, and need not hold its samples.
             batch = self.train_loader.latest_again()
         return self.phase.step.learn_from(batch, self._reduce_and_check, self.recovery.begin_attempt)
 
@@ -342,7 +345,7 @@ class Trainer:
             self.warn("recipe", remark)
 
     def _report_retry(self, text: str, changes: Changes) -> None:
-        for hook in self.hooks:
+        for hook in self.hooks if changes else ():
             hook.on_new_options(changes)
         self.warn_once("out-of-memory", text, place=changes)
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import Subset
 
+from anyrank.trainers.batching.batch import MicroBatchDataset
 from anyrank.trainers.batching.dataset_state import preserve_own_generators
-from anyrank.trainers.batching.loader import MicroBatchDataset
 from anyrank.trainers.batching.nested import tensors_in
 from anyrank.trainers.batching.sampler import MicroBatchSpec, evenly_spaced
 from anyrank.trainers.recipe import Collate

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from anyrank.inference.exporting import Case, Exported, compare_with_torch, to_onnx
 from anyrank.trainers import RunError, UsageError
-from anyrank.trainers.batching.loader import MicroBatch
+from anyrank.trainers.batching.batch import MicroBatch
 from anyrank.trainers.batching.nested import map_tensors, tensors_in
 from anyrank.trainers.recipe import RecipeFunction
 

@@ -19,7 +19,8 @@ from anyrank.recipes import build_recipe
 from anyrank.scripts import patching
 from anyrank.scripts.patching import returning, wrap
 from anyrank.trainers import Options, Recipe
-from anyrank.trainers.batching.loader import Batch, Loader, data_of
+from anyrank.trainers.batching.batch import Batch, data_of
+from anyrank.trainers.batching.loader import Loader
 from anyrank.trainers.batching.loaders import options_as_used
 from anyrank.trainers.batching.nested import tensors_in
 from anyrank.trainers.batching.rng import seeded_for_building
@@ -182,8 +183,7 @@ class Estimator:
                 remarks.append(PAUSED)
                 break
             with making(OWN_COPIES, ledger):
-                trainer.phase.enter_next()
-                savings.apply({}, trainer.phase.updates())
+                trainer.enter_next_phase()
 
         with _remarking_on_failure("The test", remarks):
             trainer.evaluator.scores(recipe.test, trainer.phase.step)

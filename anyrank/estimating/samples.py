@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from anyrank.scripts.patching import wrap
 from anyrank.trainers import Recipe
-from anyrank.trainers.batching.loader import MicroBatchDataset
+from anyrank.trainers.batching.batch import MicroBatchDataset
 from anyrank.trainers.batching.nested import map_tensors, tensors_in
 from anyrank.trainers.batching.sampler import MicroBatchSpec, evenly_spaced
 from anyrank.trainers.batching.samples import copy_of_sample

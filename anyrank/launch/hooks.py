@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from anyrank.trainers.batching.loader import Batch
+from anyrank.trainers.batching.batch import Batch
 from anyrank.trainers.batching.workers import STOP_SIGNALS
 from anyrank.trainers.errors import StopForSignal
 from anyrank.trainers.hooks import Hook, Outcome

@@ -8,7 +8,8 @@ from ..distributed.context import DistributedContext
 from ..errors import UsageError
 from ..options import Options
 from ..recipe import Recipe, all_phases, counters_used_by
-from .loader import Loader, MicroBatchDataset
+from .batch import MicroBatchDataset
+from .loader import Loader
 from .order import BatchBounds
 from .splits import collate_of, split_of
 from .stream import Stream, length_of

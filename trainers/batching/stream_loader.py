@@ -21,8 +21,9 @@ from ..distributed.context import DistributedContext
 from ..errors import RunError, StopWithError, UsageError
 from ..options import Options
 from ..recipe import Collate
+from .batch import Batch, MicroBatchDataset, data_of
 from .bursts import in_bursts
-from .loader import SAME_ON_ALL_RANKS, Batch, MicroBatchDataset, data_of
+from .loader import SAME_ON_ALL_RANKS
 from .nested import tensors_in
 from .sampler import make_splitter, sample_keys
 from .samples import copy_of_sample, rough_checksum

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..batching.loader import Batch
+from ..batching.batch import Batch
 from ..errors import Pause, RunError
 from ..hooks import Hook
 from ..options import Options

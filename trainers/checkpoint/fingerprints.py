@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset, TensorDataset
 
+from ..batching.batch import MicroBatchDataset
 from ..batching.dataset_state import own_generators, preserve_own_generators
-from ..batching.loader import MicroBatchDataset
 from ..batching.sampler import MicroBatchSpec, evenly_spaced
 from ..batching.stream import Stream, indexable, length_of
 from ..locations import is_user_class

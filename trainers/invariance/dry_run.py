@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ..batching.batch import MicroBatch, MicroBatchDataset
 from ..batching.dataset_state import preserve_own_generators
-from ..batching.loader import MicroBatch, MicroBatchDataset
 from ..batching.loaders import count_epochs
 from ..batching.nested import map_tensors, tensors_in
 from ..batching.rng import fork_global_rngs, rand

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
-from ..batching.loader import Batch
+from ..batching.batch import Batch
 from ..distributed.context import DistributedContext
 from ..distributed.joining import among_zeros
 from ..errors import UsageError

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batching.loader import Batch, MicroBatch
+from ..batching.batch import Batch, MicroBatch
 from ..batching.nested import map_tensors
 from ..batching.sampler import MicroBatchSpec
 from ..distributed.context import DistributedContext

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..batching.loader import Batch, MicroBatch
+from ..batching.batch import Batch, MicroBatch
 from ..distributed.context import DistributedContext
 from ..errors import UsageError
 from ..recipe import Recipe, all_phases, learning_functions

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..batching.loader import Batch, MicroBatch
+from ..batching.batch import Batch, MicroBatch
 from ..distributed.context import DistributedContext
 from ..patches import replacing
 from .terms import Sums, add_to

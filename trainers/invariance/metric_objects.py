@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..batching.loader import MicroBatch
+from ..batching.batch import MicroBatch
 from ..distributed.context import DistributedContext
 from ..errors import UsageError
 from ..patches import replacing

@@ -8,7 +8,7 @@ import torch
 from torch.autograd.graph import save_on_cpu
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..batching.loader import MicroBatch
+from ..batching.batch import MicroBatch
 from ..batching.rng import RNGState, fold_in, gpu_generator, make_key, seed_all_rngs
 from ..distributed.collective_log import CollectiveLog
 from ..distributed.context import DistributedContext

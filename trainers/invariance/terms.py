@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batching.loader import Batch, MicroBatch
+from ..batching.batch import Batch, MicroBatch
 from ..errors import UsageError
 from .mean import Mean
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..batching.loader import Batch
+from ..batching.batch import Batch
 from ..batching.loaders import count_epochs
 from ..checkpoint.run_folder import REPORT, RunFolder, read_metrics
 from ..distributed.context import DistributedContext

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from ..batching.loader import Batch
+from ..batching.batch import Batch
 from ..distributed.context import DistributedContext
 from ..hooks import Hook, Outcome
 from ..progress import Scores

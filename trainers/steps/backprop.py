@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..batching.loader import Batch, MicroBatch
+from ..batching.batch import Batch, MicroBatch
 from ..errors import UsageError
 from ..invariance.gathered_loss import GatheredLoss
 from ..invariance.global_count import GlobalCounts

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..batching.loader import Batch, MicroBatch
+from ..batching.batch import Batch, MicroBatch
 from ..invariance.splitting.splitter import PlanChanged, Splitter
 from ..invariance.terms import StepOutputs, Sums
 from ..progress import Scores

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..batching.loader import Batch, MicroBatch
+from ..batching.batch import Batch, MicroBatch
 from ..errors import UsageError
 from ..invariance.splitting.splitter import Splitter
 from ..invariance.terms import StepOutputs, Sums, add_to

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..batching.loader import MicroBatch
+from ..batching.batch import MicroBatch
 from ..batching.nested import tensors_in
 from ..distributed.context import DistributedContext
 from ..errors import RunError, UsageError

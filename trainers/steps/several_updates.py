@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..batching.loader import Batch, MicroBatch
+from ..batching.batch import Batch, MicroBatch
 from ..batching.rng import fold_in, make_key
 from ..errors import UsageError
 from ..invariance.splitting.splitter import Splitter

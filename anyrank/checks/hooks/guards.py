@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from anyrank.trainers import RunError
-from anyrank.trainers.batching.loader import Batch
+from anyrank.trainers.batching.batch import Batch
 from anyrank.trainers.batching.rng import make_key
 from anyrank.trainers.errors import StopWithError
 from anyrank.trainers.hooks import Hook, Outcome

@@ -6,7 +6,7 @@ import torch
 from jobs import spawn
 from toys import Noisy, toy_recipe
 
-from anyrank.trainers.batching.loader import MicroBatchDataset
+from anyrank.trainers.batching.batch import MicroBatchDataset
 from anyrank.trainers.batching.rng import fold_in, rand, randn
 from anyrank.trainers.batching.sampler import MicroBatchSpec
 

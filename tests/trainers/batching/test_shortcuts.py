@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from anyrank.custom.datasets import as_dataset, own_collate
-from anyrank.trainers.batching.loader import MicroBatchDataset
+from anyrank.trainers.batching.batch import MicroBatchDataset
 from anyrank.trainers.batching.rng import seed_all_rngs
 from anyrank.trainers.batching.sampler import GlobalBatchSampler
 from anyrank.trainers.batching.samples import collate_samples

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from anyrank.trainers.batching.loader import MicroBatchDataset
+from anyrank.trainers.batching.batch import MicroBatchDataset
 from anyrank.trainers.batching.sampler import GlobalBatchSampler
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ...batching.loader import MicroBatch
+from ...batching.batch import MicroBatch
 from ...batching.rng import generator_checksums, gpu_generator
 from ..randomness.plain import PlainRandomness
 from ..terms import Sums, add_to

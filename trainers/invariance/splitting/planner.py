@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 
-from ...batching.loader import Batch, MicroBatchDataset
+from ...batching.batch import Batch, MicroBatchDataset
 from ...distributed.context import DistributedContext
 from ...out_of_memory import ignoring_out_of_memory
 from ...recipe import Counters

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ...batching.loader import Batch, MicroBatch
+from ...batching.batch import Batch, MicroBatch
 from ...distributed.context import DistributedContext
 from ...recipe import Recipe
 from ...state.buffers import BufferPlace, SavedBuffers, buffer_places, small_buffer_places

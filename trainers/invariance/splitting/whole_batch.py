@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ...batching.loader import Batch, MicroBatch
+from ...batching.batch import Batch, MicroBatch
 from ...distributed.context import DistributedContext
 from ...recipe import Recipe
 from ...state.buffers import buffer_places

@@ -13,7 +13,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from ...batching.loader import MicroBatch
+from ...batching.batch import MicroBatch
 from ...invariance.dry_run import DryRunner, recipe_calls
 from ...invariance.terms import Sums
 from ...state.buffers import BufferPlace, assign, buffer_places, parameters_likely_to_change

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...batching.loader import MicroBatch
+from ...batching.batch import MicroBatch
 from ...batching.rng import make_key, seed_all_rngs
 from ...distributed.context import DistributedContext
 from ...errors import RunError

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ...batching.loader import Batch, MicroBatch
+from ...batching.batch import Batch, MicroBatch
 from ...invariance.splitting.splitter import Splitter
 from ...invariance.terms import StepOutputs, Sums, add_to, name_in_shard
 from ...options import Options
