@@ -27,7 +27,7 @@ from .trainers.evaluation import Evaluator
 from .trainers.invariance.calibration import Trial, calibrate_one_call
 from .trainers.invariance.dry_run import DryRunner, RecipeCall
 from .trainers.recipe import RecipeFunction
-from .trainers.state.state_dicts import copy_weights
+from .trainers.state.state_dicts import copy_weights, load_saved_state
 
 
 def require_predict(recipe: Recipe) -> RecipeFunction:
@@ -146,4 +146,4 @@ def _preserve_model(model: nn.Module) -> Iterator[None]:
         for module, training, buffers in modules:
             module.training = training
             module._buffers.update(buffers)
-        model.load_state_dict(state_dict, strict=False)
+        load_saved_state(model, state_dict)

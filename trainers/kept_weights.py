@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .callbacks.ema import ExponentialMovingAverage
 from .recipe import Recipe
 from .state.checksums import checksums
-from .state.state_dicts import copy_weights, frozen_checksum, savable_state_dict, weights_sha256
+from .state.state_dicts import copy_weights, frozen_checksum, load_saved_state, savable_state_dict, weights_sha256
 
 
 def frozen_base_checksums(model: nn.Module) -> dict[str, int]:
@@ -47,11 +47,11 @@ class KeptWeights:
                 yield
             return
         last = copy_weights({name: value for name, value in self.model.state_dict().items() if name in self.best})
-        self.model.load_state_dict(self.best, strict=False)
+        load_saved_state(self.model, self.best)
         try:
             yield
         finally:
-            self.model.load_state_dict(last, strict=False)
+            load_saved_state(self.model, last)
 
     def keep_as_best(self) -> None:
         self.best = None  # Its memory can then hold the new copy.
@@ -72,7 +72,7 @@ class KeptWeights:
         self.best = state["best"]
         if self.ema:
             with self.ema.applied():
-                self.model.load_state_dict(state["ema"], strict=False)
+                load_saved_state(self.model, state["ema"])
                 self.ema.copy_from_model()
 
     def _copy_of_validated(self) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from anyrank.trainers.batching.rng import generator_checksums, gpu_generator
 from anyrank.trainers.invariance.splitting.deferred import Deferred
 from anyrank.trainers.locations import SourceLocation, user_location
+from anyrank.trainers.state.encoding import is_dense
 
 from .meetings import meetings
 from .numbering import weights
@@ -89,8 +90,7 @@ class Drift:
 
 
 def _has_plain_values(tensor: Tensor) -> bool:
-    is_plain = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-    return is_plain and tensor.numel() > 0 and not tensor.is_complex()
+    return is_dense(tensor) and tensor.numel() > 0 and not tensor.is_complex()
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from random import SystemRandom
 from typing import Any, Self
 
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -110,8 +109,4 @@ def _generators_of(loader: DataLoader[Any]) -> dict[str, Any]:
     scopes = find_scopes(roots, lambda value: isinstance(value, Dataset | Sampler) or is_user_class(type(value)))
     values = {f"{scope.path}.{name}": value for scope in scopes for name, value in scope.read().items()}
     values["generator"] = loader.generator
-    return {
-        name: each
-        for name, each in values.items()
-        if isinstance(each, GENERATORS) and not isinstance(each, SystemRandom)
-    }
+    return {name: each for name, each in values.items() if isinstance(each, GENERATORS)}

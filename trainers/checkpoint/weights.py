@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import UsageError
 from ..state.encoding import decode, encode, tensor_bytes
-from ..state.state_dicts import frozen_checksum
+from ..state.state_dicts import EXTRA_STATE, frozen_checksum, load_saved_state
 from .run_folder import BEST_WEIGHTS, CHECKPOINTS
 from .tensor_files import read_safetensors, safetensors_chunks
 
@@ -21,7 +21,6 @@ STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net")
 HEADER_FIELDS = ("facts", "options", "data", "counters", "frozen")  # These names are part of the stored format.
 CHECKSUM = "anyrank_crc32"
 ENCODED_PREFIX = "/encoded"
-EXTRA_STATE = "_extra_state"  # A state dict holds the result of `get_extra_state` under this name.
 
 
 class Weights(NamedTuple):
@@ -138,7 +137,7 @@ def load_weights(
                 )
             kept[name] = value
     try:
-        model.load_state_dict(kept | dict(state_dict))
+        load_saved_state(model, kept | dict(state_dict), strict=True)
     except RuntimeError as error:
         _, _, details = str(error).partition(":")
         raise UsageError(f"The model does not fit the weights of {source}:{details}") from None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..locations import attribute_location, is_user_class
+from .encoding import is_dense
 
 MAX_SMALL_BYTES = 2**24
 
@@ -23,7 +24,7 @@ class BufferPlace(NamedTuple):
     def get(self) -> Tensor | None:
         """Return the buffer, or None if it is to be left alone."""
         value = self.container.get(self.key)
-        if not isinstance(value, Tensor) or value.layout != torch.strided:
+        if not isinstance(value, Tensor) or not is_dense(value):
             return None
         return value if self.required_shape in (None, value.shape) else None
 

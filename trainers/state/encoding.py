@@ -16,7 +16,7 @@ class CannotEncode(TypeError):
 
 def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     """Put the tensors into `tensors`, uncopied, and mark what JSON would lose, such as tuples and numbers as keys."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and not is_opaque(value):
         return _encode_tensor(value, path, tensors)
     if type(value) is list and _holds_only_scalars(value):
         return value
@@ -86,7 +86,7 @@ def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
 
 def can_encode(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return True
+        return not is_opaque(value)
     if isinstance(value, Mapping):
         return all(map(can_encode, value.items()))
     if isinstance(value, list | tuple | set | deque):
@@ -96,6 +96,16 @@ def can_encode(value: Any) -> bool:
     except CannotEncode:
         return False
     return True
+
+
+def is_opaque(tensor: Tensor) -> bool:
+    """Whether its values cannot be read as one block of numbers."""
+    return tensor.is_nested or tensor.is_quantized
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor, whose values can be compared and written in place."""
+    return tensor.layout == torch.strided and not tensor.is_meta and not is_opaque(tensor)
 
 
 def cpu_copy(tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from .checksums import checksum
+from .encoding import is_opaque
 from .scopes import COLLECTIONS, GENERATORS, get_generator_state
 
 MAX_HASHED_BYTES = 2**26  # A larger tensor or array is judged by its identity and its count of in-place changes.
@@ -23,7 +24,7 @@ def fingerprint(value: Any, depth: int = 6) -> Any:
         return id(value)
     if isinstance(value, Tensor):
         is_large = value.numel() * value.element_size() > MAX_HASHED_BYTES
-        return (id(value), value._version) if is_large or value.is_meta else checksum(value)
+        return (id(value), value._version) if is_large or value.is_meta or is_opaque(value) else checksum(value)
     if isinstance(value, np.ndarray):
         return id(value) if value.nbytes > MAX_HASHED_BYTES else zlib.crc32(value.tobytes())
     if isinstance(value, GENERATORS):

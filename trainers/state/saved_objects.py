@@ -4,7 +4,6 @@ Whatever is large and has not been seen to change is not copied. A tensor's vers
 which cannot be undone is at least noticed.
 """
 
-import random
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .buffers import assign
+from .encoding import is_dense
 from .fingerprint import is_iterator
 from .scopes import GENERATORS, MAX_ITEMS_SEARCHED
 from .snapshot import copy_contents, has_contents, put_contents
@@ -98,8 +98,8 @@ class SavedObjects:
 
 def may_change(item: Any) -> bool:
     if isinstance(item, Tensor):
-        return item.layout == torch.strided and not (item.is_meta or item.is_nested or item.is_quantized)
-    if type(item) in IMMUTABLE or isinstance(item, random.SystemRandom):  # That generator has no state.
+        return is_dense(item)
+    if type(item) in IMMUTABLE:
         return False
     return isinstance(item, (np.ndarray, dict, list, set, deque, *GENERATORS)) or is_iterator(item)
 

@@ -203,6 +203,8 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def get_generator_state(generator: Any) -> Any:
+    if isinstance(generator, random.SystemRandom):  # It has no state.
+        return None
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, random.Random):
@@ -211,6 +213,8 @@ def get_generator_state(generator: Any) -> Any:
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.SystemRandom):
+        return
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):

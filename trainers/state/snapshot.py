@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .checksums import checksum, is_on_gpu
+from .encoding import is_dense
 from .fingerprint import fingerprint, is_iterator
 from .scopes import (
     COLLECTIONS,
@@ -160,7 +161,7 @@ def _is_equal(value: Any, other: Any) -> bool:
 
 
 def _has_same_values(tensor: Tensor, other: Tensor) -> bool:
-    if tensor.layout != torch.strided or other.layout != torch.strided or tensor.shape != other.shape:
+    if not is_dense(tensor) or not is_dense(other) or tensor.shape != other.shape:
         return False
     if tensor.device != other.device:
         return False
@@ -177,7 +178,7 @@ def nested_items(value: Any, depth: int = 4) -> Iterator[Any]:
 
 
 def _needs_copy(item: Any, *, in_module: bool) -> bool:
-    if isinstance(item, Tensor) and (item.layout != torch.strided or item.is_meta):
+    if isinstance(item, Tensor) and not is_dense(item):
         return False
     if isinstance(item, Tensor | np.ndarray):
         return in_module or item.nbytes <= MAX_COPIED_BYTES

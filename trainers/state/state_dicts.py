@@ -1,6 +1,7 @@
-"""Copies and checksums of a model's state dict."""
+"""Saving, loading and hashing a model's state dict."""
 
 import hashlib
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from .encoding import can_encode, cpu_copy, tensor_bytes, tensor_checksum
 from .python_state import cannot_save
+
+EXTRA_STATE = "_extra_state"  # A state dict holds the result of `get_extra_state` under this name.
 
 
 def savable_state_dict(model: nn.Module, warn: Callable[[str], None]) -> dict[str, Any]:
@@ -19,6 +22,20 @@ def savable_state_dict(model: nn.Module, warn: Callable[[str], None]) -> dict[st
             warn(cannot_save(f"model.{name}", value))
             del state_dict[name]
     return state_dict
+
+
+def load_saved_state(model: nn.Module, saved: Mapping[str, Any], *, strict: bool = False) -> None:
+    """Like `model.load_state_dict`, for a plain dict. A layer keeps what cannot be saved, such as quantized weights.
+
+    torch notes each layer's version beside a state dict. Without that, a layer converts its entries from the oldest
+    format, which is right only for weights from elsewhere that have other names than the model's.
+    """
+    own = model.state_dict()
+    unsaved = {name: value for name, value in own.items() if not can_encode(value) and not name.endswith(EXTRA_STATE)}
+    state_dict = OrderedDict(unsaved | dict(saved))
+    if not strict or state_dict.keys() == own.keys():
+        state_dict._metadata = getattr(own, "_metadata", None)  # type: ignore[attr-defined]
+    model.load_state_dict(state_dict, strict=strict)
 
 
 def copy_weights(state_dict: Mapping[str, Any]) -> dict[str, Any]:
