@@ -1,11 +1,11 @@
 """Activation checkpointing, also called gradient checkpointing, for any model.
 
 The model's blocks keep only their inputs, and run again during backward. That second run must equal the first and
-leave no trace. So it gets the module state, the random numbers and the torch function modes that the first had, and
-whatever it changes, such as BatchNorm's running statistics, is thrown away.
+leave no trace. So it gets the state, the arguments, the random numbers and the torch function modes that the first had,
+and whatever it changes, such as BatchNorm's running statistics, is thrown away.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Self
@@ -17,16 +17,14 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils.checkpoint import checkpoint
 
-from ..batching.rng import HostRNGState, fork_global_rngs
+from ..batching.rng import RNGState, fork_global_rngs
 from ..patches import replacing_forward
+from ..state.block_start import BlockStart
 from .micro_batch import MicroBatchContext
 from .randomness.plain import Tape
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-FORWARD_HOOKS = {name for name in vars(nn.Module()) if name.startswith("_forward_") and "_hooks" in name}
-
-# Each entry is a dict that holds a module's attributes or buffers, and a copy of its contents.
-ModuleState = list[tuple[dict[str, Any], dict[str, Any]]]
+IN_SECOND_RUN = "This happened while a block was run again for --recompute. --no-recompute turns that off."
 
 
 @contextmanager
@@ -35,7 +33,8 @@ def activation_checkpointing(model: nn.Module, context: MicroBatchContext) -> It
 
     A model without blocks is checkpointed as a whole, which saves memory only if the loss calls it several times.
     """
-    new_forwards = dict(_find_blocks(model, context))
+    found = dict(_find_blocks(model, context))
+    new_forwards = {module: forward for module, forward in found.items() if not _wraps_a_block(module, found)}
     if not new_forwards:
         new_forwards[model] = partial(_run_block, model.forward, [model], context)
 
@@ -68,7 +67,14 @@ def _find_blocks(module: nn.Module, context: MicroBatchContext) -> Iterator[tupl
             yield child, partial(_run_block, child.forward, [child], context)
 
 
+def _wraps_a_block(module: nn.Module, blocks: Collection[nn.Module]) -> bool:
+    """MONAI's DynUNet holds its blocks a second time, in one module that runs them all."""
+    return not isinstance(module, CONTAINERS) and any(each in blocks for each in module.modules() if each is not module)
+
+
 def _is_layer(module: nn.Module) -> bool:
+    if isinstance(module, nn.Sequential) and not _has_weight_matrix(module):  # MONAI's norm, dropout and activation.
+        return True
     return isinstance(module, _BatchNorm) or is_parametrized(module) or not list(module.children())
 
 
@@ -78,7 +84,7 @@ def _is_list_of_blocks(module: nn.Module) -> bool:
 
 def _starts_in_place(module: nn.Module) -> bool:
     """Such a module overwrites the input that its second run would need."""
-    first_layer = next(filter(_is_layer, module.modules()))
+    first_layer = next(each for each in module.modules() if _is_layer(each) and not isinstance(each, CONTAINERS))
     return bool(getattr(first_layer, "inplace", False))
 
 
@@ -129,20 +135,16 @@ def run_checkpointed(
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
 
-    module_state = _copy_module_state(modules)
-    host_rng_state = HostRNGState.capture()  # `checkpoint` itself restores torch's generators.
+    # `checkpoint` itself keeps the positional tensors, so that --offload-activations can move them.
+    start = BlockStart(modules, [*(each for each in args if not isinstance(each, Tensor)), kwargs], context.changing)
+    rng_state = RNGState.capture()  # `checkpoint` would miss NumPy's, and the GPU's if the input lies in a dict.
     function_modes = _get_current_function_mode_stack()
     tape: Tape = []
 
     @contextmanager
     def second_run() -> Iterator[None]:
-        with (
-            _using_module_state([(members, _cloned(contents)) for members, contents in module_state]),
-            fork_global_rngs(),
-            context.rng_mode.replaying(tape),
-            ExitStack() as stack,
-        ):
-            host_rng_state.restore()
+        with _explained(), start.rewound(), fork_global_rngs(), context.rng_mode.replaying(tape), ExitStack() as stack:
+            rng_state.restore()
             for mode in function_modes:
                 stack.enter_context(mode)
             yield
@@ -150,7 +152,19 @@ def run_checkpointed(
     def make_contexts() -> tuple[Any, Any]:
         return context.rng_mode.taping(tape), _Reusable(second_run)
 
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=make_contexts)
+    def run(*args: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, context_fn=make_contexts)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(IN_SECOND_RUN)
+        raise
 
 
 class _Reusable(ExitStack):
@@ -163,35 +177,3 @@ class _Reusable(ExitStack):
     def __enter__(self) -> Self:
         self.enter_context(self.make_context())
         return self
-
-
-def _copy_module_state(modules: Sequence[nn.Module]) -> ModuleState:
-    state = []
-    for module in modules:
-        for submodule in module.modules():
-            for members in (vars(submodule), submodule._buffers):
-                state.append((members, _cloned(members)))
-    return state
-
-
-def _cloned(members: dict[str, Any]) -> dict[str, Any]:
-    """A loss may remove a hook of its own before the backward pass, and the second run needs that hook too."""
-    return {name: value.copy() if name in FORWARD_HOOKS else _clone_if_state(value) for name, value in members.items()}
-
-
-def _clone_if_state(value: Any) -> Any:
-    if isinstance(value, Tensor) and not value.requires_grad:
-        return value.clone()
-    return value
-
-
-@contextmanager
-def _using_module_state(state: ModuleState) -> Iterator[None]:
-    current = [(members, dict(members)) for members, _ in state]
-    for members, contents in state:
-        members.update(contents)
-    try:
-        yield
-    finally:
-        for members, contents in current:
-            members.update(contents)

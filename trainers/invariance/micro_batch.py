@@ -39,6 +39,7 @@ class MicroBatchContext:
         self.phase_step = 0  # Finished steps of the current phase.
         self.has_means = False  # Whether a loss may return a `Mean`.
         self.offloads_activations = False
+        self.changing: set[int] = set()  # For --recompute: the identities of tensors that a forward pass may change.
         self._starting_buffers: SavedBuffers | None = None
 
         self.augment_mixes_samples = recipe._batching.augment_mixes_samples

@@ -44,6 +44,15 @@ class Scope:
     def delete(self, name: str) -> None:
         del self.variables[name]
 
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Give each variable the object that it held when `read` returned `saved`."""
+        current = self.read()
+        for name in current.keys() - saved.keys():
+            self.delete(name)
+        for name, value in saved.items():
+            if name not in current or current[name] is not value:
+                self.write(name, value)
+
 
 class ModuleScope(Scope):
     """A module's plain attributes, parameters and buffers."""

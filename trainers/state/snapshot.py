@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from copy import copy
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +74,7 @@ class Snapshot:
         self._only = only
         self._values = self._read()
         self._modes = {scope.module: scope.module.training for scope in scopes if isinstance(scope, ModuleScope)}
+        self._flags = [(each, each.requires_grad) for each in self._values.values() if isinstance(each, nn.Parameter)]
 
         # A variable may keep its object while that changes in place. So each such object is copied, once.
         self._mutables: dict[Variable, list[Any]] = {variable: [] for variable in self._values}
@@ -142,6 +144,9 @@ class Snapshot:
                 restored.add(variable)
         for module, training in () if keeps_modes else self._modes.items():
             module.training = training
+        for parameter, flag in () if keeps_modes else self._flags:
+            if parameter.requires_grad != flag:
+                parameter.requires_grad_(flag)
         return restored
 
     def _read(self) -> dict[Variable, Any]:
@@ -186,23 +191,23 @@ def _needs_copy(item: Any, *, in_module: bool) -> bool:
 
 
 def copy_contents(item: Any) -> Any:
+    if isinstance(item, dict):
+        return item.copy() if type(item) is dict else dict(item.items())
     if isinstance(item, Tensor):
         return item.detach().clone()
-    if isinstance(item, dict):
-        return dict(item.items())
     return get_generator_state(item) if isinstance(item, GENERATORS) else copy(item)
 
 
 def has_contents(item: Any, saved: Any) -> bool:
+    if isinstance(item, dict):
+        values = copy_contents(item)  # A subclass's `__getitem__` may make something new each time.
+        return values.keys() == saved.keys() and all(map(is_, map(values.get, saved), saved.values()))
     if isinstance(item, Tensor):
         return _has_same_values(item, saved)
     if isinstance(item, np.ndarray):
         return item.tobytes() == saved.tobytes()
     if isinstance(item, GENERATORS):
         return fingerprint(get_generator_state(item)) == fingerprint(saved)
-    if isinstance(item, dict):
-        values = dict(item.items())  # A subclass's `__getitem__` may make something new each time.
-        return values.keys() == saved.keys() and all(values[key] is value for key, value in saved.items())
     if isinstance(item, set):
         return item == saved
     return len(item) == len(saved) and all(now is then for now, then in zip(item, saved, strict=True))
@@ -217,7 +222,11 @@ def put_contents(item: Any, saved: Any) -> None:
         item[...] = saved
     elif isinstance(item, GENERATORS):
         set_generator_state(item, saved)
-    elif isinstance(item, dict | set):
+    elif isinstance(item, dict):
+        item.clear()
+        for key, value in saved.items():  # The outputs of Hugging Face's models refuse `update`.
+            item[key] = value
+    elif isinstance(item, set):
         item.clear()
         item.update(saved)
     else:

@@ -48,6 +48,7 @@ class StepStart:
             self._has_same_objects()
             self._sort_objects()
         self._saved_objects.save()
+        self._flags = [parameter.requires_grad for parameter in self._parameters]
         self._next_hook = RemovableHandle.next_id
         self._is_saved = True
 
@@ -69,9 +70,11 @@ class StepStart:
                 del current[name]
             current.update({name: value for name, value in saved.items() if name != "forward"})
         for scope, saved in zip(self._other_scopes, self._values[len(self._dicts) :], strict=True):
-            _restore_scope(scope, saved)
+            scope.restore(saved)
 
-        # A loss may add a hook for one call, and has not got as far as removing it.
+        # A loss may freeze a part or add a hook for one call, and has not got as far as undoing that.
+        for parameter, flag in zip(self._parameters, self._flags, strict=True):
+            parameter.requires_grad_(flag)
         for hooks in (vars(module).get(name, {}) for module in self._modules for name in HOOKS):
             for number in [number for number in hooks if number >= self._next_hook]:
                 del hooks[number]
@@ -141,12 +144,3 @@ class StepStart:
 
 def _has_variables(item: Any) -> bool:
     return not isinstance(item, Tensor) and hasattr(item, "__dict__") and may_hold_state(item)
-
-
-def _restore_scope(scope: Scope, saved: dict[str, Any]) -> None:
-    current = scope.read()
-    for name in current.keys() - saved.keys():
-        scope.delete(name)
-    for name, value in saved.items():
-        if name not in current or current[name] is not value:
-            scope.write(name, value)

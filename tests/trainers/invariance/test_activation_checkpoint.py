@@ -8,6 +8,7 @@ import snntorch
 import torch
 import torchvision
 from jobs import largest_gap, spawn
+from monai.networks.nets import BasicUNet
 from own_recipes import simple
 from torch import nn
 from toys import SMALL_ZOO, small
@@ -96,6 +97,7 @@ def kept_for_backward(model, x):
         (lambda: torchvision.models.VisionTransformer(32, 4, 4, 2, 16, 64), (3, 32, 32), 5),
         (lambda: torchvision.models.vgg.make_layers([8, "M", 16, 16, "M"], batch_norm=True), (3, 32, 32), 3),
         (lambda: UVAE((64, 64)), (1, 64, 64), 1.1),
+        (lambda: BasicUNet(2, features=[4] * 6), (1, 64, 64), 1.5),
         (TwinNet, (1, 32, 32, 32), 1.5),
     ],
 )

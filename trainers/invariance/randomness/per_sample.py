@@ -177,9 +177,13 @@ class PerSampleRNGMode(PlainRandomness, TorchDispatchMode):
             if any(plan.repeats > 1 for plan, _ in rows_per_sample):
                 yield
 
-    def taping(self, tape: Tape) -> AbstractContextManager[None]:
+    @contextmanager
+    def taping(self, tape: Tape) -> Iterator[None]:
         """Note each op's keys, so that activation checkpointing can draw the same noise again during backward."""
-        return self._temporarily("_tape", tape)
+        with self._temporarily("_tape", tape):
+            yield
+        if self._tape is not None:  # This block has run inside another, whose second run draws all of this too.
+            self._tape += tape
 
     @contextmanager
     def replaying(self, tape: Tape) -> Iterator[None]:

@@ -1,0 +1,190 @@
+"""A block that runs a second time, for --recompute or in a retry, finds all that it uses as it was the first time."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from jobs import largest_gap
+from monai.networks.nets import DynUNet
+from running_out import Fault, running_out
+from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import anyrank
+
+EXACT = {"precision": "fp64", "batch_size": 4, "epochs": 2, "lr": 0.01, "log_with": ["none"], "guards": False}
+WIDTH = 6
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(WIDTH, WIDTH)
+        self.dropout = nn.Dropout(0.3)
+        self.second = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.second(self.dropout(self.first(x).tanh()))
+
+
+def squares(model, batch):
+    return model(batch[0]).square().flatten(1).mean(1)
+
+
+def recipe_of(*blocks, loss=squares):
+    """Its BatchNorm makes a retry choose --recompute."""
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), *blocks)
+    return anyrank.Recipe(model=model, train=(torch.randn(8, WIDTH),), loss=loss)
+
+
+def passing_a_dict():
+    class OnDict(Block):
+        def forward(self, features):
+            features["x"] = super().forward(features["x"])
+            features["penalty"] += features["x"].square().mean(1)
+            return features
+
+    def loss(model, batch):
+        features = model[2:]({"x": model[:2](batch[0]), "penalty": batch[0].new_zeros(len(batch[0]))})
+        return features["x"].sin().mean(1) + features["penalty"]
+
+    return recipe_of(OnDict(), OnDict(), loss=loss)
+
+
+def popping_skips():
+    class Up(Block):
+        def forward(self, x, *, skips):
+            return super().forward(x + skips.pop())
+
+    def loss(model, batch):
+        x = model[:2](batch[0])
+        skips = [x.sin(), x.cos()]
+        return model[3](model[2](x, skips=skips), skips=skips).square().mean(1)
+
+    return recipe_of(Up(), Up(), loss=loss)
+
+
+def calling_a_block_within_a_block():
+    class Outer(Block):
+        def forward(self, x, inner):
+            return super().forward(inner(x))
+
+    def loss(model, batch):
+        return model[2](model[:2](batch[0]), model[3]).square().mean(1)
+
+    return recipe_of(Outer(), Block(), loss=loss)
+
+
+def with_other_weights():
+    def loss(model, batch):
+        halved = {name: parameter / 2 for name, parameter in model.named_parameters()}
+        return torch.func.functional_call(model, halved, batch[0]).square().mean(1)
+
+    return recipe_of(Block(), loss=loss)
+
+
+def with_own_generator():
+    class Noisy(Block):
+        def __init__(self):
+            super().__init__()
+            self.generator = torch.Generator().manual_seed(1)
+
+        def forward(self, x):
+            return super().forward(x + torch.randn(x.shape, generator=self.generator))
+
+    return recipe_of(Noisy())
+
+
+def moving_a_codebook():
+    class Averaging(Block):
+        def __init__(self):
+            super().__init__()
+            self.codebook = nn.Parameter(torch.ones(2**14, WIDTH), requires_grad=False)
+
+        def forward(self, x):
+            self.codebook.data.lerp_(x.detach().mean(0), 0.5)
+            return super().forward(x + self.codebook[0])
+
+    return recipe_of(Averaging())
+
+
+def freezing_for_one_call():
+    def loss(model, batch):
+        flags = {parameter: parameter.requires_grad for parameter in model[2].parameters()}
+        model[2].requires_grad_(False)
+        frozen = squares(model, batch)
+        for parameter, flag in flags.items():
+            parameter.requires_grad_(flag)
+        return frozen + model[2](batch[0]).sin().mean(1)
+
+    return recipe_of(Block(), loss=loss)
+
+
+def collecting_features():
+    features = []
+
+    def loss(model, batch):
+        total = squares(model, batch) + sum(each.square().mean(1) for each in features)
+        features.clear()
+        return total
+
+    block = Block()
+    block.first.register_forward_hook(lambda _layer, _inputs, output: features.append(output))
+    return recipe_of(block, loss=loss)
+
+
+def densenet():
+    model = torchvision.models.DenseNet(2, (2, 2), 4, num_classes=3)
+    return anyrank.Recipe(model=model, train=(torch.randn(8, 3, 32, 32),), loss=squares)
+
+
+def dynunet():
+    model = DynUNet(2, 1, 2, [3] * 3, [1, 2, 2], [2] * 2, filters=[2] * 3, dropout=0.1)
+    return anyrank.Recipe(model=model, train=(torch.randn(8, 1, 16, 16),), loss=squares)
+
+
+def llama_with_cache_and_padding():
+    def loss(model, batch):
+        logits = model(input_ids=batch[0], attention_mask=batch[0] > 0).logits
+        return F.cross_entropy(logits[:, :-1].transpose(1, 2), batch[0][:, 1:], reduction="none").mean(1)
+
+    config = LlamaConfig(vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2)
+    tokens = F.pad(torch.randint(1, 9, (8, 4)), (0, 2))
+    return anyrank.Recipe(model=LlamaForCausalLM(config), train=(tokens,), loss=loss)
+
+
+WITH_BATCH_NORM = [
+    *(passing_a_dict, popping_skips, calling_a_block_within_a_block, with_other_weights, with_own_generator),
+    *(moving_a_codebook, freezing_for_one_call, collecting_features, densenet),
+]
+
+
+@pytest.mark.parametrize("recipe", [*WITH_BATCH_NORM, dynunet, llama_with_cache_and_padding])
+def test_recomputing_changes_no_bit(recipe, tmp_path):
+    plain = anyrank.train(recipe, out=tmp_path / "plain", **EXACT)
+    recomputed = anyrank.train(recipe, out=tmp_path / "recomputed", recompute=True, **EXACT)
+    assert recomputed.summary["warnings"] == plain.summary["warnings"]
+    assert largest_gap(plain.weights, recomputed.weights) == 0
+
+
+@pytest.mark.parametrize("recipe", WITH_BATCH_NORM)
+def test_a_retry_that_begins_to_recompute_changes_no_bit(recipe, tmp_path):
+    plain = anyrank.train(recipe, out=tmp_path / "plain", **EXACT)
+    with running_out([Fault("forward", 2, share=0.3)]):
+        disturbed = anyrank.train(recipe, out=tmp_path / "disturbed", **EXACT)
+    assert disturbed.options["recompute"]
+    assert largest_gap(plain.weights, disturbed.weights) == 0
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_block_that_overwrites_a_large_input_is_refused(by_name, tmp_path):
+    class Overwriting(Block):
+        def forward(self, x):
+            return super().forward(x.add_(1))
+
+    def loss(model, batch):
+        x = model[:2](batch[0])[:, None].repeat(1, 2**14, 1)
+        return (model[2](x=x) if by_name else model[2](x)).square().mean((1, 2))
+
+    with pytest.raises(Exception, match=r"changed in place|modified by an inplace"):
+        anyrank.train(recipe_of(Overwriting(), loss=loss), out=tmp_path, recompute=True, **EXACT)
