@@ -7,6 +7,7 @@ collectives. An attempt at validation is a whole pass over its samples. `steps/u
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import count
 from typing import NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ..distributed.gate import AttemptDropped
 from ..errors import Pause, RunError, StopWithError
+from ..options import flag
 from ..out_of_memory import free_memory, is_memory_of_gpu, is_out_of_memory
 from ..recipe import Recipe
 from ..state.scopes import recipe_scopes
@@ -98,27 +100,30 @@ class Recovery:
         first_failure: Failure | None = None
         changes: Changes = {}
         repeats = 0
-        while True:
+        for attempt in count():
             try:
-                result = work(first_failure is not None)
+                result = work(attempt > 0)
                 break
             except UpdateFailed as error:
                 self._give_up_on_update(error, task)
             except Exception as error:
-                if not self._drops_attempt(error, is_leaner=bool(changes)):
+                if not self._drops_attempt(error, is_leaner=bool(changes) or self.savings.is_on_trial):
                     self.gate.end_attempt()
                     raise
                 self.gate.announce_drop()
                 own_failure = self._describe(error)
 
             failure, is_undone = self._drop(own_failure, task)
-            first_failure = first_failure or failure
-            ways = self._leaner_ways(failure, task)
-            if not is_undone or not failure.is_memory or (repeats == MAX_REPEATS and not ways):
-                self._give_up(failure, task, changes, is_undone=is_undone)
-            repeats += not ways
-            changes |= ways[0] if ways else {}
-            self.savings.apply(changes, self.updates())
+            if is_undone and not failure.is_memory and self.savings.is_on_trial:
+                changes.pop(self._withdraw(failure, task), None)
+            else:
+                first_failure = first_failure or failure
+                ways = self._leaner_ways(failure, task)
+                if not is_undone or not failure.is_memory or (repeats == MAX_REPEATS and not ways):
+                    self._give_up(failure, task, changes, is_undone=is_undone)
+                repeats += not ways
+                changes |= ways[0] if ways else {}
+                self.savings.apply(changes, self.updates())
             self.gate.begin_attempt()  # Loading the batch again may run out of memory too.
 
         self._report_success(first_failure, task, changes)
@@ -153,6 +158,13 @@ class Recovery:
         gathered = self.distributed.all_gather_object((own, is_undone))
         failures = [failure for failure, _ in gathered if failure]
         return max(failures, key=lambda each: each.is_memory), all(is_undone for _, is_undone in gathered)
+
+    def _withdraw(self, failure: Failure, task: Task) -> str:
+        """If the error is the recipe's own, it comes again without that way, and then ends the job as any other."""
+        name = self.savings.withdraw()
+        text = f"With {flag(name)}, {task.name} has failed, so the run tries without it. {failure.text}"
+        self.report(text, {name: False})
+        return name
 
     def _leaner_ways(self, failure: Failure, task: Task) -> list[Changes]:
         step = task.step

@@ -10,10 +10,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ..invariance.dry_run import DryRunner
 from ..invariance.splitting.splitter import Splitter
 from ..options import Options, flag
+from ..state.buffers import parameters_likely_to_change
+from ..state.saved_objects import is_small
+from ..state.snapshot import nested_items
 from ..steps.update import Update
 
 Changes = dict[str, Any]  # New values of some options.
 
+MAY_FAIL = ("recompute", "offload_activations")  # torch.func, for example, works with neither.
 WHAT_THEY_DO = {
     "max_micro_batch": "runs at most {} sample(s) at a time in each process",
     "max_val_micro_batch": "validates at most {} sample(s) at a time in each process",
@@ -33,17 +37,21 @@ class Savings:
         self.splitter = splitter
         self.context = splitter.context
         self.distributed = splitter.distributed
-        self.cleanup = cleanup
+        self._recomputing = cleanup.enter_context(ExitStack())
         self._recomputes = False
+        self._on_trial: list[str] = []  # The ways that this job has chosen by itself, and that some models cannot take.
+        self._withdrawn: set[str] = set()
         self.apply({})
 
     def apply(self, changes: Changes, updates: Sequence[Update] = ()) -> None:
+        self._on_trial += [name for name in MAY_FAIL if changes.get(name) and not getattr(self.options, name)]
         options = self.options = self.options.model_copy(update=changes)
         if options.recompute and not self._recomputes:
             from ..invariance.activation_checkpoint import activation_checkpointing  # It uses private parts of torch.
 
             self._recomputes = True
-            self.cleanup.enter_context(activation_checkpointing(self.model, self.context))
+            self.context.changing = self._changing_tensors()
+            self._recomputing.enter_context(activation_checkpointing(self.model, self.context))
         self.context.offloads_activations = options.offload_activations and self._has_gpu
         if options.micro_batch_limit(training=False):
             self.splitter.start_planning()
@@ -51,6 +59,21 @@ class Savings:
         if options.zero_redundancy:
             for update in updates:
                 update.divide()
+
+    @property
+    def is_on_trial(self) -> bool:
+        """Whether an error may be the fault of a way that the user has not asked for."""
+        return bool(self._on_trial)
+
+    def withdraw(self) -> str:
+        """Give up the latest way that is on trial, for the rest of this job. Returns the name of its option."""
+        name = self._on_trial.pop()
+        self._withdrawn.add(name)
+        if name == "recompute":
+            self._recomputing.close()
+            self._recomputes = False
+        self.apply({name: False})
+        return name
 
     def flags_without_effect(self, updates: Sequence[Update]) -> Iterator[str]:
         """Yield a remark on each option that cannot save anything in this phase. The model must be in training mode."""
@@ -106,7 +129,12 @@ class Savings:
             ways.append({"zero_redundancy": True})
         if has_backward and not options.offload_activations and self._has_gpu:
             ways.append({"offload_activations": True})
-        return ways
+        return [way for way in ways if self._withdrawn.isdisjoint(way)]
+
+    def _changing_tensors(self) -> set[int]:
+        likely = [each for module in self.model.modules() for each in parameters_likely_to_change(module)]
+        written = [item for variable in self.observed.written.values() for item in nested_items(variable.value)]
+        return set(map(id, [*filter(is_small, likely), *written]))
 
     @property
     def _has_gpu(self) -> bool:

@@ -272,12 +272,50 @@ def with_functional_gradient(recipe):
     return replace(recipe, model=nn.Sequential(*recipe.model, Slope()))
 
 
-def test_a_model_that_fails_in_the_leaner_way_is_still_saved(tmp_path):
-    hook = partial(plant, [Fault("forward", 3)], toy(with_functional_gradient))
+def with_functional_gradient_from(first_step, recipe):
+    def loss(model, batch, *, step):
+        return recipe.loss(model if step >= first_step else model[:-1], batch)
+
+    return replace(with_functional_gradient(recipe), loss=loss)
+
+
+@pytest.mark.parametrize(("first_step", "processes"), [(0, 1), (4, 2)])
+def test_a_way_that_the_model_cannot_take_is_withdrawn_at_once_or_later(first_step, processes, tmp_path):
+    recipe = toy(partial(with_functional_gradient_from, first_step))
+    train(tmp_path / "calm", *FLAGS, hook=recipe)
+    job = train(tmp_path / "out", *FLAGS, processes=processes, hook=partial(plant, [Fault("forward", 3)], recipe))
+    assert f"With --recompute, step {max(3, first_step + 1)} has failed" in job.output
+    assert largest_gap(weights(tmp_path / "calm"), weights(tmp_path / "out")) < 1e-9
+    assert not config(tmp_path / "out")["recompute"]
+
+
+def failing_in_step(number, error, recipe):
+    def loss(model, batch, *, step):
+        result = recipe.loss(model, batch)
+        if step + 1 == number:
+            raise error(TEXT if error is torch.OutOfMemoryError else "The recipe's own bug.")
+        return result
+
+    return replace(recipe, loss=loss)
+
+
+def too_large_with_functional_gradient(recipe):
+    return failing_in_step(3, torch.OutOfMemoryError, with_functional_gradient(recipe))
+
+
+def test_a_model_that_fails_in_the_leaner_way_and_does_not_fit_without_it_is_still_saved(tmp_path):
+    hook = toy(too_large_with_functional_gradient)
     job = start_training(tmp_path, *FLAGS, hook=hook).wait(1)
-    assert "With --recompute, it failed for the reason below" in job.output
     assert (tmp_path / "checkpoints/step-000000002.safetensors").exists()
     assert not config(tmp_path)["recompute"]
+    assert "With --recompute, step 3 has failed" in job.output
+
+
+def test_the_recipes_own_error_still_ends_a_run_that_has_begun_to_recompute(tmp_path):
+    hook = partial(plant, [Fault("forward", 3)], toy(partial(failing_in_step, 5, ZeroDivisionError)))
+    job = start_training(tmp_path, *FLAGS, hook=hook).wait(1)
+    after_the_warning = job.output.partition("tries without it")[2].partition("\n")[2]
+    assert "The recipe's own bug." in after_the_warning
 
 
 @pytest.mark.parametrize(
