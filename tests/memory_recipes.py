@@ -117,6 +117,27 @@ def mlp(width: int = 256, depth: int = 4, batch_norm: bool = False, samples: int
     return Recipe(model=model, train=Noise(samples, width), loss=classify)
 
 
+class Overwriting(nn.Module):
+    """It changes its input, so it cannot be recomputed."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(256, 256), nn.BatchNorm1d(256), nn.GELU())
+
+    def forward(self, x):
+        return self.layers(x.add_(1))
+
+
+def overwriting():
+    def loss(blocks, batch):
+        x = batch[0].clone()
+        for block in blocks:
+            x = block(x=x)
+        return x.square().mean(1)
+
+    return Recipe(model=nn.ModuleList(Overwriting() for _ in range(8)), train=Noise(100_000, 256), loss=loss)
+
+
 def volumes(size: int = 32, batch_norm: bool = False, samples: int = 1000):
     def block(channels):
         return nn.Sequential(nn.Conv3d(channels, 8, 3, padding=1), *[nn.BatchNorm3d(8)] * batch_norm, nn.GELU())

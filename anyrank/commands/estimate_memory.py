@@ -130,7 +130,9 @@ def _advice_of(report: Report) -> Iterator[str]:
     memory = format_bytes(report["memory_bytes"])
     ways = report["ways"]
     yield f"\nThat fits in {memory}." if report["fits"] else f"\nThat does not fit in {memory}."
-    if not ways:
+    if report["memory_bytes"] <= sum(report["allowance"].values()) - report["allowance"]["fragmentation"]:
+        yield "The allowance alone fills such a card, whatever the model is."
+    elif not ways:
         yield "No way to make it fit was found. Choose a smaller model, smaller samples or a larger card."
     elif not ways[0]["keeps_result"] or "processes" in ways[0]["changes"]:
         yield "No flag makes it fit on these GPUs with the same result."

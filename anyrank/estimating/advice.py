@@ -84,6 +84,8 @@ class Advisor:
         if way or not estimate:
             return way
         switches = dict.fromkeys(estimate.switches, True)
+        if not self._estimate(changes | switches):  # The model cannot run with one of them.
+            switches = {name: True for name in switches if self._estimate(changes | {name: True})}
         leanest = self._estimate(changes | switches)
         if leanest and DRY_RUN in leanest.peak.moment and leanest.options.rehearse and not self._fits(leanest):
             return self._cheapest(changes | {"rehearse": False})

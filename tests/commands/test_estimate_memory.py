@@ -131,6 +131,19 @@ def test_batch_norm_is_never_cut_without_saying_that_the_result_changes():
     assert all(way["needed_bytes"] <= report["memory_bytes"] for way in report["ways"])
 
 
+def test_a_flag_that_the_model_cannot_take_does_not_hide_the_others():
+    flags = [*recipe("overwriting"), "--batch-size", 4096]
+    offloaded = estimate(*flags, "--offload-activations")["needed_bytes"]
+    (way,) = estimate(*flags, "--memory", f"{offloaded // MIB + 1}M")["ways"]
+    assert (way["changes"], way["keeps_result"]) == ({"offload_activations": True}, True)
+
+
+def test_a_card_that_the_allowance_fills_is_not_blamed_on_the_model(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["estimate-memory", *map(str, recipe("mlp")), "--memory", "500M"])
+    assert "The allowance alone fills such a card" in capsys.readouterr().out
+
+
 def test_the_status_is_1_if_nothing_fits():
     report = estimate(*recipe("mlp"), "--memory", "500M", status=1)
     assert (report["command"], report["ways"], report["largest_batch_size"]) == (None, [], None)

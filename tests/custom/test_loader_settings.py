@@ -96,6 +96,11 @@ def test_the_banner_says_that_a_rank_is_idle(train, capfd):
     assert "1 of 2 ranks get none and are idle" in capfd.readouterr().out
 
 
+def test_the_banner_counts_no_more_samples_than_there_are(train, capsys):
+    train(lambda: {"train": numbers(3)}, batch_size=10**6)
+    assert "3 sample(s) at a time" in capsys.readouterr().out
+
+
 class Transformed(Dataset):
     def __init__(self, transform):
         self.transform = transform

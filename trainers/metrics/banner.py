@@ -77,7 +77,8 @@ def _samples_text(trainer: Trainer) -> str:
     world_size = trainer.distributed.world_size
     splitter = make_splitter(options.batch_size, options.accumulate, options.shards, world_size)
     splitter = splitter.limited_to(trainer.savings.micro_batch_limit(training=True))
-    rows = np.arange(options.batch_size)
+    samples = None if trainer.recipe._batching.sampler else length_of(trainer.recipe.train)
+    rows = np.arange(min(options.batch_size, samples or options.batch_size))
     specs = list(splitter.split(rows, rows))
     sizes = [len(spec.indices) for spec in specs if not spec.is_padding]
     text = f"{min(sizes)} to {max(sizes)}" if min(sizes) < max(sizes) else str(max(sizes))
