@@ -47,7 +47,7 @@ def gather_predictions(evaluator: Evaluator, dataset: Any) -> Any:
         dataset.follows = None  # Its parts would give the samples in another order.
     _calibrate(evaluator, dataset)
     evaluator.model.eval()
-    return evaluator.recovery.evaluating(lambda: _predict_all(evaluator, predict, dataset))
+    return evaluator.recovery.evaluating("the prediction", lambda: _predict_all(evaluator, predict, dataset))
 
 
 def _predict_all(evaluator: Evaluator, predict: Callable[..., Any], dataset: Any) -> Any:

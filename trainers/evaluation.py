@@ -77,7 +77,8 @@ class Evaluator:
         if not dataset:
             return {}
         self.model.eval()
-        means = self.recovery.evaluating(partial(self._means, dataset, step, on_terms))
+        name = "the test" if dataset is self.recipe.test else "validation"
+        means = self.recovery.evaluating(name, partial(self._means, dataset, step, on_terms))
         if self.recipe.summarize:
             summary = self.recipe.summarize(self.model, means)
             means |= {name: _as_tensor(value) for name, value in summary.items()}
@@ -141,7 +142,9 @@ class Evaluator:
             return {}
         self.model.eval()
         splits = (self._probe_train_set, dataset)
-        scores = probe.score(*(self.recovery.evaluating(partial(self._embed, probe, each)) for each in splits))
+        scores = probe.score(
+            *(self.recovery.evaluating("the probe", partial(self._embed, probe, each)) for each in splits)
+        )
         return {name: float(value) for name, value in scores.items()}
 
     @torch.no_grad()

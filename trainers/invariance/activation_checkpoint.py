@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from ..batching.rng import RNGState, fork_global_rngs
 from ..patches import replacing_forward
 from ..state.block_start import BlockStart
+from ..state.encoding import is_dense
 from .micro_batch import MicroBatchContext
 from .randomness.plain import Tape
 
@@ -55,13 +56,14 @@ def _find_blocks(module: nn.Module, context: MicroBatchContext) -> Iterator[tupl
     """
     if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
         segments = _segments(list(module))
-        if any(len(segment) > 1 for segment in segments):
-            yield module, partial(_run_segments, segments, context)
+        if any(len(segment) > 1 and _can_run_again(segment, context) for segment in segments):
+            yield module, partial(_run_segments, module, context)
 
     for child in module.children():
         if _is_layer(child):
             continue
-        if isinstance(child, CONTAINERS) or any(map(_is_list_of_blocks, child.modules())) or _starts_in_place(child):
+        is_list = isinstance(child, CONTAINERS) or any(map(_is_list_of_blocks, child.modules()))
+        if is_list or _starts_in_place(child) or not _can_run_again([child], context):
             yield from _find_blocks(child, context)
         else:
             yield child, partial(_run_block, child.forward, [child], context)
@@ -88,6 +90,12 @@ def _starts_in_place(module: nn.Module) -> bool:
     return bool(getattr(first_layer, "inplace", False))
 
 
+def _can_run_again(modules: Sequence[nn.Module], context: MicroBatchContext) -> bool:
+    """After a write through `.data`, backward uses some weights as they are then, and others as they were."""
+    written = context.written_through_data
+    return not written or not any(id(each) in written for module in modules for each in module.parameters())
+
+
 def _has_weight_matrix(layer: nn.Module) -> bool:
     return any(parameter.dim() > 1 for parameter in layer.parameters())
 
@@ -105,8 +113,8 @@ def _segments(modules: Sequence[nn.Module]) -> list[list[nn.Module]]:
     return segments
 
 
-def _run_segments(segments: Sequence[Sequence[nn.Module]], context: MicroBatchContext, x: Any) -> Any:
-    for layers in segments:
+def _run_segments(sequential: nn.Sequential, context: MicroBatchContext, x: Any) -> Any:
+    for layers in _segments(list(sequential)):  # A callback may have added or replaced a layer.
         if len(layers) > 1:
             x = _run_block(partial(_run_in_order, layers), layers, context, x)
         else:
@@ -132,7 +140,7 @@ def _run_block(
 def run_checkpointed(
     forward: Callable[..., Any], modules: Sequence[nn.Module], context: MicroBatchContext, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or not _can_run_again(modules, context):
         return forward(*args, **kwargs)
 
     # `checkpoint` itself keeps the positional tensors, so that --offload-activations can move them.
@@ -153,9 +161,16 @@ def run_checkpointed(
         return context.rng_mode.taping(tape), _Reusable(second_run)
 
     def run(*args: Any) -> Any:
+        for position, data in swapped.items():
+            args[position].data = data
         return forward(*args, **kwargs)
 
-    return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, context_fn=make_contexts)
+    # A binary network's layer assigns to its input's `.data`. The second run needs what the input held before.
+    swapped: dict[int, Tensor] = {}
+    inputs = {position: each.detach() for position, each in enumerate(args) if type(each) is Tensor and is_dense(each)}
+    output = checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, context_fn=make_contexts)
+    swapped |= {position: data for position, data in inputs.items() if data.data_ptr() != args[position].data_ptr()}
+    return output
 
 
 @contextmanager

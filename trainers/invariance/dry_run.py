@@ -127,6 +127,7 @@ class Observed:
     """What any dry run of a recipe has come across. A runner shares this with those that are renewed from it."""
 
     written: dict[str, Variable] = field(default_factory=dict)  # A forward pass has changed these in place.
+    written_through_data: set[int] = field(default_factory=set)  # The identities of such weights, even if put back.
     overwritten: dict[int, Snapshot] = field(default_factory=dict)  # By the function's identity. See `StepStart.save`.
     batch_norm_modes: set[bool] = field(default_factory=set)  # Whether it was training, when BatchNorm took statistics.
     may_take_gradients: bool = True  # Whether the recipe's own code may, as a gradient penalty does.

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
-from torch.autograd.graph import save_on_cpu
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..batching.batch import MicroBatch
@@ -16,6 +15,7 @@ from ..patches import replacing
 from ..recipe import Counters, Recipe, RecipeFunction
 from ..state.buffers import SavedBuffers, buffer_places
 from .batchnorm import CrossRankBatchNorm
+from .offloading import offloading_activations
 from .randomness.plain import PlainRandomness
 
 
@@ -40,6 +40,7 @@ class MicroBatchContext:
         self.has_means = False  # Whether a loss may return a `Mean`.
         self.offloads_activations = False
         self.changing: set[int] = set()  # For --recompute: the identities of tensors that a forward pass may change.
+        self.written_through_data: set[int] = set()  # Those of the weights that it changes behind autograd's back.
         self._starting_buffers: SavedBuffers | None = None
 
         self.augment_mixes_samples = recipe._batching.augment_mixes_samples
@@ -63,7 +64,7 @@ class MicroBatchContext:
         if self.rank and micro_batch.copies == 1 and self.rng_mode.has_fused_dropout and torch.cuda.is_initialized():
             torch.cuda.manual_seed((micro_batch.seed + self.rank) % 2**63)  # Or all ranks would draw the same masks.
 
-        offloading = save_on_cpu() if self.offloads_activations else nullcontext()
+        offloading = offloading_activations() if self.offloads_activations else nullcontext()
         with self.rng_mode.using_keys(micro_batch.keys), self.around_forward(micro_batch), offloading:
             if self.model.training and not micro_batch.is_augmented:
                 yield self._augment(micro_batch)

@@ -83,7 +83,7 @@ class Recovery:
         self.gate.end_attempt()
         self._start.note_writes()
 
-    def evaluating(self, work: Callable[[], T]) -> T:
+    def evaluating(self, name: str, work: Callable[[], T]) -> T:
         """Return `work()`, which runs a whole split, and may have to start again."""
 
         def attempt(_is_retry: bool) -> T:
@@ -93,7 +93,7 @@ class Recovery:
             self.end_attempt()
             return result
 
-        return self.until_it_fits(attempt, Task("validation"))
+        return self.until_it_fits(attempt, Task(name))
 
     def until_it_fits(self, work: Callable[[bool], T], task: Task) -> T:
         """Return `work(is_retry)`. If nothing helps, raise `StopWithError`, so that the run is saved."""

@@ -41,6 +41,7 @@ class Savings:
         self._recomputes = False
         self._on_trial: list[str] = []  # The ways that this job has chosen by itself, and that some models cannot take.
         self._withdrawn: set[str] = set()
+        self.context.written_through_data = self.observed.written_through_data
         self.apply({})
 
     def apply(self, changes: Changes, updates: Sequence[Update] = ()) -> None:

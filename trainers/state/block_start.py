@@ -34,6 +34,7 @@ from .snapshot import copy_contents, has_contents, nested_items, put_contents
 FORWARD_HOOKS = [name for name in vars(nn.Module()) if name.startswith("_forward_") and "_hooks" in name]
 LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Thread)
 CHANGED_ARGUMENT = "A tensor that a block was given has since been changed in place, so the block cannot run again."
+CHANGED_WEIGHT = "A block's weight has since been given other `.data`, so the block cannot run again."
 
 Copies = Mapping[int, Tensor]  # By the identity of the tensor that each stands for.
 
@@ -64,12 +65,15 @@ class BlockStart:
         uncopied = [item for item in given if id(item) in in_tuples or id(item) not in copies]
         tensors = [item for item in uncopied if isinstance(item, Tensor) and not item.is_inference()]
         self._versions = [(tensor, tensor._version) for tensor in tensors]
+        self._weights = [(each, each.detach()) for each, _ in self._flags if id(each) not in copies and is_dense(each)]
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """Whatever the block changes inside this context is thrown away."""
         if any(tensor._version != version for tensor, version in self._versions):
             raise RuntimeError(CHANGED_ARGUMENT)
+        if any(now.data_ptr() != then.data_ptr() and not torch.equal(now, then) for now, then in self._weights):
+            raise RuntimeError(CHANGED_WEIGHT)
         copies = {id(each): each.clone() for each in self._copies}  # A gradient penalty runs the block a third time.
         present = [(holder, _read(holder)) for holder, _ in self._saved]
         changed_flags = [(parameter, flag) for parameter, flag in self._flags if parameter.requires_grad != flag]

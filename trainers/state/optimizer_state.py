@@ -29,6 +29,12 @@ def is_from_torch(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
+def has_torchs_step(optimizer: Optimizer) -> bool:
+    """Whether a step runs none of the user's code, not even a hook."""
+    hooks = [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
+    return is_from_torch(optimizer) and all(getattr(hook, "__module__", "").startswith("anyrank.") for hook in hooks)
+
+
 def optimizer_state(optimizer: Optimizer, warn: Callable[[str], None]) -> dict[str, Any]:
     optimizer = unwrap_optimizer(optimizer)
     positions = {id(parameter): (PARAMETER, index) for index, parameter in enumerate(parameters_of(optimizer))}

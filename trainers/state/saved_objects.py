@@ -46,6 +46,7 @@ class SavedObjects:
                 self._containers.append(item)
                 written.add(id(item))  # It may yet grow large.
         self._copies = [(tensors, [torch.empty_like(each) for each in tensors]) for tensors in by_kind.values()]
+        self._copied_weights = [each for kind in by_kind.values() for each in kind if isinstance(each, nn.Parameter)]
         self._lengths = list(map(len, self._long_lists))
         self._searched = [each for each in self._containers if isinstance(each, dict | list | deque)]
         self._layout = self._layout_now()
@@ -59,6 +60,7 @@ class SavedObjects:
             with torch.no_grad():
                 for tensors, copies in self._copies:  # A GPU copies each kind with a single kernel.
                     torch._foreach_copy_(copies, tensors)
+        self._addresses = [tensor.data_ptr() for tensor in self._copied_weights]
         self._contents = list(map(copy_contents, self._containers))
         self._versions = self._versions_now()
         if self._long_lists:  # One that grows is a log, and changes only at its end.
@@ -68,12 +70,15 @@ class SavedObjects:
 
     def note_writes(self) -> None:
         if self._versions != self._versions_now():
-            pairs = zip(self._watched, self._versions, strict=True)
-            self.written.update(id(tensor) for tensor, version in pairs if tensor._version != version)
+            versions = zip(self._watched, self._versions, self._versions_now(), strict=True)
+            self.written.update(id(tensor) for tensor, before, now in versions if now != before)
             self.is_outdated = True
 
     def restore(self) -> bool:
         """Return whether all that may have changed could be put back."""
+        for weight, address in zip(self._copied_weights, self._addresses, strict=True):
+            if weight.data_ptr() != address:  # The loss has given it other `.data`, which may be another weight's.
+                weight.data = torch.empty_like(weight)
         for tensors, copies in self._copies:
             for tensor, saved in zip(tensors, copies, strict=True):
                 assign(tensor, saved)
@@ -84,8 +89,9 @@ class SavedObjects:
             long_list[:] = self._items[number] or long_list[: self._lengths[number]]
         return not self._has_iterator and self._versions == self._versions_now()
 
-    def _versions_now(self) -> list[int]:
-        return [tensor._version for tensor in self._watched]
+    def _versions_now(self) -> list[tuple[int, int]]:
+        """The address shows an assignment to `.data`."""
+        return [(tensor._version, tensor.data_ptr()) for tensor in self._watched]
 
     def _layout_now(self) -> list[object]:
         layout: list[object] = [tensor.shape for tensors, _ in self._copies for tensor in tensors]

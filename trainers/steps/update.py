@@ -9,7 +9,7 @@ compare notes, and may divide the state among them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import Enum, auto
 from types import MethodType
 from typing import Any
@@ -23,7 +23,8 @@ from ..distributed.context import DistributedContext
 from ..errors import warn
 from ..out_of_memory import free_memory, is_out_of_memory
 from ..state.checksums import sum_of_bits
-from ..state.optimizer_state import UPDATE, extra_attributes, is_from_torch, parameters_of, unwrap_optimizer
+from ..state.data_writes import DataWrites
+from ..state.optimizer_state import UPDATE, extra_attributes, has_torchs_step, parameters_of, unwrap_optimizer
 from .zero_redundancy import DividedState, can_be_divided
 
 
@@ -121,8 +122,10 @@ class Update:
         before = self._before
         before.note(with_checksums=self._is_first)
         for is_second_try in (False, True):
+            data_writes = DataWrites() if self._is_first and before.is_hand_written else None
             try:
-                self._step()
+                with data_writes or nullcontext():
+                    self._step()
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -130,7 +133,7 @@ class Update:
             else:
                 if self._is_first:
                     self._is_first = False
-                    self._shows_writes = before.has_seen_all_writes()
+                    self._shows_writes = before.has_seen_all_writes() and not (data_writes and data_writes.written())
                 if is_second_try:
                     warn(
                         f"Rank {self.distributed.rank} ran out of memory in the optimizer, but a second try has fitted."
@@ -158,11 +161,11 @@ def whole_state_on_main_rank(updates: Sequence[Update]) -> Iterator[None]:
 
 
 class _Before:
-    """Enough of an optimizer to tell later whether an update has begun to change it, or its weights."""
+    """Enough of an optimizer to tell later whether an update has begun to change it, its weights or their gradients."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self.is_hand_written = not is_from_torch(optimizer)
+        self.is_hand_written = not has_torchs_step(optimizer)
         self.forget()
 
     def forget(self) -> None:
@@ -178,6 +181,7 @@ class _Before:
             self.states = [each.copy() for each in optimizer.state.values()]
             values = [value for state in self.states for value in state.values()]
             self.tensors = self.parameters + [value for value in values if isinstance(value, Tensor)]
+        self.watches_gradients = self.is_hand_written or with_checksums  # Later, torch's change their state first.
         self.versions = self._versions()
         self.checksums = self._checksums() if with_checksums else None
 
@@ -205,7 +209,9 @@ class _Before:
         for group, saved in zip(optimizer.param_groups, self.groups, strict=True):
             group.update(saved)
         self.generators.restore()
-        return all(isinstance(each, str | int | float | None) or callable(each) for each in self.attributes.values())
+        others = [value for state in self.states for value in state.values() if not isinstance(value, Tensor)]
+        values = [*self.attributes.values(), *others]
+        return all(isinstance(each, str | int | float | None) or callable(each) for each in values)
 
     def has_seen_all_writes(self) -> bool:
         """Call this after a whole update. A version does not count a write through `.data`, or by a fused kernel."""
@@ -214,7 +220,12 @@ class _Before:
         return counts_first or all(each._version != version for each, version in pairs if each.grad is not None)
 
     def _versions(self) -> list[int]:
-        return [tensor._version for tensor in self.tensors]
+        versions = [tensor._version for tensor in self.tensors]
+        return versions + [number for each in self._gradients() for number in (id(each), each._version)]
 
     def _checksums(self) -> list[Tensor]:
-        return list(map(sum_of_bits, self.tensors))
+        return list(map(sum_of_bits, self.tensors + self._gradients()))
+
+    def _gradients(self) -> list[Tensor]:
+        """These are not kept, so that `zero_grad` can free them."""
+        return [each.grad for each in self.parameters if each.grad is not None] if self.watches_gradients else []

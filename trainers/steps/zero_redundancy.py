@@ -16,15 +16,13 @@ from ..distributed.context import DistributedContext
 from ..distributed.world import among_all_ranks
 from ..errors import UsageError
 from ..patches import replacing
-from ..state.optimizer_state import is_from_torch, parameters_of
+from ..state.optimizer_state import has_torchs_step, parameters_of
 
 
 def can_be_divided(optimizer: Optimizer) -> bool:
     """torch's optimizers treat each parameter alone. Another, or a user's hook, may take a norm over all of them."""
-    hooks = [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
-    has_users_hook = any(not getattr(hook, "__module__", "").startswith("anyrank.") for hook in hooks)
     kinds = {(parameter.dtype, parameter.device, parameter.layout) for parameter in parameters_of(optimizer)}
-    return is_from_torch(optimizer) and not has_users_hook and len(kinds) == 1
+    return has_torchs_step(optimizer) and len(kinds) == 1
 
 
 class DividedState:

@@ -1,5 +1,9 @@
 """A block that runs a second time, for --recompute or in a retry, finds all that it uses as it was the first time."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +15,7 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import anyrank
+from anyrank.trainers.invariance.offloading import offloading_activations
 
 EXACT = {"precision": "fp64", "batch_size": 4, "epochs": 2, "lr": 0.01, "log_with": ["none"], "guards": False}
 WIDTH = 6
@@ -133,6 +138,64 @@ def collecting_features():
     return recipe_of(block, loss=loss)
 
 
+def replacing_a_layer():
+    class Replacing:
+        def on_step_end(self, model, step):
+            if step == 2:
+                model[3] = nn.Softplus()
+
+    return replace(recipe_of(nn.Linear(WIDTH, WIDTH), nn.Tanh(), Block()), callbacks=[Replacing()])
+
+
+class Convolving(nn.Module):
+    """Its backward pass reads the weight's `.data` anew, which that of a linear layer does not."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv1d(1, 1, 3, padding=1)
+        self.block = Block()
+
+    def forward(self, x):
+        return self.block(self.convolution(x[:, None])[:, 0])
+
+
+def with_binary_weights(model, batch):
+    weights = list(model[2].parameters())
+    real = [each.data for each in weights]
+    for each in weights:
+        each.data = each.data.sign() / 4
+    losses = squares(model, batch)
+    for each, data in zip(weights, real, strict=True):
+        each.data = data
+    return losses
+
+
+def swapping_data():
+    return recipe_of(Convolving(), Block(), loss=with_binary_weights)
+
+
+def scaling_data():
+    def loss(model, batch):
+        for each in model[2].parameters():
+            each.data.mul_(2)
+        losses = squares(model, batch)
+        for each in model[2].parameters():
+            each.data.div_(2)
+        return losses
+
+    return recipe_of(Convolving(), Block(), loss=loss)
+
+
+def rounding_an_input():
+    class Rounding(Block):
+        def forward(self, x):
+            residual = x.clone()
+            x.data = x.data.round()
+            return (super().forward(x) + residual).tanh()
+
+    return recipe_of(Rounding())
+
+
 def densenet():
     model = torchvision.models.DenseNet(2, (2, 2), 4, num_classes=3)
     return anyrank.Recipe(model=model, train=(torch.randn(8, 3, 32, 32),), loss=squares)
@@ -156,6 +219,7 @@ def llama_with_cache_and_padding():
 WITH_BATCH_NORM = [
     *(passing_a_dict, popping_skips, calling_a_block_within_a_block, with_other_weights, with_own_generator),
     *(moving_a_codebook, freezing_for_one_call, collecting_features, densenet),
+    *(replacing_a_layer, swapping_data, scaling_data, rounding_an_input),
 ]
 
 
@@ -174,6 +238,26 @@ def test_a_retry_that_begins_to_recompute_changes_no_bit(recipe, tmp_path):
         disturbed = anyrank.train(recipe, out=tmp_path / "disturbed", **EXACT)
     assert disturbed.options["recompute"]
     assert largest_gap(plain.weights, disturbed.weights) == 0
+
+
+def test_a_swap_of_data_that_no_dry_run_has_seen_is_refused(tmp_path):
+    with pytest.raises(Exception, match="has since been given other"):
+        anyrank.train(swapping_data, out=tmp_path, recompute=True, calibrate=False, **EXACT)
+    with running_out([Fault("forward", 1, share=0.5)]), pytest.raises(Exception, match="cannot be put back"):
+        anyrank.train(swapping_data, out=tmp_path / "retried", calibrate=False, **EXACT)
+
+
+@pytest.mark.parametrize("make", [swapping_data, scaling_data])
+def test_offloading_leaves_the_weights_where_they_are(make):
+    """On a CPU, `save_on_cpu` would copy nothing."""
+    recipe = make()
+    gradients = []
+    for offloading in (nullcontext, offloading_activations):
+        torch.manual_seed(0)
+        with patch.object(torch.Tensor, "cpu", torch.Tensor.clone), offloading():
+            loss = recipe.loss(recipe.model, recipe.train[:]).sum()
+        gradients.append(torch.autograd.grad(loss, recipe.model[0].weight)[0])
+    assert torch.equal(*gradients)
 
 
 @pytest.mark.parametrize("by_name", [False, True])

@@ -113,7 +113,7 @@ def test_eval_goes_on_too(tmp_path):
     roomy, tight = (json.loads(job.output.splitlines()[-1]) for job in jobs[:2])
     assert tight == pytest.approx(roomy, abs=1e-9)
     assert "--max-val-micro-batch 2 would have avoided the retry" in jobs[1].output
-    assert "Out of memory in validation" in jobs[2].output
+    assert "Out of memory in the test" in jobs[2].output
     assert "Traceback" not in jobs[2].output
 
 
