@@ -49,6 +49,10 @@ NO_BLOCKS = (
     "--recompute found no blocks in the model, so it saves memory only if the loss calls the model several times. "
     "Group layers in modules or nn.Sequential, or use --accumulate."
 )
+NO_BLOCKS_TO_RUN_AGAIN = (
+    "--recompute found no blocks that can run twice, since the forward pass writes to the .data of their weights. "
+    "Use --offload-activations or --accumulate."
+)
 
 
 class PreparedRecipe(NamedTuple):
@@ -101,7 +105,7 @@ def prepare_recipe(
         remarks.append(NOT_CALIBRATED)
     savings = Savings(options, calibration.runner, splitter, cleanup)
     if options.recompute and not savings.has_blocks_to_recompute():
-        remarks.append(NO_BLOCKS)
+        remarks.append(NO_BLOCKS_TO_RUN_AGAIN if savings.observed.written_through_data else NO_BLOCKS)
     if recipe.skipped:
         file, cause = next(iter(recipe.skipped.items()))
         remarks.append(f"Skipped {len(recipe.skipped)} file(s), such as {file}: {cause}.")

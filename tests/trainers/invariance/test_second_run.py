@@ -240,6 +240,20 @@ def test_a_retry_that_begins_to_recompute_changes_no_bit(recipe, tmp_path):
     assert largest_gap(plain.weights, disturbed.weights) == 0
 
 
+def test_says_why_the_blocks_of_a_binary_network_are_not_recomputed(tmp_path):
+    def binary_network():
+        def loss(model, batch):
+            for weight in model.parameters():
+                weight.data = weight.data.sign()
+            return model(batch[0]).square().mean(1)
+
+        model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.Tanh())
+        return anyrank.Recipe(model=model, train=(torch.randn(8, 3),), loss=loss)
+
+    run = anyrank.train(binary_network, out=tmp_path, recompute=True, **EXACT)
+    assert sum("writes to the .data of their weights" in warning for warning in run.summary["warnings"]) == 1
+
+
 def test_a_swap_of_data_that_no_dry_run_has_seen_is_refused(tmp_path):
     with pytest.raises(Exception, match="has since been given other"):
         anyrank.train(swapping_data, out=tmp_path, recompute=True, calibrate=False, **EXACT)
