@@ -58,20 +58,23 @@ def as_a_machine(rank, cut_marker):
     """Give this rank a host name of its own. gloo connects past the relay, so its traffic is cut here."""
     toy()()
     socket.gethostname = lambda: f"machine-{rank}"
-    all_reduce = dist.all_reduce
 
     def stall_if_cut():
         while cut_marker.exists():
             time.sleep(1)
 
-    def until_cut(*args, **kwargs):
-        stall_if_cut()
-        try:
-            return all_reduce(*args, **kwargs)
-        finally:
-            stall_if_cut()  # A rank that was already waiting must not hear of the other's exit either.
+    def until_cut(function):
+        def call(*args, **kwargs):
+            stall_if_cut()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                stall_if_cut()  # A rank that was already waiting must not hear of the other's exit either.
 
-    dist.all_reduce = until_cut
+        return call
+
+    dist.all_reduce = until_cut(dist.all_reduce)
+    dist.Work.wait = until_cut(dist.Work.wait)  # Asynchronous all-reduces and the other collectives wait here.
 
 
 def start_machine(rank, port, folder, *flags, env=None):
