@@ -70,6 +70,8 @@ def flags_of(case):
 
 @pytest.mark.parametrize("case", [left_to_long_run(case, unless=case in QUICK) for case in MATRIX + OTHERS])
 def test_the_estimate_is_near_the_peak_of_the_allocator(case, tmp_path):
+    if case.startswith("timm_model"):
+        pytest.importorskip("timm")
     flags = flags_of(case)
     report = estimate(*flags)
     peak = measure_peak(tmp_path / "run", *flags, processes=report["processes"])
