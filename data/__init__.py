@@ -10,6 +10,7 @@ from .events import load_events
 from .parts import Parts
 from .segmentation import load_segmentation
 from .views import add_noise, blur, crop_resize, cutout, flip, random_view, rotate, view_noise
+from .volume_segmentation import load_volume_segmentation
 from .volumes import load_volumes
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "load_events",
     "load_images",
     "load_segmentation",
+    "load_volume_segmentation",
     "load_volumes",
     "occlude",
     "perturb_events",

@@ -15,6 +15,7 @@ MAX_DISCS = 20
 # How many uniform numbers each augmentation needs for one sample.
 OCCLUSION_NOISE = 4 + 3 * MAX_DISCS
 WARP_NOISE = 5
+VOLUME_WARP_NOISE = 11
 EVENT_NOISE = 8
 
 HALF_BRIGHTNESS = 0.85  # The brightness of the covered half of an image.
@@ -46,33 +47,63 @@ def occlude(images: Tensor, noise: Tensor, probability: float = 0.5) -> Tensor:
 
 
 def mirror(images: Tensor, masks: Tensor, noise: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """Flip half of the images and their masks along `axis`, which is -1 or -2. `noise` has one number per sample."""
-    is_flipped = noise.view(-1, 1, 1) < 0.5
-    images = torch.where(is_flipped[:, None], images.flip(axis), images)
-    masks = torch.where(is_flipped, masks.flip(axis), masks)
-    return images, masks
+    """Flip half of the images and their masks along `axis`, which counts from the end.
+
+    `noise` has one number for each sample.
+    """
+
+    def flip_some(batch: Tensor) -> Tensor:
+        is_flipped = noise.view(-1, *[1] * (batch.dim() - 1)) < 0.5
+        return torch.where(is_flipped, batch.flip(axis), batch)
+
+    return flip_some(images), flip_some(masks)
 
 
 def warp(images: Tensor, masks: Tensor, noise: Tensor, amount: float, fill: int = 0) -> tuple[Tensor, Tensor]:
     """Shift and stretch images and their masks by up to `amount` of each side, and rotate them by as many radians.
 
-    `masks` are (batch, height, width), and `noise` is (batch, WARP_NOISE). Pixels from outside the image are 0,
-    and their class is `fill`.
+    `masks` are (batch, height, width) or (batch, raters, height, width), and `noise` is (batch, WARP_NOISE). Pixels
+    from outside the image are 0, and their class is `fill`.
     """
     signed_noise = 2 * noise.to(images.dtype)[:, :, None] - 1
     shifts, stretches, angle = (amount * signed_noise).split([2, 2, 1], dim=1)
 
     # In the grid each side runs from -1 to 1, so the matrix is corrected for the aspect ratio.
-    height, width = masks.shape[1:]
+    height, width = images.shape[2:]
     sides = _column_vector([width, height], like=shifts)
     matrix = _rotate_and_stretch(angle, stretches) * sides.mT / sides
-    theta = torch.cat([matrix, 2 * shifts], dim=2)
-    grid = F.affine_grid(theta, list(images.shape), align_corners=False)
+    return _resample(images, masks, torch.cat([matrix, 2 * shifts], dim=2), fill)
 
-    shifted_masks = masks[:, None].to(grid.dtype) - fill  # `grid_sample` can only pad with zeros.
+
+def warp_volumes(
+    volumes: Tensor, masks: Tensor, noise: Tensor, amount: float, spacing: Sequence[float], fill: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Do to volumes (batch, channels, x, y, z) what `warp` does to images, and change their contrast and brightness.
+
+    `noise` is (batch, VOLUME_WARP_NOISE). The rotation is one in millimeters, whatever the voxels' `spacing`.
+    """
+    signed_noise = 2 * noise.to(volumes.dtype)[:, :, None] - 1
+    shifts, stretches, angles, levels = (amount * signed_noise).split([3, 3, 3, 2], dim=1)
+
+    matrix = torch.diag_embed(1 + stretches[:, :, 0])
+    for angle in angles.unbind(1):  # Each pass turns the first two axes, and then moves the third to the front.
+        turned = _rotate_and_stretch(angle[:, None], 0 * angles[:, :2]) @ matrix[:, :2]
+        matrix = torch.cat([matrix[:, 2:], turned], dim=1)
+    extents = [side * step for side, step in zip(volumes.shape[2:], spacing, strict=True)]
+    sides = _column_vector(extents[::-1], like=shifts)  # The grid lists the last axis first.
+    theta = torch.cat([matrix * sides.mT / sides, 2 * shifts], dim=2)
+
+    contrast, brightness = levels.view(-1, 2, 1, 1, 1, 1).unbind(1)
+    return _resample(volumes * (1 + contrast) + brightness, masks, theta, fill)
+
+
+def _resample(images: Tensor, masks: Tensor, theta: Tensor, fill: int) -> tuple[Tensor, Tensor]:
+    grid = F.affine_grid(theta, list(images.shape), align_corners=False)
+    planes = masks.reshape(len(masks), -1, *images.shape[2:])
+    shifted_masks = planes.to(grid.dtype) - fill  # `grid_sample` can only pad with zeros.
     warped_masks = F.grid_sample(shifted_masks, grid, "nearest", align_corners=False) + fill
     warped_images = F.grid_sample(images, grid, align_corners=False)
-    return warped_images, warped_masks[:, 0].to(masks.dtype)
+    return warped_images, warped_masks.view(masks.shape).to(masks.dtype)
 
 
 def perturb_events(
@@ -155,7 +186,7 @@ def _draw_discs(noise: Tensor, count_noise: Tensor) -> Tensor:
     return 0.3 * (discs * is_used).sum(1, keepdim=True)
 
 
-def _column_vector(values: Sequence[int], like: Tensor) -> Tensor:
+def _column_vector(values: Sequence[float], like: Tensor) -> Tensor:
     """Return `values` as a tensor (len(values), 1). It is filled on the device, which avoids a copy from the CPU."""
     return torch.stack([like.new_full((1,), value) for value in values])
 

@@ -15,21 +15,27 @@ SHAPE_BYTES = 8  # A packed mask begins with its height and its width.
 class FullSizeMasks:
     """The class indices of every sample of every split. They are kept compressed, and unpacked one at a time."""
 
-    def __init__(self, raters: Sequence[Arrays]) -> None:
+    def __init__(self, raters: Sequence[Arrays], shapes: Sequence[Sequence[int]] = ()) -> None:
+        """A volume's mask is stored as one plane, so volumes need their `shapes`."""
         self.raters = raters
+        self.shapes = shapes
 
     @classmethod
-    def read(cls, masks: Sequence[Sequence[MaskSource]], encoding: MaskEncoding) -> "FullSizeMasks":
+    def read(
+        cls, masks: Sequence[Sequence[MaskSource]], encoding: MaskEncoding, shapes: Sequence[Sequence[int]] = ()
+    ) -> "FullSizeMasks":
         """`masks` has, for each sample, a mask from each rater."""
-        return cls([decode_once(rater, _decode_packed, encoding=encoding) for rater in zip(*masks, strict=True)])
+        raters = [decode_once(rater, _decode_packed, encoding=encoding) for rater in zip(*masks, strict=True)]
+        return cls(raters, shapes)
 
     @classmethod
     def of(cls, masks: Sequence[np.ndarray]) -> "FullSizeMasks":
         return cls([Arrays.of([_pack(mask) for mask in masks])])
 
     def __getitem__(self, number: int) -> np.ndarray:
-        """Return (raters, height, width)."""
-        return np.stack([_unpack(rater[number]) for rater in self.raters])
+        """Return (raters, height, width), or (raters, x, y, z)."""
+        planes = np.stack([_unpack(rater[number]) for rater in self.raters])
+        return planes.reshape(-1, *self.shapes[number]) if self.shapes else planes
 
 
 def _decode_packed(mask: MaskSource, encoding: MaskEncoding) -> np.ndarray:

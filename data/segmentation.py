@@ -128,7 +128,7 @@ def load_segmentation(
     else:
         root = locate(data, {})
         found = find_pairs(root, images, [masks] if isinstance(masks, str) else masks, bad_files)
-        survey = survey_pairs(found, channels, classes, _parse_ignored(ignore_index), bad_files)
+        survey = survey_pairs(found, channels, classes, parse_ignored(ignore_index), bad_files)
         scaling = choose_scaling(value_ranges, list(found.pairs["train"]), survey.measures)
         decoded = _decode(found, survey, scaling, size, margin, equalize)
 
@@ -209,7 +209,7 @@ def _decode(
     return _Decoded(datasets, full_size_masks, survey, scaling, remarks, [*found.corrections, *scaling.corrections])
 
 
-def _parse_ignored(ignore_index: int | str | Sequence[int | str]) -> frozenset[int] | None:
+def parse_ignored(ignore_index: int | str | Sequence[int | str]) -> frozenset[int] | None:
     """Return the values to ignore, or None if they are to be found out."""
     words = [ignore_index] if isinstance(ignore_index, int | str) else ignore_index
     if "auto" in words:

@@ -8,7 +8,7 @@ from .files.bad_files import BadFiles
 from .files.segmentation_files import Pairs, SegmentationFiles
 from .formats.class_tables import ClassTable
 from .formats.images import ImageSource, Size, describe_images, files_of, measure_image, misfit, most_channels
-from .formats.mask_encoding import MaskEncoding, choose_mask_encoding
+from .formats.mask_encoding import MaskEncoding, Summaries, choose_mask_encoding
 from .formats.masks import MaskSource, MaskSummary, format_value, summarize_mask
 
 
@@ -33,7 +33,7 @@ def survey_pairs(
     bad_files: BadFiles,
 ) -> Survey:
     """Read every file once, and remove the pairs that cannot be used from `found`."""
-    all_pairs = _join_splits(found)
+    all_pairs = join_splits(found)
     measures = bad_files.survey(list(all_pairs), measure_image)
     all_masks = [mask for masks in all_pairs.values() for mask in masks]
     numbers = bad_files.survey(all_masks, summarize_mask)
@@ -48,26 +48,11 @@ def survey_pairs(
             problem = _pair_problem(measures[image], {mask: summaries[mask] for mask in masks}, channels)
             if problem:
                 bad_files.add(image, problem)
-    _drop_bad_pairs(found, bad_files)
+    drop_bad_pairs(found, bad_files)
 
-    summaries = {mask: summaries[mask] for masks in _join_splits(found).values() for mask in masks}
-    if isinstance(classes, MaskEncoding) and classes.values:
-        encoding = _adapt_encoding(classes, found.table, summaries, ignored)
-    else:
-        num_classes = 2 if isinstance(classes, MaskEncoding) else classes
-        encoding = choose_mask_encoding(summaries, found.table, num_classes, ignored)
-    if encoding.values:
-        for image, masks in _join_splits(found).items():
-            problem = encoding.misfit({value for mask in masks for value in summaries[mask].pixels})
-            if problem:
-                bad_files.add(image, problem)
-        _drop_bad_pairs(found, bad_files)
-    absent = (ignored or frozenset()) - encoding.ignored
-    if absent:
-        found.remarks.append(f"--ignore-index {format_value(min(absent))} has no effect, since no mask has that value.")
-    _drop_ignored_pairs(found, {mask for mask in summaries if summaries[mask].pixels.keys() <= encoding.ignored})
+    encoding = settle_encoding(found, summaries, classes, ignored, bad_files)
 
-    images = _join_splits(found)
+    images = join_splits(found)
     used_masks = [mask for masks in images.values() for mask in masks]
     with_objects = {mask: summaries[mask].size for mask in used_masks if encoding.has_objects(summaries[mask].pixels)}
     return Survey(
@@ -81,11 +66,38 @@ def survey_pairs(
     )
 
 
-def _join_splits(found: SegmentationFiles) -> Pairs:
+def settle_encoding(
+    found: SegmentationFiles,
+    summaries: Summaries,
+    classes: int | MaskEncoding | None,
+    ignored: frozenset[int] | None,
+    bad_files: BadFiles,
+) -> MaskEncoding:
+    """Decide what the masks' values mean, and remove the pairs that do not fit that from `found`."""
+    summaries = {mask: summaries[mask] for masks in join_splits(found).values() for mask in masks}
+    if isinstance(classes, MaskEncoding) and classes.values:
+        encoding = _adapt_encoding(classes, found.table, summaries, ignored)
+    else:
+        num_classes = 2 if isinstance(classes, MaskEncoding) else classes
+        encoding = choose_mask_encoding(summaries, found.table, num_classes, ignored)
+    if encoding.values:
+        for image, masks in join_splits(found).items():
+            problem = encoding.misfit({value for mask in masks for value in summaries[mask].pixels})
+            if problem:
+                bad_files.add(image, problem)
+        drop_bad_pairs(found, bad_files)
+    absent = (ignored or frozenset()) - encoding.ignored
+    if absent:
+        found.remarks.append(f"--ignore-index {format_value(min(absent))} has no effect, since no mask has that value.")
+    _drop_ignored_pairs(found, {mask for mask in summaries if summaries[mask].pixels.keys() <= encoding.ignored})
+    return encoding
+
+
+def join_splits(found: SegmentationFiles) -> Pairs:
     return {image: masks for pairs in found.pairs.values() for image, masks in pairs.items()}
 
 
-def _drop_bad_pairs(found: SegmentationFiles, bad_files: BadFiles) -> None:
+def drop_bad_pairs(found: SegmentationFiles, bad_files: BadFiles) -> None:
     """Raise an error that names all bad files, unless they may be skipped."""
     for split, pairs in found.pairs.items():
         found.pairs[split] = {

@@ -4,11 +4,13 @@ from .barlow import TwinNet, barlow_terms, cross_correlation, spread, y_aware_lo
 from .errors import ModelError
 from .hebbian import HebbianBlock, HebbianNet, HebbianStack
 from .layerwise import Layerwise
+from .mask_mixture import MaskMixture
 from .over_time import run_over_time
 from .probabilistic_unet import ProbabilisticUNet
 from .probe import linear_probe
 from .rules import HebbianRule, KrotovRule, OjaRule, SoftHebbRule
 from .segmentation import dice, generalized_energy_distance, predicted_classes, segmentation_loss
+from .sliding_window import sliding_window
 from .snn import SpikingCNN
 from .uvae import UVAE, kl_divergence
 
@@ -20,6 +22,7 @@ __all__ = [
     "HebbianStack",
     "KrotovRule",
     "Layerwise",
+    "MaskMixture",
     "ModelError",
     "OjaRule",
     "ProbabilisticUNet",
@@ -35,6 +38,7 @@ __all__ = [
     "predicted_classes",
     "run_over_time",
     "segmentation_loss",
+    "sliding_window",
     "spread",
     "y_aware_loss",
 ]

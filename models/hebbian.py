@@ -79,7 +79,10 @@ class HebbianStack(nn.Module):
 
     def forward(self, images: Tensor, kept: Tensor | None = None) -> Tensor:
         """Return the logits. `kept` (batch, features) is a dropout mask that multiplies the readout's input."""
-        features = self.norm(self.features(images).flatten(1))
+        return self.classify(self.features(images).flatten(1), kept)
+
+    def classify(self, features: Tensor, kept: Tensor | None = None) -> Tensor:
+        features = self.norm(features)
         if kept is not None:
             features = features * kept
         return self.readout(features)

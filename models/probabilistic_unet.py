@@ -35,23 +35,42 @@ class Gaussian(NamedTuple):
         return (log_ratio.exp() + squared_distance - log_ratio - 1).sum(1) / 2
 
 
-class ProbabilisticUNet(nn.Module):
-    """Segments images of any size into `classes`, background included. Two classes share one logit.
+class UNetBody(nn.Module):
+    """A U-Net without a head, for images of any size. `depth` is the number of times that it halves the image."""
 
-    `depth` is the number of times that the U-Net halves the image. `latent=0` leaves only the U-Net.
-    """
-
-    def __init__(self, channels: int = 1, classes: int = 2, *, width: int = 8, depth: int = 3, latent: int = 2) -> None:
+    def __init__(self, channels: int, width: int, depth: int) -> None:
         super().__init__()
-        self.latent = latent
-        self.classes = classes
-        num_logits = 1 if classes == 2 else classes
-        widths = [width * 2 ** min(level, 3) for level in range(depth + 1)]
+        self.widths = widths = [width * 2 ** min(level, 3) for level in range(depth + 1)]
         self.stem = _convolutions(channels, width)
         self.encoder = nn.ModuleList(_convolutions(narrow, wide) for narrow, wide in pairwise(widths))
         self.reduce = nn.ModuleList(nn.Conv2d(wide, narrow, 1) for narrow, wide in pairwise(widths))
         self.decoder = nn.ModuleList(_convolutions(narrow, narrow) for narrow in widths[:-1])
 
+    def maps(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the decoder's last map, which has the images' size, and the encoder's deepest one."""
+        x = self.stem(images.to(memory_format=torch.channels_last))
+        skips = []
+        for block in self.encoder:
+            skips.append(x)
+            x = block(F.max_pool2d(x, 2, ceil_mode=True))
+        deepest = x
+        for level in reversed(range(len(skips))):
+            upsampled = F.interpolate(self.reduce[level](x), skips[level].shape[2:])
+            x = self.decoder[level](upsampled + skips[level])
+        return x, deepest
+
+
+class ProbabilisticUNet(UNetBody):
+    """Segments images into `classes`, background included. Two classes share one logit.
+
+    `latent=0` leaves only the U-Net.
+    """
+
+    def __init__(self, channels: int = 1, classes: int = 2, *, width: int = 8, depth: int = 3, latent: int = 2) -> None:
+        super().__init__(channels, width, depth)
+        self.latent = latent
+        self.classes = classes
+        num_logits = 1 if classes == 2 else classes
         head_width = 2 * width
         self.from_features = nn.Conv2d(width, head_width, 1)
         self.head = nn.Sequential(
@@ -72,15 +91,8 @@ class ProbabilisticUNet(nn.Module):
 
     def features(self, images: Tensor) -> Tensor:
         """Run the U-Net. This is the costly part, and all masks of an image share it."""
-        x = self.stem(images.to(memory_format=torch.channels_last))
-        skips = []
-        for block in self.encoder:
-            skips.append(x)
-            x = block(F.max_pool2d(x, 2, ceil_mode=True))
-        for level in reversed(range(len(skips))):
-            upsampled = F.interpolate(self.reduce[level](x), skips[level].shape[2:])
-            x = self.decoder[level](upsampled + skips[level])
-        return self.from_features(x)
+        last_map, _ = self.maps(images)
+        return self.from_features(last_map)
 
     def posterior(self, images: Tensor, masks: Tensor) -> Gaussian:
         """Return the distribution of z that explains one rater's `masks`, which are class indices."""

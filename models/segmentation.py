@@ -1,6 +1,6 @@
 """The loss and the scores of segmentation. Masks hold class indices, and two classes share one logit.
 
-Pixels whose class is `ignore_index` count nowhere.
+Pixels whose class is `ignore_index` count nowhere. Volumes have three axes in place of height and width.
 """
 
 import math
@@ -16,6 +16,14 @@ VALUES_AT_ONCE = 2**24  # Large masks are worked on in pieces of so many values,
 def full_precision(x: Tensor) -> Tensor:
     """Undo autocast's half precision, and leave float64 alone."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def class_log_probabilities(logits: Tensor, dim: int = 1) -> Tensor:
+    """This is a log softmax over the classes, in which a single logit stands for two."""
+    logits = full_precision(logits)
+    if logits.shape[dim] > 1:
+        return logits.log_softmax(dim)
+    return F.logsigmoid(torch.cat([-logits, logits], dim))
 
 
 def pixel_losses(logits: Tensor, masks: Tensor, ignore_index: int | None = None) -> Tensor:
@@ -34,10 +42,26 @@ def pixel_losses(logits: Tensor, masks: Tensor, ignore_index: int | None = None)
 def segmentation_loss(logits: Tensor, masks: Tensor, ignore_index: int | None = None) -> Tensor:
     """Return each image's cross-entropy, averaged over its pixels, given class indices (batch, height, width)."""
     losses = pixel_losses(logits, masks, ignore_index)
+    axes = tuple(range(1, masks.dim()))
     if ignore_index is None:
-        return losses.mean((1, 2))
-    num_counted = (masks != ignore_index).sum((1, 2))
-    return losses.sum((1, 2)) / num_counted.clamp(min=1)
+        return losses.mean(axes)
+    num_counted = (masks != ignore_index).sum(axes)
+    return losses.sum(axes) / num_counted.clamp(min=1)
+
+
+def soft_dice_loss(logits: Tensor, masks: Tensor, ignore_index: int | None = None) -> Tensor:
+    """Return 1 minus each image's Dice of the probabilities, averaged over the foreground classes.
+
+    It is taken for each image alone, and not over the batch, so it does not matter how a batch is split.
+    """
+    probabilities = class_log_probabilities(logits.contiguous())[:, 1:].exp().flatten(2)
+    masks = masks.flatten(1)[:, None]
+    if ignore_index is not None:
+        probabilities = probabilities * (masks != ignore_index)
+    one_hot = masks == torch.arange(1, probabilities.shape[1] + 1, device=masks.device)[:, None]
+    intersection = (probabilities * one_hot).sum(2)
+    dices = (2 * intersection + 1) / (probabilities.sum(2) + one_hot.sum(2) + 1)  # The 1 is for an absent class.
+    return 1 - dices.mean(1)
 
 
 def predicted_classes(logits: Tensor) -> Tensor:
@@ -47,12 +71,14 @@ def predicted_classes(logits: Tensor) -> Tensor:
     return (logits[:, 0] > 0).long()
 
 
-def classes_at_size(logits: Tensor, size: tuple[int, int]) -> Tensor:
-    """Resize one image's logits (classes, height, width), and return each pixel's class index as a byte."""
+def classes_at_size(logits: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Resize the logits (classes, ...) of one image or volume, and return each pixel's class index as a byte."""
 
     def resize(planes: Tensor) -> Tensor:
         if planes.shape[1:] == size:
             return planes
+        if len(size) == 3:
+            return F.interpolate(planes[None], size, mode="trilinear")[0]
         return F.interpolate(planes[None], size, mode="bilinear", antialias=True)[0]
 
     logits = full_precision(logits).contiguous()

@@ -4,7 +4,8 @@ Layers carry the names that they have in the published weights.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +16,27 @@ from .segmentation import dice, full_precision, predicted_classes, segmentation_
 
 __all__ = ["UVAE", "Segmentation", "dice", "kl_divergence", "predicted_classes", "segmentation_loss"]
 
-POOLING = (4, 4, 2, 2)  # By how much each level of the U-Net shrinks its input.
+POOLING = (4, 4, 2, 2)  # By how much each level of the U-Net shrinks an image.
 UNET_STRIDE = math.prod(POOLING)
-LATENT_STRIDE = 16
+SMALLEST_HALVED = 8  # A shorter side of a volume's map stays as it is.
+
+Scale = tuple[int, ...]  # A factor for each axis.
+
+
+class Layers(NamedTuple):
+    """What differs between images and volumes."""
+
+    conv: Any
+    pool: Any
+    convolve: Any
+    convolve_transposed: Any
+    memory_format: torch.memory_format
+
+
+LAYERS = {
+    2: Layers(nn.Conv2d, nn.AvgPool2d, F.conv2d, F.conv_transpose2d, torch.channels_last),
+    3: Layers(nn.Conv3d, nn.AvgPool3d, F.conv3d, F.conv_transpose3d, torch.channels_last_3d),
+}
 
 
 class Segmentation(NamedTuple):
@@ -34,6 +53,9 @@ class UVAE(nn.Module):
     `latent=0` is the U-Net-only variant. With a `depth` below 4, the U-Net has fewer levels and sees only a part of the
     image around each pixel, while z still comes from all of it.
 
+    A `size` of three sides makes it a network for volumes. Its levels then halve the axes as the voxels' `spacing`
+    suggests, and it has GroupNorm, because a batch of volumes is too small for BatchNorm.
+
     `published=True` restores what the published network does
     differently: a softplus that keeps sigma above 1, two one-channel ReLUs that can die, no padding, and
     torch's defaults for initial weights and BatchNorm.
@@ -41,7 +63,7 @@ class UVAE(nn.Module):
 
     def __init__(
         self,
-        size: tuple[int, int] = (128, 128),
+        size: Sequence[int] = (128, 128),
         channels: int = 1,
         classes: int = 2,
         *,
@@ -49,6 +71,7 @@ class UVAE(nn.Module):
         latent: int = 8,
         depth: int = 4,
         published: bool = False,
+        spacing: Sequence[float] = (1, 1, 1),
     ) -> None:
         super().__init__()
         if published and any(side % UNET_STRIDE for side in size):
@@ -58,40 +81,49 @@ class UVAE(nn.Module):
             )
         if not 1 <= depth <= len(POOLING):
             raise ModelError(f"The depth must be between 1 and {len(POOLING)}, not {depth}.")
+        dims = len(size)
+        if dims == 3:
+            pooling = _halvings(size, spacing, depth)
+            latent_pooling = pooling + [(1, 1, 1)] * (4 - len(pooling))
+            strides = _product(pooling)
+            depth = len(pooling)
+        else:
+            pooling = [(scale, scale) for scale in POOLING[:depth]]
+            latent_pooling = [(2, 2)] * 4
+            strides = (UNET_STRIDE, UNET_STRIDE)
         self.size = tuple(size)
         self.levels = range(2, depth + 2)  # The published weights number the blocks from 2.
         self.latent = latent
         self.published = published
         # Images are padded on the right and at the bottom, up to a multiple of the stride.
-        extra_rows = -size[0] % UNET_STRIDE
-        extra_columns = -size[1] % UNET_STRIDE
-        self.padding = (0, extra_columns, 0, extra_rows)
-        area = (size[0] + extra_rows) * (size[1] + extra_columns)
+        padded = [side + -side % stride for side, stride in zip(size, strides, strict=True)]
+        self.padding = tuple(amount for axis in reversed(range(dims)) for amount in (0, padded[axis] - size[axis]))
+        area = math.prod(padded)
+        deepest_area = area // math.prod(_product(pooling))
         n = width
 
         # The U-Net's encoder.
-        self.uEnc11 = _conv(channels, n)
-        self.uEnc12 = _conv(n, n)
+        self.uEnc11 = _conv(channels, n, dims)
+        self.uEnc12 = _conv(n, n, dims)
         level_widths = [n * 2**level for level in range(depth + 1)]  # The first is that of the two layers above.
         for index, level in enumerate(self.levels):
-            pool = nn.AvgPool2d(POOLING[index])
-            self.add_module(f"uEnc{level}", _Block(level_widths[index], level_widths[index + 1], pool))
+            self.add_module(f"uEnc{level}", _Block.down(level_widths[index], pooling[index]))
 
-        if area == math.prod(POOLING[:depth]) ** 2:
+        if dims == 2 and deepest_area == 1:
             self.uEnc5.bn = OnePixelBatchNorm(level_widths[-2])  # type: ignore[union-attr]
 
         if latent:
             # The variational encoder, from an image to the posterior over z.
-            self.enc11 = _conv(channels, n)
-            self.enc12 = _conv(n, n)
-            self.enc2 = _Block(n, 2 * n, nn.AvgPool2d(2))
-            self.enc3 = _Block(2 * n, 4 * n, nn.AvgPool2d(2))
-            self.enc4 = _Block(4 * n, 8 * n, nn.AvgPool2d(2))
-            self.enc5 = _Block(8 * n, 16 * n, nn.AvgPool2d(2))
+            self.enc11 = _conv(channels, n, dims)
+            self.enc12 = _conv(n, n, dims)
+            self.enc2 = _Block.down(n, latent_pooling[0])
+            self.enc3 = _Block.down(2 * n, latent_pooling[1])
+            self.enc4 = _Block.down(4 * n, latent_pooling[2])
+            self.enc5 = _Block.down(8 * n, latent_pooling[3])
             self.bot11 = nn.Conv1d(16 * n, 1, 1)
-            self.bot12 = nn.Conv1d(area // LATENT_STRIDE**2, 2 * latent, 1)
+            self.bot12 = nn.Conv1d(area // math.prod(_product(latent_pooling)), 2 * latent, 1)
             # These layers turn z into a map of the same shape as the U-Net's deepest one.
-            self.bot21 = nn.Conv1d(latent, area // math.prod(POOLING[:depth]) ** 2, 1)
+            self.bot21 = nn.Conv1d(latent, deepest_area, 1)
             self.bot22 = nn.Conv1d(1, n, 1)
             self.bot23 = nn.Conv1d(n, 4 * n, 1)
             self.bot24 = nn.Conv1d(4 * n, level_widths[-1], 1)
@@ -101,22 +133,24 @@ class UVAE(nn.Module):
         for index, level in reversed(list(enumerate(self.levels))):
             is_alone = index == depth - 1 and not latent
             in_channels = level_widths[index + 1] * (1 if is_alone else 2)
-            block_class = _FoldedBlock if POOLING[index] == 4 and not published else _Block
-            upsample = nn.Upsample(scale_factor=POOLING[index])
-            self.add_module(f"dec{level}", block_class(in_channels, level_widths[index], upsample))
+            block_class = _FoldedBlock if math.prod(pooling[index]) > 4 and not published else _Block
+            upsample = nn.Upsample(scale_factor=pooling[index])
+            self.add_module(f"dec{level}", block_class(in_channels, level_widths[index], upsample, dims))
         num_logits = 1 if classes == 2 else classes
-        self.dec11 = _conv(2 * n, n)
-        self.dec12 = _conv(n, num_logits)
+        self.dec11 = _conv(2 * n, n, dims)
+        self.dec12 = _conv(n, num_logits, dims)
 
         if not published:
             self._init_for_stable_training()
-        self.to(memory_format=torch.channels_last)
+        for layer in self.modules():
+            if isinstance(layer, LAYERS[dims].conv):
+                layer.to(memory_format=LAYERS[dims].memory_format)
 
     def _init_for_stable_training(self) -> None:
         # This extra key makes loading the published network's weights fail, since they would give other results here.
         self.register_buffer("revision", torch.tensor(1))
         for name, layer in self.named_modules():
-            if isinstance(layer, nn.Conv2d | nn.Conv1d) and name not in ("dec12", "bot12"):
+            if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and name not in ("dec12", "bot12"):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")  # With torch's default, signals fade.
             elif isinstance(layer, nn.BatchNorm2d):
                 # The deepest maps may hold only a few values for each channel. With the usual 1e-5, rounding
@@ -125,9 +159,9 @@ class UVAE(nn.Module):
 
     def forward(self, images: Tensor, noise: Tensor | None = None) -> Segmentation:
         """Segment `images`. With standard normal `noise` (batch, latent) z is sampled, else it is the mean."""
-        if images.shape[-2:] != self.size:
-            raise ModelError(f"This network takes images of size {self.size}, not {tuple(images.shape[-2:])}.")
-        images = F.pad(images, self.padding).to(memory_format=torch.channels_last)
+        if images.shape[2:] != self.size:
+            raise ModelError(f"This network takes images of size {self.size}, not {tuple(images.shape[2:])}.")
+        images = F.pad(images, self.padding).to(memory_format=LAYERS[len(self.size)].memory_format)
 
         x = self.uEnc11(images).relu_()
         x = self.uEnc12(x).relu_()
@@ -154,8 +188,7 @@ class UVAE(nn.Module):
                 x = _concat(x, skips.pop())
         x = _conv_of_concat(self.dec11, x, skips.pop()).relu_()
         logits = self.dec12(x)
-        height, width = self.size
-        return Segmentation(logits[..., :height, :width], mean, log_var)
+        return Segmentation(logits[..., *map(slice, self.size)], mean, log_var)
 
     def _posterior(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and the log variance of z, each (batch, latent)."""
@@ -179,14 +212,19 @@ class UVAE(nn.Module):
 
 
 class _Block(nn.Module):
-    """Pooling or upsampling, then BatchNorm and two convolutions."""
+    """Pooling or upsampling, then a normalization and two convolutions."""
 
-    def __init__(self, in_channels: int, out_channels: int, rescale: nn.Module) -> None:
+    def __init__(self, in_channels: int, out_channels: int, rescale: nn.Module, dims: int) -> None:
         super().__init__()
         self.rescale = rescale
-        self.bn = nn.BatchNorm2d(in_channels)
-        self.enc1 = _conv(in_channels, out_channels)
-        self.enc2 = _conv(out_channels, out_channels)
+        self.bn = nn.BatchNorm2d(in_channels) if dims == 2 else nn.GroupNorm(math.gcd(in_channels, 8), in_channels)
+        self.enc1 = _conv(in_channels, out_channels, dims)
+        self.enc2 = _conv(out_channels, out_channels, dims)
+
+    @classmethod
+    def down(cls, in_channels: int, scale: Scale) -> "_Block":
+        """Return a block that pools by `scale` and doubles the channels."""
+        return cls(in_channels, 2 * in_channels, LAYERS[len(scale)].pool(scale), len(scale))
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.bn(self.rescale(x))
@@ -222,34 +260,55 @@ class _FoldedBlock(_Block):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        scale = int(self.rescale.scale_factor)  # type: ignore[arg-type]
-        weight = self.enc1.weight
-        # Along each axis, a pixel has `scale` copies, which reach `scale + 2` outputs through a kernel of size 3.
-        # on_pixel[i, j] is 1 if the kernel's j-th weight falls on one of those copies for the i-th output.
-        outputs = torch.arange(scale + 2, device=x.device)
-        copy_index = outputs[:, None] + torch.arange(-2, 1, device=x.device)
-        on_pixel = ((copy_index >= 0) & (copy_index < scale)).to(weight.dtype)
-        kernel = on_pixel @ weight @ on_pixel.T
+        scales = [int(scale) for scale in self.rescale.scale_factor]  # type: ignore[union-attr]
+        kernel = self.enc1.weight
+        for axis, scale in enumerate(scales, start=2):
+            # Along this axis, a pixel has `scale` copies, which reach `scale + 2` outputs through a kernel of size 3.
+            # on_pixel[i, j] is 1 if the kernel's j-th weight falls on one of those copies for the i-th output.
+            outputs = torch.arange(scale + 2, device=x.device)
+            copy_index = outputs[:, None] + torch.arange(-2, 1, device=x.device)
+            on_pixel = ((copy_index >= 0) & (copy_index < scale)).to(kernel.dtype)
+            kernel = (kernel.movedim(axis, -1) @ on_pixel.T).movedim(-1, axis)
         kernel = kernel.transpose(0, 1)  # A transposed convolution has its input channels first.
 
         x = self.bn(x)
-        x = F.conv_transpose2d(x, kernel, self.enc1.bias, stride=scale, padding=1).relu_()
+        x = LAYERS[len(scales)].convolve_transposed(x, kernel, self.enc1.bias, stride=scales, padding=1).relu_()
         return self.enc2(x).relu_()
 
 
-def _conv(in_channels: int, out_channels: int) -> nn.Conv2d:
-    return nn.Conv2d(in_channels, out_channels, 3, padding=1)
+def _halvings(size: Sequence[int], spacing: Sequence[float], depth: int) -> list[Scale]:
+    """Return how each level shrinks a volume. As in nnU-Net, thick slices wait until the other axes have caught up."""
+    halvings: list[Scale] = []
+    while len(halvings) < depth:
+        strides = _product([(1, 1, 1), *halvings])
+        steps = [
+            step * stride if side >= SMALLEST_HALVED * stride else math.inf
+            for side, step, stride in zip(size, spacing, strides, strict=True)
+        ]
+        if halvings and min(steps) == math.inf:
+            break
+        halvings.append(tuple(2 if step < 2 * min(steps) else 1 for step in steps))
+    return halvings
+
+
+def _product(scales: Sequence[Scale]) -> Scale:
+    return tuple(map(math.prod, zip(*scales, strict=True)))
+
+
+def _conv(in_channels: int, out_channels: int, dims: int) -> Any:
+    return LAYERS[dims].conv(in_channels, out_channels, 3, padding=1)
 
 
 def _concat(*maps: Tensor) -> Tensor:
-    return torch.cat(maps, dim=1).contiguous(memory_format=torch.channels_last)
+    return torch.cat(maps, dim=1).contiguous(memory_format=LAYERS[maps[0].dim() - 2].memory_format)
 
 
-def _conv_of_concat(layer: nn.Conv2d, first: Tensor, second: Tensor) -> Tensor:
+def _conv_of_concat(layer: Any, first: Tensor, second: Tensor) -> Tensor:
     """Return `layer(_concat(first, second))`, without copying two maps of full size."""
+    convolve = LAYERS[first.dim() - 2].convolve
     first_weight, second_weight = layer.weight.chunk(2, dim=1)
-    result = F.conv2d(first, first_weight, layer.bias, padding=1)
-    return result.add_(F.conv2d(second, second_weight, padding=1))
+    result = convolve(first, first_weight, layer.bias, padding=1)
+    return result.add_(convolve(second, second_weight, padding=1))
 
 
 def kl_divergence(mean: Tensor, log_var: Tensor, free: float = 0.0) -> Tensor:

@@ -87,15 +87,15 @@ class _SplitSummary:
             self.lowest = min(self.lowest, values.min().item())
             self.highest = max(self.highest, values.max().item())
             if has_classes:
-                self._count_classes(torch.as_tensor(target))
+                self._count_classes(torch.as_tensor(target), inputs.dim() - 1)
 
-    def _count_classes(self, target: Tensor) -> None:
+    def _count_classes(self, target: Tensor, dims: int) -> None:
         if target.dim() == 0:
             self.class_counts[int(target)] += 1
             return
         pixel_counts = torch.bincount(target.flatten()).tolist()
         self.class_counts.update(dict(enumerate(pixel_counts)))
-        is_empty = (target == 0).flatten(-2).all(-1)  # With several raters, each one's mask counts.
+        is_empty = (target == 0).flatten(-dims).all(-1)  # With several raters, each one's mask counts.
         self.empty_masks += int(is_empty.sum())
 
     def describe(self, classes: Sequence[str]) -> str:

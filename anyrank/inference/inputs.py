@@ -1,16 +1,19 @@
 """Finding the files to predict for, each under a name that tells it from the others."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from anyrank.data.files import archives
 from anyrank.data.files.sources import locate
 from anyrank.data.folders import files_under
-from anyrank.data.formats.images import is_image, measure_image, misfit
+from anyrank.data.formats.images import is_image, measure_image, misfit, stem_of
 from anyrank.trainers import UsageError
 
 from .request import PredictRequest
+
+Source = TypeVar("Source")
 
 
 def find_inputs(given: Sequence[str], list_files: Callable[[Path], Iterable[Path]]) -> dict[Path, Path]:
@@ -46,6 +49,13 @@ def find_inputs(given: Sequence[str], list_files: Callable[[Path], Iterable[Path
 def _last_components(file: Path, count: int) -> Path:
     components = [part for part in file.parts[1:] if part != ".."]
     return Path(*components[-count:])
+
+
+def output_stems(names: Mapping[Source, Path], out: Path) -> dict[Source, Path]:
+    """Return each input's output path, without a suffix. Only a.png and a.jpg side by side keep theirs."""
+    stems = {file: name.with_name(stem_of(name)) for file, name in names.items()}
+    counts = Counter(stems.values())
+    return {file: out / (stem if counts[stem] == 1 else names[file]) for file, stem in stems.items()}
 
 
 def find_images(

@@ -31,7 +31,7 @@ def postprocess(labels: np.ndarray, components: int) -> np.ndarray:
         # Morphological closing with a disc: first dilate, and then erode.
         dilated = ndimage.distance_transform_edt(~np.pad(kept, border)) <= radius
         eroded = ndimage.distance_transform_edt(dilated) > radius
-        closed = eroded[border:-border, border:-border]
+        closed = eroded[(slice(border, -border),) * labels.ndim]
         result[kept | (closed & (result == 0))] = label
     return result
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from anyrank.data.files.bad_files import BadFiles
 from anyrank.trainers import UsageError, warn
@@ -32,7 +33,7 @@ class PredictRequest:
         for file, cause in self.bad_files.causes.items():
             warn(f"Skipped {file}: {cause}")
 
-    def without_bad_files(self, names: dict[Path, Path]) -> dict[Path, Path]:
+    def without_bad_files(self, names: dict[Any, Path]) -> dict[Any, Path]:
         usable = {file: name for file, name in names.items() if str(file) not in self.bad_files.causes}
         self.report_bad_files(len(usable))
         return usable

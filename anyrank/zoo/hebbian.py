@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 
 from anyrank.data import Parts, load_images
 from anyrank.inference.classification import classify_images
@@ -38,6 +40,7 @@ from .common import (
     reader_kwargs,
     value_ranges,
 )
+from .feature_cache import FeatureCache
 from .layers import Layer, parse_layers
 from .model import ZooModel
 from .options import HebbianOptions
@@ -47,6 +50,7 @@ Net = HebbianNet | HebbianStack
 PROBED_SAMPLES = 2000
 PROBED_FEATURES = 1024
 DRAWN_UNITS = 98
+MEASURED_SAMPLES = 256
 MAX_EPOCHS_FOR_MIN_STEPS = 50
 SMALLEST_SIDE = 8  # The preset "general" halves each side three times.
 # The initial norm of a unit's weights. Oja's rule diverges from a larger one.
@@ -122,18 +126,54 @@ def _make_synapses(layer: Layer, input_shape: torch.Size) -> nn.Linear | nn.Conv
     )
 
 
+def _frozen_features(blocks: nn.Module, images: Tensor) -> Tensor:
+    """In eval mode, BatchNorm uses its running statistics, so an image's features do not depend on its batch."""
+    was_training = blocks.training
+    blocks.eval()
+    try:
+        with torch.no_grad():
+            return blocks(images.to(memory_format=torch.channels_last)).flatten(1)
+    finally:
+        blocks.train(was_training)
+
+
+def _measure_statistics(net: Any, data: Parts) -> None:
+    """Random layers have no Hebbian phase in which their BatchNorm could gather statistics."""
+    rows = range(0, len(data.train), math.ceil(len(data.train) / MEASURED_SAMPLES))
+    if len(rows) < 2:
+        return
+    images = torch.stack([data.train[row][0] for row in rows])
+    measured = copy.deepcopy(net.blocks).double()  # In float32, the result would depend on the number of threads.
+    update_bn(images.double().tensor_split(math.ceil(len(images) / 64)), measured)
+    for stack in net.modules():
+        if isinstance(stack, HebbianStack):
+            stack.blocks.load_state_dict(measured.state_dict())
+
+
 def recipe(options: HebbianOptions, data: Parts) -> Recipe:
+    has_frozen_features = options.has_frozen_features
+    # --ema validates other weights than it trains, so each mode has its own cache.
+    caches: dict[tuple[str, bool], FeatureCache] = defaultdict(partial(FeatureCache, _frozen_features))
+
+    def classify(model: Net, part: str, images: Tensor, *kept: Tensor) -> Tensor:
+        net: Any = model.get_submodule(part)
+        if not has_frozen_features:
+            return net(images, *kept)
+        if options.transforms and net.training:  # No image comes twice.
+            return net.classify(_frozen_features(net.blocks, images), *kept)
+        return net.classify(caches[part, net.training](net.blocks, images), *kept)
+
     def readout_loss(model: Net, batch: Batch, keys: Tensor) -> Terms:
         images, labels = batch
         inputs = [images]
         if options.dropout and model.training:
             is_kept = rand(keys, model.readout.in_features) >= options.dropout
             inputs.append(is_kept / (1 - options.dropout))
-        logits = model(*inputs)
+        logits = classify(model, "", *inputs)
         losses = F.cross_entropy(logits, labels, reduction="none")
         terms = {"loss": losses, **classification_terms(logits, labels, model.training)}
         if options.twin:
-            twin_logits = model.get_submodule("twin")(*inputs)
+            twin_logits = classify(model, "twin", *inputs)
             twin_losses = F.cross_entropy(twin_logits, labels, reduction="none")
             # The difference is 0, so the twin gets its gradient while the logged loss stays that of the learned net.
             terms["loss"] = losses + (twin_losses - twin_losses.detach())
@@ -167,8 +207,11 @@ def recipe(options: HebbianOptions, data: Parts) -> Recipe:
                     scores |= summarize_wins(means[name], suffix=name.removeprefix("wins"))
         return scores
 
+    model = network(options, data.facts)
+    if has_frozen_features and (options.twin or len(phases) == 1):
+        _measure_statistics(model, data)
     return Recipe(
-        model=network(options, data.facts),
+        model=model,
         phases=phases,
         metrics=learning.wins if options.hebbian_epochs else None,
         summarize=summarize,

@@ -6,23 +6,40 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from anyrank.data import OCCLUSION_NOISE, WARP_NOISE, load_segmentation, occlude, warp
+from anyrank.data import OCCLUSION_NOISE, WARP_NOISE, load_segmentation, load_volume_segmentation, occlude, warp
 from anyrank.data.augment import mirror
 from anyrank.data.formats.mask_encoding import MaskEncoding
+from anyrank.data.patches import Patches
 from anyrank.data.segmentation import MaskedImages, SegmentationParts
-from anyrank.models import UVAE, ProbabilisticUNet, dice, kl_divergence, predicted_classes, segmentation_loss
+from anyrank.data.volume_segmentation import VolumeSegmentationParts
+from anyrank.models import (
+    UVAE,
+    MaskMixture,
+    ProbabilisticUNet,
+    dice,
+    kl_divergence,
+    predicted_classes,
+    segmentation_loss,
+)
 from anyrank.models.uvae import OnePixelBatchNorm
 from anyrank.trainers import Captioned, Cases, Pictures, Recipe, Terms, UsageError, rand, randn
 
-from . import uvae_probabilistic
-from .common import Facts, StateDict, data_fields, file_names, numbered_classes, reader_kwargs, value_ranges
+from . import uvae_probabilistic, uvae_volumes
+from .common import (
+    Facts,
+    StateDict,
+    data_fields,
+    numbered_classes,
+    preview_image,
+    reader_kwargs,
+    value_ranges,
+)
 from .model import ZooModel
 from .options import UVAEOptions
 from .uvae_predict import predict
-from .uvae_scores import MaskBatch, MaskScores, by_rater, choose_rater, summarize_scores
+from .uvae_scores import MaskBatch, MaskScores, by_rater, choose_rater, dice_captions, summarize_scores, tint_errors
 
 # A latent unit is active if its mean varies this much over the images, after Burda et al. 2016.
 ACTIVE_VARIANCE = 0.01
@@ -36,32 +53,50 @@ def load_data(options: UVAEOptions, facts: Facts) -> SegmentationParts:
     if images and not data:  # The images' folder then stands for the data.
         data = images
         images = "."
+    shared = {
+        "images": images,
+        "masks": options.masks,
+        "channels": facts["shape"][0] if facts else options.channels,
+        "classes": MaskEncoding.from_facts(facts) if facts else options.classes,
+        "ignore_index": options.ignore_index,
+        **reader_kwargs(options),
+    }
+    if options.has_volumes:
+        if not data:
+            raise UsageError("The demo set has images, so a --size of three sides needs --data with volumes.")
+        return load_volume_segmentation(
+            data,
+            size=facts["shape"][1:] if facts else options.size,
+            shrinks=not facts,
+            spacing=facts.get("spacing", options.spacing),
+            windows=uvae_volumes.windows(options, facts),
+            **shared,
+        )
     return load_segmentation(
         data,
-        images=images,
-        masks=options.masks,
-        size=options.size,
+        size=options.image_size,
         margin=options.margin,
-        channels=facts["shape"][0] if facts else options.channels,
-        classes=MaskEncoding.from_facts(facts) if facts else options.classes,
-        ignore_index=options.ignore_index,
         equalize=options.equalizes(facts),
         value_ranges=value_ranges(options, facts),
-        **reader_kwargs(options),
+        **shared,
     )
 
 
-def network(options: UVAEOptions, facts: Facts) -> UVAE | ProbabilisticUNet:
+def network(options: UVAEOptions, facts: Facts) -> nn.Module:
     kwargs = {
         "channels": facts["shape"][0],
         "classes": len(facts["classes"]),
         "width": options.width,
         "depth": options.depth,
-        "latent": 0 if options.unet_only else options.latent,
     }
+    latent = 0 if options.unet_only else options.latent
+    if options.mixture:
+        return MaskMixture(masks=options.mixture, **kwargs)
     if options.probabilistic:
-        return ProbabilisticUNet(**kwargs)
-    return UVAE(options.size, published=options.published, **kwargs)
+        return ProbabilisticUNet(latent=latent, **kwargs)
+    if options.has_volumes:
+        return UVAE(facts["shape"][1:], latent=latent, spacing=facts["spacing"], **kwargs)
+    return UVAE(options.size, latent=latent, published=options.published, **kwargs)
 
 
 def recipe(options: UVAEOptions, data: SegmentationParts) -> Recipe:
@@ -71,6 +106,18 @@ def recipe(options: UVAEOptions, data: SegmentationParts) -> Recipe:
         )
     scores = MaskScores(options, data)
     model = network(options, data.facts)
+    if isinstance(data, VolumeSegmentationParts):
+        return Recipe(
+            model=model,
+            loss=_with_kl_weight(partial(uvae_volumes.loss, options=options, ignore_index=data.ignore_index), options),
+            metrics=partial(uvae_volumes.metrics, data=data, scores=scores),
+            augment=uvae_volumes.make_augment(options, data),
+            summarize=summarize_scores,
+            pictures=partial(uvae_volumes.draw_slices, data=data, scores=scores),
+            monitor="dice",
+            maximize=True,
+            **data_fields(data),
+        )
     corrections = [*data.corrections, *_prepare_for_single_samples(model, options, data)]
     shared_fields = {
         "model": model,
@@ -81,8 +128,10 @@ def recipe(options: UVAEOptions, data: SegmentationParts) -> Recipe:
         if isinstance(shared_fields[split], MaskedImages):
             shared_fields[split] = shared_fields[split].with_numbers()
     if options.probabilistic:
+        mixture_loss = partial(uvae_probabilistic.mixture_loss, scores=scores)
+        latent_loss = _with_kl_weight(partial(uvae_probabilistic.latent_loss, scores=scores), options)
         return Recipe(
-            loss=_with_kl_weight(partial(uvae_probabilistic.loss, scores=scores), options),
+            loss=mixture_loss if options.mixture else latent_loss,
             metrics=partial(uvae_probabilistic.metrics, options=options, scores=scores),
             summarize=summarize_scores,
             pictures=partial(uvae_probabilistic.draw_samples, options=options, scores=scores),
@@ -138,7 +187,8 @@ def _prepare_for_single_samples(model: nn.Module, options: UVAEOptions, data: Se
 def _make_augment(options: UVAEOptions, ignore_index: int | None) -> Callable[..., MaskBatch] | None:
     def augment(batch: MaskBatch, keys: Tensor) -> MaskBatch:
         images, masks, numbers = batch
-        masks = choose_rater(masks, keys)
+        if not options.mixture:  # A mixture learns from all raters at once.
+            masks = choose_rater(masks, keys)
         for axis in FLIPPED_AXES[options.flip]:
             flip_noise = rand(keys, 2, stream=FLIP_STREAM)[:, axis]
             images, masks = mirror(images, masks, flip_noise, axis)
@@ -178,23 +228,20 @@ def count_active_units(_model: UVAE, means: Terms) -> Terms:
 def draw_overlays(model: UVAE, batch: MaskBatch, scores: MaskScores, cases: Cases | None = None) -> Pictures:
     images, all_masks, numbers = batch
     logits = model(images).logits
-    predicted = predicted_classes(logits)
     masks = by_rater(all_masks)[:, 0]  # Of several raters, the first is drawn.
-    right = (predicted == masks) & (masks >= scores.first_class)
-    wrong = predicted != masks
-    if scores.ignore_index is not None:
-        wrong &= masks != scores.ignore_index
-    tint = torch.stack([wrong, right, torch.zeros_like(right)], dim=1)
-    tinted = 0.65 * images.mean(1, keepdim=True) + 0.35 * tint
-
-    dices = scores.dice(logits, numbers)["dice"].tolist()
-    texts = ["empty" if math.isnan(value) else f"{value:.3f}" for value in dices]
-    captions = [f"{text} {name}" for text, name in zip(texts, file_names(cases, len(images)), strict=True)]
+    tinted = tint_errors(images, masks, predicted_classes(logits), scores)
+    captions = dice_captions(scores.dice(logits, numbers)["dice"].tolist(), cases)
     return {"The best and the worst Dice: right in green, wrong in red": Captioned(tinted, captions)}
 
 
+def preview(dataset: Any, index: int) -> Tensor:
+    return uvae_volumes.preview(dataset, index) if isinstance(dataset, Patches) else preview_image(dataset, index)
+
+
 def options_from_weights(weights: StateDict) -> dict[str, Any]:
-    width, channels, *_ = weights["uEnc11.weight"].shape
+    width, channels, *kernel = weights["uEnc11.weight"].shape
+    if len(kernel) == 3:
+        raise UsageError("Weights for volumes do not tell their spacing. Use a run's own file, which stores it.")
     is_published = "revision" not in weights
     options = {
         "width": width,
@@ -227,6 +274,7 @@ MODEL = ZooModel(
     recipe=recipe,
     predict=predict,
     predicts_masks=True,
+    preview=preview,
     options_from_weights=options_from_weights,
     facts_from_weights=facts_from_weights,
 )

@@ -1,7 +1,6 @@
 """`anyrank predict` for the uVAE: a mask for each image, at the image's own size."""
 
 import re
-from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,15 @@ from tqdm import tqdm
 
 from anyrank.data.files.layouts import find_input_images
 from anyrank.data.files.pairing import CHANNEL_SUFFIX, join_channels
-from anyrank.data.formats.images import ImageSource, fit, measure_image, read_planes, stem_of
+from anyrank.data.formats.images import fit, measure_image, read_planes
 from anyrank.data.formats.mask_encoding import MaskEncoding, paint_mask
-from anyrank.inference.inputs import find_images, find_inputs
+from anyrank.inference.inputs import find_images, find_inputs, output_stems
 from anyrank.inference.masks import overlay, postprocess, save_png
 from anyrank.inference.request import PredictRequest
 from anyrank.inference.trained import Trained
 
 from .options import UVAEOptions
+from .uvae_predict_volumes import predict_volumes
 from .uvae_probabilistic import disagreement, sample_logits
 from .uvae_scores import restore_mask
 
@@ -30,7 +30,9 @@ EARLIER_OUTPUT = re.compile(r"_overlay\.png$|_disagreement\.png$")
 
 def predict(trained: Trained[UVAEOptions], request: PredictRequest) -> str:
     options = trained.options
-    stems = _output_stems(_find_images(trained, request), request.out)
+    if options.has_volumes:
+        return predict_volumes(trained, request)
+    stems = output_stems(_find_images(trained, request), request.out)
     kinds = ["mask"]
     if request.overlays:
         kinds.append("overlay")
@@ -57,7 +59,7 @@ def _segment(trained: Trained[UVAEOptions], planes: np.ndarray, request: Predict
     model: Any = trained.model
     encoding = MaskEncoding.from_facts(trained.facts)
     equalize = bool(options.equalizes(trained.facts))
-    resized = fit(planes, options.size, trained.facts["shape"][0], equalize, options.margin)
+    resized = fit(planes, options.image_size, trained.facts["shape"][0], equalize, options.margin)
     images = trained.as_input(resized[None] / np.float32(255))
 
     def to_labels(logits: Tensor) -> np.ndarray:
@@ -98,10 +100,3 @@ def _find_images(trained: Trained[UVAEOptions], request: PredictRequest) -> dict
         if found != channels:
             request.bad_files.add(image, f"its files have {found:.0f} channel(s), not {channels}")
     return request.without_bad_files(names)
-
-
-def _output_stems(names: dict[ImageSource, Path], out: Path) -> dict[ImageSource, Path]:
-    """Return each image's output path, without a suffix. Only a.png and a.jpg side by side keep theirs."""
-    stems = {file: name.with_name(stem_of(name)) for file, name in names.items()}
-    counts = Counter(stems.values())
-    return {file: out / (stem if counts[stem] == 1 else names[file]) for file, stem in stems.items()}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from anyrank.models import ProbabilisticUNet, predicted_classes
+from anyrank.models import MaskMixture, ProbabilisticUNet, predicted_classes
 from anyrank.models.segmentation import VALUES_AT_ONCE, full_precision, pixel_losses
 from anyrank.trainers import Captioned, Cases, Pictures, Terms, rand, randn
 
@@ -16,9 +16,21 @@ from .uvae_scores import MaskBatch, MaskScores, by_rater, choose_rater
 
 SAMPLING_STREAM = 3
 DRAWN_MASKS = 4
+# The energy distance has hardly a gradient until the masks overlap the raters'. The cross-entropy takes them there.
+CROSS_ENTROPY_WEIGHT = float(__import__("os").environ.get("CEW", 40))
+
+Sampler = MaskMixture | ProbabilisticUNet
 
 
-def loss(model: ProbabilisticUNet, batch: MaskBatch, keys: Tensor, *, kl_weight: float, scores: MaskScores) -> Terms:
+def mixture_loss(model: MaskMixture, batch: MaskBatch, *, scores: MaskScores) -> Terms:
+    images, masks, _ = batch
+    energy, cross_entropy = model.mixture(images).losses(by_rater(masks), scores.ignore_index)
+    return {"loss": energy + CROSS_ENTROPY_WEIGHT * cross_entropy, "soft_ged": energy}
+
+
+def latent_loss(
+    model: ProbabilisticUNet, batch: MaskBatch, keys: Tensor, *, kl_weight: float, scores: MaskScores
+) -> Terms:
     """The cross-entropy is summed over the pixels, so that z is worth its KL divergence if it corrects a few."""
     images, all_masks, _ = batch
     masks = choose_rater(all_masks, keys)
@@ -33,15 +45,13 @@ def loss(model: ProbabilisticUNet, batch: MaskBatch, keys: Tensor, *, kl_weight:
     return {"loss": cross_entropy + kl_weight * kl, "kl": kl}
 
 
-def metrics(
-    model: ProbabilisticUNet, batch: MaskBatch, keys: Tensor, *, options: UVAEOptions, scores: MaskScores
-) -> Terms:
+def metrics(model: Sampler, batch: MaskBatch, keys: Tensor, *, options: UVAEOptions, scores: MaskScores) -> Terms:
     images, _, numbers = batch
     return {"ged": energy_distances(model, batch, keys, options, scores), **scores.terms(model(images), numbers)}
 
 
 def energy_distances(
-    model: ProbabilisticUNet, batch: MaskBatch, keys: Tensor, options: UVAEOptions, scores: MaskScores
+    model: Sampler, batch: MaskBatch, keys: Tensor, options: UVAEOptions, scores: MaskScores
 ) -> Tensor:
     """Return each image's GED. The samples of only a few images are in memory at a time."""
     images, _, numbers = batch
@@ -55,14 +65,23 @@ def energy_distances(
     return torch.cat(distances)
 
 
-def sample_masks(model: ProbabilisticUNet, images: Tensor, keys: Tensor, options: UVAEOptions) -> Tensor:
+def sample_masks(model: Sampler, images: Tensor, keys: Tensor, options: UVAEOptions) -> Tensor:
     """Return class indices (batch, samples, height, width)."""
     masks = [predicted_classes(logits).byte() for logits in sample_logits(model, images, keys, options)]
     return torch.stack(masks, dim=1)
 
 
-def sample_logits(model: ProbabilisticUNet, images: Tensor, keys: Tensor, options: UVAEOptions) -> Iterator[Tensor]:
+def sample_logits(model: Sampler, images: Tensor, keys: Tensor, options: UVAEOptions) -> Iterator[Tensor]:
     """Yield the logits of each of --samples masks. They come one at a time, so their number costs no memory."""
+    if isinstance(model, MaskMixture):
+        mixture = model.mixture(images)
+        quantiles = rand(keys, options.samples, stream=SAMPLING_STREAM)
+        if options.stratified:
+            quantiles = ((torch.arange(options.samples, device=keys.device) + 0.5) / options.samples).expand_as(
+                quantiles
+            )
+        yield from map(mixture.sample, quantiles.unbind(1))
+        return
     features = model.features(images)
     if not model.latent:
         yield from _cut_at_thresholds(full_precision(model.decode(features, None)), options.samples)
@@ -101,7 +120,7 @@ def disagreement(masks: Tensor) -> Tensor:
 
 
 def draw_samples(
-    model: ProbabilisticUNet, batch: MaskBatch, options: UVAEOptions, scores: MaskScores, cases: Cases | None = None
+    model: Sampler, batch: MaskBatch, options: UVAEOptions, scores: MaskScores, cases: Cases | None = None
 ) -> Pictures:
     images, masks, _ = batch
     keys = torch.arange(len(images), device=images.device)

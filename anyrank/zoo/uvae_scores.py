@@ -1,18 +1,23 @@
 """Scores of predicted masks. They are measured against the masks at their own size, as `anyrank predict` writes them.
 
 A batch holds images, their masks at the network's size, and the numbers under which `FullSizeMasks` has those masks.
-Its masks are (batch, height, width), or (batch, raters, height, width) if the data has several raters.
+Its masks are (batch, height, width), or (batch, raters, height, width) if the data has several raters. A volume's
+masks have three axes in place of those two.
 """
+
+import math
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from anyrank.data.formats.images import Size, place
+from anyrank.data.formats.images import place
 from anyrank.data.segmentation import SegmentationParts
 from anyrank.models import generalized_energy_distance
 from anyrank.models.segmentation import Overlaps, classes_at_size, count_overlaps
-from anyrank.trainers import Terms, rand
+from anyrank.trainers import Cases, Terms, rand
 
+from .common import file_names
 from .options import UVAEOptions
 
 MaskBatch = tuple[Tensor, Tensor, Tensor]
@@ -26,18 +31,36 @@ def by_rater(masks: Tensor) -> Tensor:
     return masks[:, None] if masks.dim() == 3 else masks
 
 
-def choose_rater(masks: Tensor, keys: Tensor) -> Tensor:
-    """Return the mask of one random rater for each sample."""
-    if masks.dim() == 3:
+def choose_rater(masks: Tensor, keys: Tensor, dims: int = 2) -> Tensor:
+    """Return the mask of one random rater for each sample. A mask has `dims` axes."""
+    if masks.dim() == dims + 1:
         return masks
     chosen = (rand(keys, stream=RATER_STREAM) * masks.shape[1]).long()
     return masks[torch.arange(len(masks), device=masks.device), chosen]
 
 
-def restore_mask(logits: Tensor, native: Size, options: UVAEOptions) -> Tensor:
+def restore_mask(logits: Tensor, native: Sequence[int], options: UVAEOptions) -> Tensor:
     """Turn the network's logits (classes, height, width) into the class indices of an image of the `native` size."""
-    rows, columns = place(native, options.size, options.margin)
-    return classes_at_size(logits[:, rows, columns], native)
+    if options.margin is not None:
+        height, width = native
+        rows, columns = place((height, width), options.image_size, options.margin)
+        logits = logits[:, rows, columns]
+    return classes_at_size(logits, tuple(native))
+
+
+def tint_errors(images: Tensor, masks: Tensor, predicted: Tensor, scores: "MaskScores") -> Tensor:
+    """Return the images in RGB, with right foreground in green and all that is wrong in red."""
+    right = (predicted == masks) & (masks >= scores.first_class)
+    wrong = predicted != masks
+    if scores.ignore_index is not None:
+        wrong &= masks != scores.ignore_index
+    tint = torch.stack([wrong, right, torch.zeros_like(right)], dim=1)
+    return 0.65 * images.mean(1, keepdim=True) + 0.35 * tint
+
+
+def dice_captions(dices: Sequence[float], cases: Cases | None) -> list[str]:
+    texts = ["empty" if math.isnan(value) else f"{value:.3f}" for value in dices]
+    return [f"{text} {name}" for text, name in zip(texts, file_names(cases, len(dices)), strict=True)]
 
 
 class MaskScores:
@@ -51,7 +74,7 @@ class MaskScores:
         self.first_class = 1 if data.encoding.has_background else 0
         self.has_empty_masks = data.has_empty_masks
 
-    def terms(self, logits: Tensor, numbers: Tensor) -> dict[str, Tensor]:
+    def terms(self, logits: Iterable[Tensor], numbers: Tensor) -> dict[str, Tensor]:
         """Return each image's `dice` and `iou`, and what `empty_correct` and `miou` need."""
         overlaps = self._overlaps(logits, numbers)
         objects = overlaps.from_class(self.first_class)
@@ -63,7 +86,7 @@ class MaskScores:
             terms["union"] = overlaps.union.sum(1)
         return terms
 
-    def dice(self, logits: Tensor, numbers: Tensor, name: str = "dice") -> dict[str, Tensor]:
+    def dice(self, logits: Iterable[Tensor], numbers: Tensor, name: str = "dice") -> dict[str, Tensor]:
         """Return only the Dice's terms, under any `name`."""
         return _where_defined(name, self._overlaps(logits, numbers).from_class(self.first_class).dice())
 
@@ -72,18 +95,16 @@ class MaskScores:
         distances = []
         for its_logits, number in zip(sampled_logits, numbers.tolist(), strict=True):
             raters = torch.from_numpy(self.masks[number]).to(its_logits.device)
-            _, height, width = raters.shape
-            samples = torch.stack([restore_mask(logits, (height, width), self.options) for logits in its_logits])
+            samples = torch.stack([restore_mask(logits, raters.shape[1:], self.options) for logits in its_logits])
             distances.append(generalized_energy_distance(samples[None], raters[None], self.classes, self.ignore_index))
         return torch.cat(distances)
 
-    def _overlaps(self, logits: Tensor, numbers: Tensor) -> Overlaps:
+    def _overlaps(self, logits: Iterable[Tensor], numbers: Tensor) -> Overlaps:
         """Return counts of the shape (batch, raters, classes)."""
         counts = []
         for its_logits, number in zip(logits, numbers.tolist(), strict=True):
-            raters = torch.from_numpy(self.masks[number]).to(logits.device)
-            _, height, width = raters.shape
-            predicted = restore_mask(its_logits, (height, width), self.options)
+            raters = torch.from_numpy(self.masks[number]).to(its_logits.device)
+            predicted = restore_mask(its_logits, raters.shape[1:], self.options)
             counts.append(count_overlaps(predicted.expand_as(raters), raters, self.classes, self.ignore_index))
         return Overlaps(*map(torch.stack, zip(*counts, strict=True)))
 

@@ -29,9 +29,9 @@ class BadFiles:
         readable = [index for index in range(len(files)) if index not in failures]
         return arrays, readable
 
-    def survey(self, files: Sequence[Any], measure: Callable[..., np.ndarray]) -> dict[Any, list[Any]]:
-        """Return `measure(file)`, a short list of numbers, for each readable file."""
-        arrays, readable = self.decode(files, measure)
+    def survey(self, files: Sequence[Any], measure: Callable[..., np.ndarray], **kwargs: Any) -> dict[Any, list[Any]]:
+        """Return `measure(file, **kwargs)`, a short list of numbers, for each readable file."""
+        arrays, readable = self.decode(files, measure, **kwargs)
         return {files[index]: arrays[row].tolist() for row, index in enumerate(readable)}
 
     def settle(self, *left: int) -> None:

@@ -6,7 +6,7 @@ names such as images/ and masks/.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +21,8 @@ RATER_FOLDER = re.compile(r"(masks?|labels?|annotations?|raters?|annotators?|exp
 WORD = re.compile(r"[A-Z]?[a-z]+?(?=annot\b)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 COCO_EXTRAS = "(panoptic|stuff)_.*"  # These masks lie in annotations/, beside the polygons of COCO's objects.
 NNUNET_SPLITS = {"imagestr": "train", "labelstr": "train", "imagests": "test", "labelsts": "test"}
+
+Lister = Callable[[Path], Listing]  # It returns the images in a folder, or else the volumes.
 
 
 class Layout(NamedTuple):
@@ -53,12 +55,14 @@ def list_images(root: Path) -> Listing:
     return {file: file.parts[len(root.parts) : -1] for file in files_under(root, is_image)}
 
 
-def assign_roles(root: Path, files: Listing, images: str | None, masks: Sequence[str] | None) -> Roles:
+def assign_roles(
+    root: Path, files: Listing, images: str | None, masks: Sequence[str] | None, list_files: Lister = list_images
+) -> Roles:
     """`images` and each of `masks` is a folder's name, a path or a pattern. With None, the usual names are used."""
     layout = _recognize_layout(files)
-    named_images = _select(root, files, images, "--images") if images else {}
+    named_images = _select(root, files, images, "--images", list_files) if images else {}
     if masks is not None:
-        raters = [_select(root, files, pattern, "--masks") for pattern in masks]
+        raters = [_select(root, files, pattern, "--masks", list_files) for pattern in masks]
     elif layout:
         raters = [_in_folders(files, layout.masks)]
     else:
@@ -71,9 +75,9 @@ def assign_roles(root: Path, files: Listing, images: str | None, masks: Sequence
     return Roles(_usual_images(without(files, *raters)), raters)
 
 
-def find_input_images(root: Path) -> list[Path]:
+def find_input_images(root: Path, list_files: Lister = list_images) -> list[Path]:
     """Return the images in a folder that may also hold their masks, for `anyrank predict`."""
-    files = list_images(root)
+    files = list_files(root)
     layout = _recognize_layout(files)
     if layout:
         return list(without(_in_folders(files, layout.images), _in_folders(files, layout.masks)))
@@ -174,7 +178,7 @@ def _require_one_set_of_masks(masks: Listing, root: Path) -> None:
         )
 
 
-def _select(root: Path, files: Listing, pattern: str, flag: str) -> Listing:
+def _select(root: Path, files: Listing, pattern: str, flag: str, list_files: Lister) -> Listing:
     """Return the files that match a flag's `pattern`, or that lie in a folder that does."""
 
     @cache
@@ -186,7 +190,7 @@ def _select(root: Path, files: Listing, pattern: str, flag: str) -> Listing:
         selected = {file: names for file, names in files.items() if is_inside_match(file.parent) or file.match(pattern)}
     for folder in (root / pattern, Path(pattern).expanduser()):
         if not selected and folder.is_dir():
-            selected = list_images(folder)
+            selected = list_files(folder)
     if not selected:
         hint = " For polygons, give a pattern such as '*.json' or '*.txt'." if flag == "--masks" else ""
         raise DataError(f"{flag} {pattern} matches no images. {root} has some in {count_by_folder(files, root)}.{hint}")

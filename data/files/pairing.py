@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 from ..folders import normalize_name
-from ..formats.images import ChannelFiles, ImageSource, stem_of
+from ..formats.images import SUFFIXES, ChannelFiles, ImageSource, stem_of
 from ..formats.masks import Mask
 from .bad_files import BadFiles
 
@@ -18,6 +18,8 @@ MASK_FOLDER = re.compile(
     r"(manual|left|right|lung)?[ _-]?(masks?|labels?)|annotations?|segmentations?|gt", re.IGNORECASE
 )
 MASK_SUFFIX = re.compile(r"[_-](mask|label|seg|gt)$", re.IGNORECASE)
+# These are also KiTS's segmentation.nii.gz and 3D Slicer's NAME.seg.nrrd.
+VOLUME_MASK_SUFFIX = re.compile(r"(^|[._-])(mask|labels?|d?seg|segmentation|gt)$", re.IGNORECASE)
 NUMBER_SUFFIX = re.compile(r"[ _-]?\d+$")
 HALVES = re.compile("left|right", re.IGNORECASE)
 CHANNEL_SUFFIX = re.compile(r"_\d{4}$")  # nnU-Net numbers an image's files, as in case_0000.png and case_0001.png.
@@ -25,7 +27,11 @@ CHANNEL_SUFFIX = re.compile(r"_\d{4}$")  # nnU-Net numbers an image's files, as 
 
 def is_mask(file: Path, folders: Collection[str]) -> bool:
     """Return whether a file's name, or the name of one of its `folders`, marks it as a mask."""
-    return bool(MASK_SUFFIX.search(file.stem)) or any(MASK_FOLDER.fullmatch(name) for name in folders)
+    return bool(_mask_suffix(file).search(stem_of(file))) or any(MASK_FOLDER.fullmatch(name) for name in folders)
+
+
+def _mask_suffix(file: Path) -> re.Pattern[str]:
+    return MASK_SUFFIX if file.suffix.lower() in SUFFIXES else VOLUME_MASK_SUFFIX
 
 
 def further_masks(files: Collection[Path]) -> dict[Path, Path]:
@@ -95,7 +101,7 @@ def pair_by_name(
 
 def plain_name(file: Path) -> str:
     """Return a file's name without its suffix, and without an ending such as _mask."""
-    return normalize_name(MASK_SUFFIX.sub("", stem_of(file)))
+    return normalize_name(_mask_suffix(file).sub("", stem_of(file)))
 
 
 def _find_endings(images: Listing, masks: Listing) -> tuple[str, str]:
@@ -117,6 +123,7 @@ def _common_endings(names: Collection[str]) -> list[str]:
     first = min(names, default="")
     starts = [separator.start() for separator in re.finditer(r"[ ._-]", first)]
     endings = [first[start:] for start in reversed(starts)]
+    endings.append(first)  # If each case has a folder of its own, all files may have the same name.
     return ["", *(ending for ending in endings if all(name.endswith(ending) for name in names))]
 
 

@@ -12,7 +12,19 @@ from ..formats.class_tables import SEGNET_TABLE, VOC_TABLE, ClassTable, find_cla
 from ..formats.images import ImageSource, stem_of
 from ..formats.masks import MaskSource
 from .bad_files import BadFiles
-from .layouts import NNUNET, VOC, Roles, assign_roles, count_by_folder, list_images, named_as_masks, split_of, without
+from .layouts import (
+    NNUNET,
+    VOC,
+    Layout,
+    Lister,
+    Roles,
+    assign_roles,
+    count_by_folder,
+    list_images,
+    named_as_masks,
+    split_of,
+    without,
+)
 from .pairing import Listing, further_masks, join_channels, pair_by_name
 from .polygon_files import find_polygons, holds_polygons
 
@@ -26,15 +38,19 @@ class SegmentationFiles:
     pairs: dict[str, Pairs]
     table: ClassTable
     source: str  # Where the masks were found.
+    layout: Layout | None = field(default=None, kw_only=True)
     remarks: list[str] = field(default_factory=list)
     corrections: list[str] = field(default_factory=list)  # See `Parts`.
 
 
-def find_pairs(root: Path, images: str | None, masks: Sequence[str], bad_files: BadFiles) -> SegmentationFiles:
+def find_pairs(
+    root: Path, images: str | None, masks: Sequence[str], bad_files: BadFiles, list_files: Lister = list_images
+) -> SegmentationFiles:
     """`images` and `masks` are the values of --images and --masks."""
-    files = list_images(root)
+    files = list_files(root)
+    are_volumes = list_files is not list_images
     names_polygons = any(holds_polygons(Path(pattern)) for pattern in masks)
-    roles = assign_roles(root, files, images, [] if names_polygons else masks or None)
+    roles = assign_roles(root, files, images, [] if names_polygons else masks or None, list_files)
     has_flags = bool(images or masks)
     if not has_flags:
         split_folders(root)  # This refuses two folders for one split, and splits without a training split.
@@ -42,11 +58,13 @@ def find_pairs(root: Path, images: str | None, masks: Sequence[str], bad_files: 
     loosely = has_flags or roles.layout is not None or not roles.raters
     if roles.raters:
         found, used = _pair_mask_files(root, roles, bad_files, loosely=loosely)
+    elif are_volumes:
+        raise _nothing_to_pair(root, roles, are_volumes=True)
     else:
         candidates = roles.images if images else without(files, named_as_masks(files))
         found, used = _pair_polygons(root, candidates, roles.images, masks, bad_files)
     if not found.pairs:
-        raise _nothing_to_pair(root, roles)
+        raise _nothing_to_pair(root, roles, are_volumes=are_volumes)
     if has_flags and len(found.pairs) == 1:  # The flags may name a single split, such as test/images.
         found.pairs = {"train": found.pairs.popitem()[1]}
     if "train" not in found.pairs:
@@ -70,13 +88,14 @@ def find_pairs(root: Path, images: str | None, masks: Sequence[str], bad_files: 
     return found
 
 
-def _nothing_to_pair(root: Path, roles: Roles) -> DataError:
+def _nothing_to_pair(root: Path, roles: Roles, *, are_volumes: bool) -> DataError:
     found = f"Found {len(roles.images)} images and {sum(map(len, roles.raters))} masks in {root}."
-    if not roles.images and any(files_under(root, scans.is_volume)):
-        return DataError(f"{found} It holds 3D volumes, but this model segments 2D images. Save their slices as PNG.")
+    if not are_volumes and not roles.images and any(files_under(root, scans.is_volume)):
+        return DataError(f"{found} It holds 3D volumes, but --size has two sides, as that of a 2D network has.")
     where = f" It has images in {count_by_folder(roles.images, root)}." if roles.images else ""
+    suffix = ".nii.gz" if are_volumes else ".png"
     return DataError(
-        f"{found} Expected images/NAME.png, with masks/NAME.png or masks/NAME_mask.png.{where} "
+        f"{found} Expected images/NAME{suffix}, with masks/NAME{suffix} or masks/NAME_mask{suffix}.{where} "
         "Name other folders with --images and --masks."
     )
 
@@ -85,7 +104,11 @@ def _pair_mask_files(
     root: Path, roles: Roles, bad_files: BadFiles, *, loosely: bool
 ) -> tuple[SegmentationFiles, Listing]:
     """Also return the files that were used. Splits are named `loosely` in the sense of `split_of`."""
-    image_of = join_channels(roles.images) if roles.layout == NNUNET else {file: file for file in roles.images}
+    # In AMOS, amos_0001 is a case with a mask of that name, and not a channel.
+    has_channel_files = roles.layout == NNUNET and set(map(stem_of, roles.images)).isdisjoint(
+        map(stem_of, roles.raters[0])
+    )
+    image_of = join_channels(roles.images) if has_channel_files else {file: file for file in roles.images}
     images_by_split = _group_by_split(roles.images, loosely=loosely)
     masks_by_split = [_group_by_split(masks, loosely=loosely) for masks in roles.raters]
 
@@ -114,7 +137,7 @@ def _pair_mask_files(
         table = VOC_TABLE
         pairs, unlisted = _split_by_voc_lists(pairs["train"], _dataset_folder(root, roles))
         used = {file: () for file in used if file not in unlisted}
-    found = SegmentationFiles(pairs, table, source)
+    found = SegmentationFiles(pairs, table, source, layout=roles.layout)
     first_masks = set(further_masks(mask_files).values())
     if first_masks:
         found.source += f", with the union of several for {len(first_masks)} image(s)"

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ..errors import format_counts
-from . import arrays, dicom
+from . import arrays, dicom, scans
 from .limits import LIMITS, require_within
 from .value_range import Extremes, Range, find_extremes, scale
 
@@ -44,8 +44,8 @@ def is_image(file: Path) -> bool:
 
 
 def stem_of(file: Path) -> str:
-    """Return a file's name without its image suffix. A DICOM name such as 1.2.840.7 stays whole."""
-    return file.stem if file.suffix.lower() in SUFFIXES else file.name
+    """Return a file's name without the suffix of an image or a volume. A DICOM name such as 1.2.840.7 stays whole."""
+    return file.stem if file.suffix.lower() in SUFFIXES else scans.SUFFIX.sub("", file.name)
 
 
 def open_image(file: Path) -> Image.Image | np.ndarray:

@@ -29,7 +29,7 @@ def require_simpleitk() -> None:
     if not find_spec("SimpleITK"):
         raise DataError(
             "NRRD, MHA and DICOM volumes need SimpleITK. Install anyrank's `volumes` extra: pip install '.[volumes]'. "
-            "Or leave them out with --no-itk."
+            "barlow can also leave them out, with --no-itk."
         )
 
 
@@ -100,8 +100,8 @@ def _join_repeats(stacks: list[Path]) -> list[list[Path]]:
     return list(files_by_place.values())
 
 
-def read_volume(files: Sequence[Path]) -> np.ndarray:
-    """Return the voxels of one file or of one DICOM series. The axes run to the right, the front and the top."""
+def read_volume(files: Sequence[Path]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the voxels (x, y, z, ...) of one file or of one DICOM series, and their affine as NIfTI defines it."""
     import SimpleITK
 
     sitk: Any = SimpleITK
@@ -118,12 +118,24 @@ def read_volume(files: Sequence[Path]) -> np.ndarray:
             image = sitk.ReadImage([str(file) for file in files], sitk.sitkFloat64)
         else:
             image = header.Execute()
-        if image.GetDimension() == 3 and image.GetNumberOfComponentsPerPixel() == 1:
-            image = sitk.DICOMOrient(image, "RAS")
     except RuntimeError as error:  # The message starts with a place in ITK's source, and ends with the cause.
         cause = re.sub(r".*(ERROR|error):\s*(\w+\(0x\w+\):)?", "", " ".join(str(error).split()))
         raise ValueError(cause.strip()) from None
-    return sitk.GetArrayFromImage(image).T.astype(np.float64)  # SimpleITK's arrays are (z, y, x).
+    voxels = sitk.GetArrayFromImage(image).T.astype(np.float64)  # SimpleITK's arrays are (z, y, x).
+    if image.GetNumberOfComponentsPerPixel() > 1:
+        voxels = np.moveaxis(voxels, 0, -1)
+    return voxels, _affine_of(image)
+
+
+def _affine_of(image: Any) -> np.ndarray:
+    dims = image.GetDimension()
+    axes = min(dims, 3)
+    steps = np.reshape(image.GetDirection(), (dims, dims)) * image.GetSpacing()
+    affine = np.eye(4)
+    affine[:axes, :axes] = steps[:axes, :axes]
+    affine[:axes, 3] = image.GetOrigin()[:axes]
+    affine[:2] *= -1  # ITK's coordinates grow to the left and the back, and NIfTI's to the right and the front.
+    return affine
 
 
 def _in_slice_order(files: Sequence[Path]) -> list[Path]:

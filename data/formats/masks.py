@@ -61,7 +61,10 @@ class MaskSummary(NamedTuple):
 
 def summarize_mask(mask: MaskSource) -> np.ndarray:
     """Return a `MaskSummary` as a flat array, which can be cached."""
-    values = mask.read()
+    return summarize_values(mask.read())
+
+
+def summarize_values(values: np.ndarray) -> np.ndarray:
     corner = values[:-1, :-1]
     is_inner = (corner == values[1:, :-1]) & (corner == values[:-1, 1:])
     pixels = count_values(values)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +52,29 @@ class Scan(NamedTuple):
         return SUFFIX.sub("", self.file.name)
 
 
+class Volume(NamedTuple):
+    """Voxels (x, y, z, ...), and the matrix that takes a voxel's indices to its place in millimeters."""
+
+    voxels: np.ndarray
+    affine: np.ndarray
+
+    @property
+    def spacing(self) -> np.ndarray:
+        return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    def canonical(self) -> "Volume":
+        """Swap and flip the axes, so that they run to the right, the front and the top."""
+        return self.oriented_like(np.eye(4))
+
+    def oriented_like(self, affine: np.ndarray) -> "Volume":
+        from nibabel import orientations
+
+        library: Any = orientations
+        change = library.ornt_transform(library.io_orientation(self.affine), library.io_orientation(affine))
+        new_affine = self.affine @ library.inv_ornt_aff(change, self.voxels.shape)
+        return Volume(library.apply_orientation(self.voxels, change), new_affine)
+
+
 def _voxel_files(header: Path) -> list[Path]:
     """Return the files in which a header keeps its voxels, or for Analyze also their orientation."""
     name = header.name.lower()
@@ -91,7 +114,7 @@ def find_scans(root: Path, pattern: str | None, *, itk: bool = True, too_short: 
 
     scans = [Scan(file, row) for file in files for row in _stack_rows(file)]
     if itk and root.is_dir():
-        scans += _find_series(root, pattern, [] if too_short is None else too_short)
+        scans += find_series(root, pattern, [] if too_short is None else too_short)
     if not scans:
         matching = f" that match {pattern!r}" if pattern else ""
         raise DataError(
@@ -112,7 +135,7 @@ def _is_mask(file: Path) -> bool:
     return bool(MASK_SUFFIX.search(stem) or (_is_itk(file) and ITK_MASK_SUFFIX.search(stem)))
 
 
-def _find_series(root: Path, pattern: str | None, too_short: list[Path]) -> list[Scan]:
+def find_series(root: Path, pattern: str | None, too_short: list[Path]) -> list[Scan]:
     """A series is named by its folder, unless it shares that with others. `pattern` may match that or its files."""
     files_by_folder = defaultdict(list)
     for file in _files_under(root, is_dicom, everywhere=pattern is not None):
@@ -129,34 +152,55 @@ def _find_series(root: Path, pattern: str | None, too_short: list[Path]) -> list
     return scans
 
 
-def decode_scan(scan: Scan, *, size: Shape) -> np.ndarray:
-    """Return the voxels, resized to `size`, standardized and flattened, followed by the numbers of `TRAILER`."""
-    voxels = _read_voxels(scan)
+def read_scan(scan: Scan, *, has_channels: bool = False) -> Volume:
+    """Return a scan as its file has it. With `has_channels`, it may have a fourth axis."""
+    voxels, affine = _read_file(scan)
     while voxels.ndim > 3 and voxels.shape[-1] == 1:
         voxels = voxels[..., 0]
-    if voxels.ndim > 3:
+    if voxels.ndim > 3 + has_channels:
         raise ValueError(f"has the shape {voxels.shape}, as in a time series. Save one volume of it, or their mean")
     if voxels.ndim < 3 or not voxels.size:
         raise ValueError(f"has the shape {voxels.shape}, not three axes")
+    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
+        raise ValueError("its header gives the voxels no size or no directions")
+    return Volume(voxels, affine)
+
+
+def with_finite_values(voxels: np.ndarray) -> tuple[np.ndarray, int]:
+    """Give NaN and infinite voxels the lowest of the other values. Also return how many there were."""
     not_finite = ~np.isfinite(voxels)
+    if not not_finite.any():
+        return voxels, 0
     lowest = 0 if not_finite.all() else voxels[~not_finite].min()
-    voxels = np.where(not_finite, lowest, voxels)
-    trailer = np.array([*voxels.shape, voxels.min(), voxels.max(), not_finite.sum()], np.float32)
+    return np.where(not_finite, lowest, voxels), int(not_finite.sum())
+
+
+def decode_scan(scan: Scan, *, size: Shape) -> np.ndarray:
+    """Return the voxels, resized to `size`, standardized and flattened, followed by the numbers of `TRAILER`."""
+    voxels, num_not_finite = with_finite_values(read_scan(scan).canonical().voxels)
+    trailer = np.array([*voxels.shape, voxels.min(), voxels.max(), num_not_finite], np.float32)
     return np.append(fit(voxels, size), trailer)
 
 
-def fit(voxels: np.ndarray, size: Shape) -> np.ndarray:
-    """Resize with antialiasing, and standardize to mean 0 and variance 1. A constant volume becomes zeros."""
+def fit(voxels: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Resize, and standardize to mean 0 and variance 1. A constant volume becomes zeros."""
     if voxels.min() == voxels.max():
         return np.zeros(size, np.float32)
-    volume = torch.from_numpy(np.ascontiguousarray(voxels, np.float64))
-    # torch antialiases only in 2D, so each pass moves the first axis to the end and resizes only that axis.
-    for side in size:
-        rows = volume.movedim(0, -1)
-        volume = F.interpolate(rows[None], (rows.shape[1], side), mode="bilinear", antialias=True)[0]
+    volume = resize(voxels, size)
     std = volume.std(correction=0).clamp(min=1e-300)
     standardized = (volume - volume.mean()) / std
     return standardized.float().numpy()
+
+
+def resize(voxels: np.ndarray, size: Sequence[int]) -> torch.Tensor:
+    """Interpolate linearly, with antialiasing."""
+    volume = torch.from_numpy(np.array(voxels, np.float64, order="C"))
+    # torch antialiases only in 2D, so each pass moves the first axis to the end and resizes only that axis.
+    for side in size:
+        volume = volume.movedim(0, -1)
+        if volume.shape[-1] != side:
+            volume = F.interpolate(volume[None], (volume.shape[1], side), mode="bilinear", antialias=True)[0]
+    return volume
 
 
 def _files_under(folder: Path, wanted: Callable[[Path], bool], everywhere: bool) -> Iterator[Path]:
@@ -180,7 +224,7 @@ def _stack_rows(file: Path) -> range | list[None]:
     return range(shape[0]) if len(shape) > 3 else [None]
 
 
-def _read_voxels(scan: Scan) -> np.ndarray:
+def _read_file(scan: Scan) -> tuple[np.ndarray, np.ndarray]:
     if scan.needs_itk:
         return itk_volumes.read_volume(scan.slices or [scan.file])
     if scan.file.suffix.lower() == ".npy":
@@ -190,14 +234,13 @@ def _read_voxels(scan: Scan) -> np.ndarray:
         require_within(voxels.size, "voxels")
         if voxels.ndim == 4 and len(voxels) == 1:  # The first axis is a single channel.
             voxels = voxels[0]
-        return np.asarray(voxels, np.float64)
+        return np.asarray(voxels, np.float64), np.eye(4)
     import nibabel
 
     image: Any = nibabel.load(scan.file)
     require_within(math.prod(int(side) for side in image.shape), "voxels")
     _require_all_voxels(image)
-    # In the canonical orientation, the axes run to the right, the front and the top.
-    return nibabel.as_closest_canonical(image).get_fdata()
+    return image.get_fdata(), image.affine
 
 
 def _require_all_voxels(image: Any) -> None:

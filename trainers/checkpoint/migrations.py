@@ -27,13 +27,14 @@ ADDED_OPTIONS: dict[str, dict[str, Any]] = {
         "preset": "quick",
         "layers": [],
         "dropout": 0.0,
+        "freeze_batchnorm": False,
         "probe_every": 10,
         "hebbian_schedule": "linear",
         "min_hebbian_steps": 0,
         "min_readout_steps": 0,
     },
     "snn": {"coding": "events"},
-    "uvae": {"depth": 4, "equalize_deep": True, "ignore_index": ["none"]},
+    "uvae": {"depth": 4, "equalize_deep": True, "ignore_index": ["none"], "mixture": 0},
 }
 REMOVED_OPTIONS = ("skip_absent_classes",)
 # Version 1 stored these defaults even for a recipe that brings its own optimizer, schedule or epochs.

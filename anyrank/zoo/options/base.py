@@ -9,29 +9,49 @@ from pydantic import (
     BeforeValidator,
     Field,
     PlainSerializer,
+    PositiveFloat,
     PositiveInt,
 )
 
 from anyrank.trainers import Options, Tag
 
 
-def _sides(axes: int, example: str) -> BeforeValidator:
+def split_sides(value: Any) -> list[Any]:
+    """Return the sides of a size such as "640x512", of a list of them, or of one number."""
+    if isinstance(value, list | tuple):
+        if len(value) != 1:
+            return list(value)
+        value = value[0]
+    return re.split(r"\s*[xX]\s*", str(value).strip())
+
+
+def _sides(axes: tuple[int, ...], example: str, number: str = r"\d+") -> BeforeValidator:
+    """A size may have any of these numbers of `axes`. One side stands for the first of them."""
+
     def parse(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            if len(value) != 1:
-                return value
-            value = value[0]
-        sides = re.split(r"\s*[xX]\s*", str(value).strip())
-        if len(sides) not in (1, axes) or not all(side.isdecimal() for side in sides):
-            raise ValueError(f"expected one side such as 128, or {example}")
-        return sides * (axes // len(sides))
+        sides = split_sides(value)
+        is_text = all(isinstance(side, str) for side in sides)
+        if len(sides) not in (1, *axes) or (is_text and not all(re.fullmatch(number, side) for side in sides)):
+            raise ValueError(f"expected {example}")
+        return sides * axes[0] if len(sides) == 1 else sides
 
     return BeforeValidator(parse)
 
 
 _AS_TEXT = PlainSerializer(lambda size: "x".join(map(str, size)))
-Size = Annotated[tuple[PositiveInt, PositiveInt], _sides(2, "HEIGHTxWIDTH such as 640x512"), _AS_TEXT]
-Size3D = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], _sides(3, "three such as 99x117x95"), _AS_TEXT]
+_TWO_SIDES = "one side such as 128, or HEIGHTxWIDTH such as 640x512"
+Size = Annotated[tuple[PositiveInt, PositiveInt], _sides((2,), _TWO_SIDES), _AS_TEXT]
+Size3D = Annotated[
+    tuple[PositiveInt, PositiveInt, PositiveInt],
+    _sides((3,), "one side such as 128, or three such as 99x117x95"),
+    _AS_TEXT,
+]
+Size2DOr3D = Annotated[tuple[PositiveInt, ...], _sides((2, 3), f"{_TWO_SIDES}, or three for volumes"), _AS_TEXT]
+Spacing = Annotated[
+    tuple[PositiveFloat, PositiveFloat, PositiveFloat],
+    _sides((3,), "millimeters such as 1.5, or three such as 0.8x0.8x3", number=r"[\d.e+-]+"),
+    _AS_TEXT,
+]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 # The built-in models take all their noise from the samples' keys, and are known not to depend on the ranks.

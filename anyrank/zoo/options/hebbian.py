@@ -49,8 +49,22 @@ HEBBIAN_PRESETS: dict[str, dict[str, Any]] = {
         ],
         "hebbian_lr": 0.08,
     },
+    # The paper's rates are 0.08, 0.005 and 0.01 for a batch of 10. These go as far in an epoch with a batch of 32.
+    "softhebb-paper": {
+        **_FIXED_EPOCHS,
+        "layers": [
+            "conv,96,kernel=5,pool=max,power=0.7",
+            "conv,384,pool=max,power=1.4,rate=0.2,inverse-temperature=0.65",
+            "conv,1536,pool=average,rate=0.4,inverse-temperature=0.25",
+        ],
+        "hebbian_lr": 0.08,
+        "hebbian_schedule": "constant",
+        "batch_size": 32,
+        "epochs": 10,
+        "lr": 1e-4,
+    },
 }
-HebbianPreset = Literal["general", "quick", "mnist", "cifar10", "krotov-conv", "softhebb"]
+HebbianPreset = Literal["general", "quick", "mnist", "cifar10", "krotov-conv", "softhebb", "softhebb-paper"]
 SAFE_DELTA = 0.1  # With the 0.4 of the preset quick, Krotov's layer collapses on Fashion-MNIST.
 KROTOV_LAYER_OPTIONS = ("hidden", "p", "k", "delta", "power")
 ImageTransform = Literal["random-resized-crop", "flip", "rotate", "jitter"]
@@ -72,6 +86,8 @@ class HebbianOptions(ClassifierOptions):
     """From this one of --layers on, counting from 1, they learn with the readout by backpropagation."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.5
     """The share of the features of --layers that the readout does not see in training."""
+    freeze_batchnorm: bool = True
+    """Frozen --layers keep BatchNorm's statistics while the readout learns, so their features are computed once."""
     probe_every: Annotated[NonNegativeInt, Tag.MAY_CHANGE] = 0
     """Epochs between ridge readouts of the features, which show whether they improve. 0 has none."""
     hidden: Annotated[PositiveInt, Tag.SHAPES_NETWORK] = 400
@@ -131,6 +147,15 @@ class HebbianOptions(ClassifierOptions):
         """Return the value that an option will have once the preset has been applied."""
         value = getattr(self, name)
         return value if name in self.model_fields_set else HEBBIAN_PRESETS[self._effective_preset()].get(name, value)
+
+    @property
+    def has_frozen_features(self) -> bool:
+        """Whether the features of --layers depend on nothing but the image while the readout learns."""
+        if not self.layers or not self.freeze_batchnorm or self.supervised_from:
+            return False
+        # The Hebbian phase runs the network only up to the last layer that learns, so later ones lack statistics.
+        is_frozen = [layer.rule == "frozen" or not self.hebbian_epochs for layer in parse_layers(self.layers)]
+        return all(is_frozen) or not is_frozen[-1]
 
     def is_supervised(self, layer: int) -> bool:
         return self.supervised_from is not None and layer >= self.supervised_from

@@ -16,7 +16,7 @@ from pydantic import (
 
 from anyrank.trainers import Tag
 
-from .base import NO_DRY_RUN, ImageOptions, Share, Size
+from .base import NO_DRY_RUN, ImageOptions, Share, Size2DOr3D, Spacing, split_sides
 
 PROBABILISTIC_DEFAULTS = {
     "size": 64,
@@ -30,6 +30,19 @@ PROBABILISTIC_DEFAULTS = {
     "batch_size": 16,
     "lr": 3e-3,
 }
+VOLUME_DEFAULTS = {
+    "width": 16,
+    "occlusion": 0.0,
+    "equalize": False,
+    "warp": 0.1,
+    "epochs": 80,
+    "batch_size": 2,
+    "lr": 3e-3,
+    "val_every": 200,
+}
+PATCH_SIDE = 128
+MIXTURE = 4
+LATENT_OPTIONS = {"latent", "beta", "kl_warmup"}
 
 
 def _mask_value(value: Any) -> str:
@@ -42,7 +55,7 @@ class UVAEOptions(ImageOptions):
     """A U-Net with a variational latent, for segmentation. --data takes a folder of images/ and masks/.
 
     It also takes nnU-Net, VOC, COCO, YOLO, LabelMe, CamVid, ADE20K, BUSI and DRIVE as they come, and masks-1/,
-    masks-2/ and so on for several raters.
+    masks-2/ and so on for several raters. Volumes may be NIfTI, NRRD, MHA or DICOM series, and have other defaults.
     """
 
     images: Annotated[str | None, Tag.MAY_CHANGE, Tag.DATA_SPECIFIC] = None
@@ -51,8 +64,10 @@ class UVAEOptions(ImageOptions):
     """The masks' folder in the same way, or files of polygons. Several folders are several raters."""
     ignore_index: Annotated[list[Annotated[str, BeforeValidator(_mask_value)]], Tag.MAY_CHANGE] = Field(["auto"])
     """The masks' values for pixels that do not count, such as 255 or '#000000'. auto finds them, and none has none."""
-    size: Annotated[Size, Tag.SHAPES_NETWORK] = (128, 128)
-    """Images are resized to this: one side, or HEIGHTxWIDTH. The default is refused if it erases small objects."""
+    size: Annotated[Size2DOr3D, Tag.SHAPES_NETWORK] = (128, 128)
+    """Images are resized to this: one side, or HEIGHTxWIDTH. Volumes are cut into patches of at most XxYxZ."""
+    spacing: Annotated[Spacing | None, Tag.SHAPES_NETWORK] = None
+    """Volumes are resampled to voxels of so many millimeters: one number, or XxYxZ (default: their median)."""
     margin: Annotated[NonNegativeInt | None, Tag.SHAPES_NETWORK] = None
     """Keep an image's proportions: fit it inside --size less this margin on each side, and pad it."""
     channels: PositiveInt | None = None
@@ -68,11 +83,13 @@ class UVAEOptions(ImageOptions):
     depth: Annotated[int, Field(ge=1, le=4), Tag.SHAPES_NETWORK] = 4
     """The levels of the U-Net. With fewer, it sees less of the image around each pixel."""
     probabilistic: Annotated[bool, Tag.SHAPES_NETWORK] = False
-    """Train a Probabilistic U-Net, which samples the masks that different raters might draw. It has other defaults."""
+    """Predict the different masks that raters might draw, with other defaults and another network."""
+    mixture: Annotated[int, Field(ge=0, le=32), Tag.SHAPES_NETWORK] = 0
+    """With --probabilistic: how many weighted masks it predicts (default: 4). With 0, it is a Probabilistic U-Net."""
     samples: Annotated[int, Field(ge=2, le=256)] = 16
     """With --probabilistic: how many masks of each image `ged` scores and `predict` writes."""
     stratified: bool = False
-    """With --probabilistic: spread those samples evenly over the prior, instead of drawing them independently."""
+    """With --probabilistic: space those samples evenly instead of independently (the default for a mixture)."""
     published: Annotated[bool, Tag.SHAPES_NETWORK] = False
     """Build the published network exactly, with its softplus and one-channel ReLUs."""
     beta: NonNegativeFloat = 1.0
@@ -102,9 +119,35 @@ class UVAEOptions(ImageOptions):
     def _is_one_network(self) -> Self:
         if self.published and self.probabilistic:
             raise ValueError("--published and --probabilistic are two different networks. Choose one.")
-        if self.stratified and not self.probabilistic:
-            raise ValueError("--stratified is about the samples of --probabilistic.")
+        if (self.stratified or self.mixture) and not self.probabilistic:
+            raise ValueError("--stratified and --mixture are about the samples of --probabilistic.")
+        if self.mixture and self.unet_only:
+            raise ValueError("--mixture and --unet-only are two different networks. Choose one.")
         return self
+
+    @model_validator(mode="after")
+    def _fits_its_axes(self) -> Self:
+        if not self.has_volumes:
+            if self.spacing:
+                raise ValueError("--spacing is for volumes, and the data has images or --size has two sides.")
+            return self
+        for name in ("margin", "published", "probabilistic", "occlusion", "equalize"):
+            if name in self.model_fields_set and getattr(self, name):
+                raise ValueError(f"--{name} is for images, and the data has volumes or --size has three sides.")
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _volumes_have_three_sides(cls, given: Any) -> Any:
+        """Unless --size says how many axes the network has, the data's files do."""
+        sides = split_sides(given.get("size", PATCH_SIDE))
+        data = given.get("data") or (given.get("masks") or [None])[0]
+        if len(sides) != 1 or not isinstance(data, str | Path):
+            return given
+        from anyrank.data.files.volume_files import holds_volumes  # This imports torch, which --help must not wait for.
+
+        masks = [str(name) for name in given.get("masks") or ()] if given.get("data") else []
+        return given | {"size": sides * 3} if holds_volumes(str(data), masks) else given
 
     @model_validator(mode="before")
     @classmethod
@@ -118,9 +161,24 @@ class UVAEOptions(ImageOptions):
         return given | {"images": images, "masks": masks}
 
     @property
+    def has_volumes(self) -> bool:
+        return len(self.size) == 3
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        height, width = self.size
+        return height, width
+
+    @property
     def is_size_chosen(self) -> bool:
         """Whether the size comes from the user, from a stored run or from weights, and is no mere default."""
         return "size" in self.model_fields_set
+
+    def _effective_mixture(self) -> int:
+        """Whoever sets the latent's options, or leaves it out, means the Probabilistic U-Net."""
+        if "mixture" in self.model_fields_set or self.unet_only or self.model_fields_set & LATENT_OPTIONS:
+            return self.mixture
+        return MIXTURE
 
     def equalizes(self, facts: Mapping[str, Any]) -> bool | None:
         """Return whether to equalize. Without a trained model's `facts`, None leaves that to the images' depth."""
@@ -150,7 +208,10 @@ class UVAEOptions(ImageOptions):
             "equalize_deep": chosen.equalize and "equalize" in chosen.model_fields_set,
         }
         if chosen.probabilistic:
-            defaults |= PROBABILISTIC_DEFAULTS
+            mixture = chosen._effective_mixture()
+            defaults |= PROBABILISTIC_DEFAULTS | {"mixture": mixture, "stratified": bool(mixture)}
+        if chosen.has_volumes:
+            defaults |= VOLUME_DEFAULTS | {"unet_only": not chosen.model_fields_set & LATENT_OPTIONS}
         if chosen.is_demo:
             defaults |= {"size": 64, "epochs": 20, "lr": 5e-3}
         return defaults
