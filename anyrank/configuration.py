@@ -194,6 +194,7 @@ def _options_implied_by_weights(given: Mapping[str, Any]) -> dict[str, Any]:
     if not implied:
         with suppress(KeyError, IndexError):  # These are another model's weights, as loading them will say.
             implied = ZOO[model].load().options_from_weights(weights.tensors)
+    implied |= cls.implied_by_facts(weights.facts)
 
     for name in cls.tagged(Tag.IN_STATE_DICT) & implied.keys() & given.keys():
         asked = getattr(check_options(cls, {"model": model, name: given[name]}), name)

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from baselines import snntorch_loop, with_last_fifth_held_out
 from torch.utils.data import default_collate
 
 import anyrank
 from anyrank.config.validation import check_options
-from anyrank.data import OCCLUSION_NOISE, occlude
+from anyrank.data import OCCLUSION_NOISE, load_events, occlude
 from anyrank.zoo.options import UVAEOptions
 from anyrank.zoo.uvae import load_data
 from anyrank.zoo.uvae_scores import MaskScores
@@ -29,11 +30,15 @@ ROWS = {
     "krotov": "--model hebbian --preset quick",
     "krotov-conv": "--model hebbian --preset krotov-conv",
     "softhebb": "--model hebbian --preset softhebb",
-    "snn": "--model snn --epochs 60 --shift 2 --rotate 10 --zoom 0.1",
+    "softhebb-paper": "--model hebbian --preset softhebb-paper --twin",
+    "snn": "--model snn",
+    "nir": "--model snn --nir",
     "snn-images": "--model snn --coding rate",
     "uvae": "--model uvae",
     "occlusion": ("--model uvae --depth 1 --occlusion 0.9 --warp 0.15 --beta 1e-4 --free-nats 0 --kl-warmup 600"),
     "probabilistic": "--model uvae --probabilistic --flip both",
+    "volumes": "--model uvae",
+    "monai": f"--model {Path(__file__).parent.parent / 'examples/monai_unet.py'} --epochs 60",
     "barlow": "--model barlow --size 48 --target age sex",
 }
 # What to add to a row to get its baseline.
@@ -60,6 +65,23 @@ def mean_dice(logits: torch.Tensor, numbers: torch.Tensor, scores: MaskScores) -
 def whole_split(dataset: Any) -> list[torch.Tensor]:
     """Return the images, the masks and the numbers of all samples."""
     return default_collate(list(dataset.with_numbers()))
+
+
+@torch.no_grad()
+def of_an_import(run: anyrank.Run) -> dict[str, float]:
+    """The share of the test recordings for which snnTorch's importer of NIR gives exactly the same output spikes."""
+    import nir
+    from snntorch.import_nir import import_from_nir
+
+    anyrank_("export", run.folder, "--format", "nir", "--overwrite")
+    run.model.load_state_dict(run.best_weights)
+    frames, labels = default_collate(list(load_events(run.options["data"], seed=run.options["seed"]).test))
+    imported = import_from_nir(nir.read(run.folder / "model.nir"))
+    spikes = torch.stack([imported(frame)[0] for frame in frames.float().unbind(1)])
+    return {
+        "imported test accuracy": (spikes.sum(0).argmax(1) == labels).double().mean().item(),
+        "imported with the same spikes": (spikes == run.model(frames.float())).all((0, 2)).double().mean().item(),
+    }
 
 
 @torch.no_grad()
@@ -90,36 +112,48 @@ def of_a_uvae(run: anyrank.Run, other: str | None) -> dict[str, float]:
     return found
 
 
+def train_row(options: argparse.Namespace, further: list[str], seed: int) -> dict[str, float]:
+    """Return the scores of the row and of its baseline."""
+    data = Path(options.data)
+    if options.row == "volumes":
+        data = with_last_fifth_held_out(data, options.out / "last-fifth" / data.name)
+    variants = {"": ""} | ({"baseline ": BASELINES[options.row]} if options.row in BASELINES else {})
+    scores = {}
+    for variant, words in variants.items():
+        own = words.split()
+        out = options.out / "_".join([options.row, data.name, *further, *own, str(seed)]).replace("--", "")
+        flags = [*ROWS[options.row].split(), *further, *own, "--data", data, "--seed", seed]
+        if not (out / "summary.json").exists() or json.loads((out / "summary.json").read_text())["status"] != "done":
+            anyrank_("train", *flags, "--out", out, "--resume", "--wandb", "disabled")
+        run = anyrank.load(out)
+        found = {f"{part} {name}": value for part in ("val", "test") for name, value in run.summary[part].items()}
+        if options.row in ("uvae", "occlusion"):
+            found |= of_a_uvae(run, options.other)
+        if options.row == "probabilistic" and not variant:
+            for flag in ("--stratified", "--no-stratified"):
+                found[f"test ged with {flag}"] = json.loads(anyrank_("eval", out, flag))["ged"]
+        if options.row == "nir":
+            found |= of_an_import(run)
+        scores |= {variant + name: value for name, value in (found | {"seconds": run.summary["seconds"]}).items()}
+    return scores
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Further options go to anyrank train.", allow_abbrev=False
     )
-    parser.add_argument("row", choices=ROWS)
+    parser.add_argument("row", choices=[*ROWS, "snntorch"])
     parser.add_argument("--data", required=True)
     parser.add_argument("--other", help="For uvae: a second set, which is only scored.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--out", type=Path, default=Path("runs/results"))
     options, further = parser.parse_known_args()
 
-    variants = {"": ""} | ({"baseline ": BASELINES[options.row]} if options.row in BASELINES else {})
     scores = defaultdict(list)
     for seed in options.seeds:
-        for variant, words in variants.items():
-            own = words.split()
-            out = options.out / "_".join([options.row, Path(options.data).name, *further, *own, str(seed)]).replace(
-                "--", ""
-            )
-            flags = [*ROWS[options.row].split(), *further, *own, "--data", options.data, "--seed", seed]
-            if not (out / "summary.json").exists() or anyrank.load(out).summary["status"] != "done":
-                anyrank_("train", *flags, "--out", out, "--resume", "--wandb", "disabled")
-            run = anyrank.load(out)
-            found = {f"{part} {name}": value for part in ("val", "test") for name, value in run.summary[part].items()}
-            if options.row in ("uvae", "occlusion"):
-                found |= of_a_uvae(run, options.other)
-            if options.row == "probabilistic" and not variant:
-                found["test ged, stratified"] = json.loads(anyrank_("eval", out, "--stratified"))["ged"]
-            for name, value in (found | {"seconds": run.summary["seconds"]}).items():
-                scores[variant + name].append(value)
+        found = snntorch_loop(options.data, seed) if options.row == "snntorch" else train_row(options, further, seed)
+        for name, value in found.items():
+            scores[name].append(value)
     for name, values in scores.items():
         print(f"{name:66} {statistics.mean(values):.4f} ± {statistics.stdev(values) if values[1:] else 0:.4f}")
 

@@ -240,10 +240,12 @@ def _describe_windows(windows: Sequence[Window]) -> str:
 
 
 def _describe_scans(cases: Sequence[_Case]) -> Mapping[str, str]:
+    lowest = min(min(case.measure.lowest) for case in cases)
+    highest = max(case.measure.highest for case in cases)
     return {
         "sizes": format_counts(format_sides(case.measure.grid.shape) for case in cases),
         "spacing": format_counts(f"{format_sides(case.measure.grid.spacing.round(2).tolist())} mm" for case in cases),
-        "values": f"{min(min(case.measure.lowest) for case in cases):g} to {max(case.measure.highest for case in cases):g}",
+        "values": f"{lowest:g} to {highest:g}",
     }
 
 

@@ -23,6 +23,22 @@ def dicom(path, pixels, photometric="MONOCHROME2", **tags):
     scan.save_as(path, enforce_file_format=True)
 
 
+def dicom_series(folder, voxels, affine, patient="1"):
+    """The `affine` must be diagonal. DICOM's coordinates grow to the left and the back."""
+    series = pydicom.uid.generate_uid()
+    for number, plane in enumerate(voxels.T):
+        dicom(
+            folder / f"{number}.dcm",
+            plane.astype(np.int16),
+            SOPClassUID=pydicom.uid.CTImageStorage,
+            SeriesInstanceUID=series,
+            PatientID=patient[-60:],
+            ImageOrientationPatient=[-1, 0, 0, 0, -1, 0],
+            ImagePositionPatient=[0, 0, float(affine[2, 2] * number)],
+            PixelSpacing=[float(affine[1, 1]), float(affine[0, 0])],
+        )
+
+
 def strip_dicom_header(path, implicit_vr=True):
     """Save a DICOM file again as an old scanner would: without the preamble and the file's own header."""
     scan = pydicom.Dataset(pydicom.dcmread(path))
@@ -70,9 +86,18 @@ def volume(seed, shape):
     return np.random.RandomState(seed).randint(0, 1000, shape).astype(np.float32)
 
 
-def nifti(path, voxels):
+def nifti(path, voxels, affine=None):
     path.parent.mkdir(parents=True, exist_ok=True)
-    nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), path)
+    nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4) if affine is None else affine), path)
+
+
+def masked_scan(seed, shape=(12, 14, 10)):
+    """Noise, with a bright box of class 1 beside a dark one of class 2."""
+    mask = np.zeros(shape, np.uint8)
+    x, y, z = np.random.RandomState(seed).randint(1, 4, 3)
+    mask[x : x + 4, y : y + 6, z : z + 4] = 1
+    mask[x + 4 : x + 7, y : y + 6, z : z + 4] = 2
+    return volume(seed, shape) // 4 + np.array([600, 1200, 0], np.float32)[mask], mask
 
 
 def small_sets(root):
@@ -104,4 +129,15 @@ def small_rated_set(root):
                 mask = square(top + rater - 1) * (1 + number % 2)
                 mask[-1] = 255
                 save(root / part / f"masks-{rater}/{number}.png", mask.astype(np.uint8))
+    return root
+
+
+def small_scan_set(root):
+    """As many samples as `small_sets` has. The scans differ in size, spacing and direction."""
+    for part, count in (("train", 10), ("val", 5), ("test", 5)):
+        for number in range(count):
+            voxels, mask = masked_scan(number + 20 * len(part), (11 + number % 3, 14, 7 + number))
+            affine = np.diag([(-1) ** number, 1 + number % 3 / 5, 2.5, 1])
+            nifti(root / part / f"images/{number}.nii", voxels, affine)
+            nifti(root / part / f"masks/{number}.nii", mask, affine)
     return root

@@ -199,6 +199,11 @@ class Options(BaseModel):
         return {}
 
     @classmethod
+    def implied_by_facts(cls, facts: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the options that a trained network's data has decided, so that other data cannot decide them anew."""
+        return {}
+
+    @classmethod
     def names_other_data(cls, given: Mapping[str, Any]) -> bool:
         """Whether the options that are `given` for a trained run replace its data."""
         return "data" in given

@@ -88,15 +88,14 @@ def export_nir(trained: Trained[SNNOptions]) -> Exported:
 
 
 def _require_nir_can_hold(options: SNNOptions) -> None:
-    lacks = {}  # What NIR lacks, and the flag that avoids it.
+    lacks = []
     if options.pool == "max" and options.widths:
-        lacks["max pooling"] = "--pool average"
+        lacks.append("max pooling")
     if options.reset != "zero":
-        lacks[f"neurons with --reset {options.reset}"] = "--reset zero"
+        lacks.append(f"neurons with --reset {options.reset}")
     if lacks:
         raise UsageError(
-            f"NIR has no {' and no '.join(lacks)}, so this net would give other spikes there. "
-            f"Train one with {' '.join(lacks.values())}."
+            f"NIR has no {' and no '.join(lacks)}, so this net would give other spikes there. Train one with --nir."
         )
 
 

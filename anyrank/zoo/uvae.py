@@ -38,6 +38,7 @@ from .common import (
 )
 from .model import ZooModel
 from .options import UVAEOptions
+from .options.uvae import PATCH_SIDE
 from .uvae_predict import predict
 from .uvae_scores import MaskBatch, MaskScores, by_rater, choose_rater, dice_captions, summarize_scores, tint_errors
 
@@ -67,7 +68,7 @@ def load_data(options: UVAEOptions, facts: Facts) -> SegmentationParts:
         return load_volume_segmentation(
             data,
             size=facts["shape"][1:] if facts else options.size,
-            shrinks=not facts,
+            shrinks=not facts and options.size == (PATCH_SIDE,) * 3,
             spacing=facts.get("spacing", options.spacing),
             windows=uvae_volumes.windows(options, facts),
             **shared,

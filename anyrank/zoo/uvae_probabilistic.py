@@ -17,7 +17,7 @@ from .uvae_scores import MaskBatch, MaskScores, by_rater, choose_rater
 SAMPLING_STREAM = 3
 DRAWN_MASKS = 4
 # The energy distance has hardly a gradient until the masks overlap the raters'. The cross-entropy takes them there.
-CROSS_ENTROPY_WEIGHT = float(__import__("os").environ.get("CEW", 40))
+CROSS_ENTROPY_WEIGHT = 5.0
 
 Sampler = MaskMixture | ProbabilisticUNet
 

@@ -5,6 +5,7 @@ import os
 import sys
 
 import pytest
+from files import small_rated_set, small_scan_set
 from gpus import ONLY_SIMULATED, on_gpus
 from jobs import ROOT, spawn
 from toys import SMALL_DATA
@@ -38,6 +39,14 @@ def test_a_steady_step_of_the_zoo_waits_once(model, precision, tmp_path):
     step = counts_of(model, tmp_path, data=str(SMALL_DATA[model]), precision=precision, **SMALL[model])["step"]
     assert step["waits"] == 1
     assert step["bytes_to_host"] < 1000
+
+
+@pytest.mark.parametrize(
+    ("write", "options"),
+    [(small_scan_set, {"size": "8x8x8"}), (small_rated_set, {"size": "16", "probabilistic": True})],
+)
+def test_a_steady_step_on_volumes_or_several_raters_waits_once(write, options, tmp_path):
+    assert counts_of("uvae", tmp_path, data=str(write(tmp_path / "data")), width=2, **options)["step"]["waits"] == 1
 
 
 def test_a_transformer_crosses_to_the_host_once_for_a_save_and_never_for_a_check(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from gpus import SHARING_ONE_GPU, TWO_RANKS, assert_ran_on_a_gpu, left_to_long_run, on_gpus, over_gloo
 from jobs import ACCELERATE, command, free_port, largest_gap, rows, summary, train, wandb_rows, weights
 from toys import SMALL_ZOO, small
+from variants import variant_flags
 
 pytestmark = pytest.mark.gpu(1)
 
@@ -89,3 +90,23 @@ def test_shards_give_one_hash_on_one_rank_and_on_two(model, precision, ranks, tm
     train(tmp_path / "two", *flags, **ranks)
     assert_ran_on_a_gpu(summary(tmp_path / "two"))
     assert summary(tmp_path / "two")["weights_sha256"] == summary(tmp_path / "whole")["weights_sha256"]
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.parametrize("variant", ["volumes", "mixture", "twin", left_to_long_run("nir")])
+def test_a_variant_ends_on_two_ranks_where_the_cpu_does(variant, tmp_path_factory, tmp_path):
+    flags = [*variant_flags(tmp_path_factory)(variant), "--precision", "fp64"]
+    train(tmp_path / "cpu", *flags)
+    train(tmp_path / "gpu", *flags, **TWO_RANKS)
+    assert_memory_readings(tmp_path / "gpu")
+    assert largest_gap(weights(tmp_path / "cpu"), weights(tmp_path / "gpu")) < 1e-9
+    assert summary(tmp_path / "gpu")["test"] == pytest.approx(summary(tmp_path / "cpu")["test"], abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("variant", "precision"), [("volumes", "fp16"), ("mixture", "bf16"), left_to_long_run("volumes", "bf16")]
+)
+def test_a_variant_trains_in_half_precision(variant, precision, tmp_path_factory, tmp_path):
+    train(tmp_path, *variant_flags(tmp_path_factory)(variant), "--precision", precision, **ONE_RANK)
+    assert_memory_readings(tmp_path)
+    assert math.isfinite(summary(tmp_path)["val"]["loss"])

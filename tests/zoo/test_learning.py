@@ -67,8 +67,10 @@ def test_with_shards_a_moved_training_on_lungs_has_the_hash_of_an_unbroken_one(s
     assert result["val"]["dice"] >= 0.95
 
 
-def test_snn_on_nmnist(shared, tmp_path):
-    assert trained(tmp_path, "--model", "snn", "--data", shared("data/nmnist/nmnist.tar.gz"))["test"]["accuracy"] >= 0.9
+@pytest.mark.parametrize("flags", [[], ["--nir"]])
+def test_snn_on_nmnist(flags, shared, tmp_path):
+    data = shared("data/nmnist/nmnist.tar.gz")
+    assert trained(tmp_path, "--model", "snn", *flags, "--data", data)["test"]["accuracy"] >= 0.9
 
 
 def test_learned_convolutions_beat_random_ones_on_cifar10(shared, tmp_path):
@@ -97,6 +99,18 @@ def test_snn_on_mnist(shared, tmp_path):
     )
 
 
+def test_the_mixture_of_masks_on_lidc(shared, tmp_path):
+    flags = ["--model", "uvae", "--probabilistic", "--flip", "both", "--data", shared("data/lidc/lidc.tar.gz")]
+    assert trained(tmp_path, *flags)["test"]["ged"] <= 0.227
+
+
 def test_the_probabilistic_unet_on_lidc(shared, tmp_path):
-    flags = ["--model", "uvae", "--probabilistic", "--data", shared("data/lidc/lidc.tar.gz")]
+    flags = ["--model", "uvae", "--probabilistic", "--mixture", 0, "--data", shared("data/lidc/lidc.tar.gz")]
     assert trained(tmp_path, *flags)["test"]["ged"] <= 0.32
+
+
+@pytest.mark.timeout(1800)
+def test_a_uvae_learns_the_hippocampus(shared, tmp_path):
+    data = shared("data/mri-hippocampus/hippocampus.tar.gz")
+    start_training(tmp_path, "--model", "uvae", "--data", data, "--group", "group").wait(seconds=1700)
+    assert summary(tmp_path)["val"]["dice"] >= 0.82

@@ -9,6 +9,7 @@ from references import counts
 from toys import small
 from using_runs import anyrank_
 
+from anyrank.config.validation import check_options
 from anyrank.inference.trained import Trained
 from anyrank.trainers import UsageError
 from anyrank.zoo import snn
@@ -54,18 +55,24 @@ def test_an_independent_importer_gives_the_same_spikes(given):
 
 
 @pytest.mark.parametrize(
-    ("given", "flags"), [({}, "--pool average --reset zero"), ({"pool": "average", "reset": "none"}, "--reset zero")]
+    ("given", "lack"), [({}, "no max pooling and no neurons"), ({"pool": "average", "reset": "none"}, "has no neurons")]
 )
-def test_a_net_that_nir_cannot_hold_is_refused_with_the_flags_for_one_that_it_can(given, flags):
-    with pytest.raises(UsageError, match=f"Train one with {flags}\\.$"):
+def test_a_net_that_nir_cannot_hold_is_refused_with_the_flag_for_one_that_it_can(given, lack):
+    with pytest.raises(UsageError, match=f"{lack}.*Train one with --nir\\.$"):
         export_nir(trained(**given))
+
+
+@pytest.mark.parametrize("given", [{"pool": "max"}, {"reset": "subtract"}])
+def test_the_flag_refuses_what_nir_lacks(given):
+    with pytest.raises(UsageError, match="--nir needs"):
+        check_options(SNNOptions, {"model": "snn", "nir": True, **given})
 
 
 @pytest.mark.slow
 def test_the_command(run, tmp_path):
-    assert "--pool average" in anyrank_("export", run("snn"), "--format", "nir", "--out", tmp_path, status=2)
+    assert "--nir" in anyrank_("export", run("snn"), "--format", "nir", "--out", tmp_path, status=2)
     assert "--format snntorch or nir" in anyrank_("export", run("snn"), "--format", "onnx", status=2)
-    train(tmp_path, *small("snn"), "--pool", "average", "--reset", "zero", "--epochs", 1)
+    train(tmp_path, *small("snn"), "--nir", "--epochs", 1)
     anyrank_("export", tmp_path, "--format", "nir")
     anyrank_("export", tmp_path, "--out", tmp_path / "by_suffix.nir")
     assert 'reset_mechanism="zero"' in anyrank_("export", tmp_path)

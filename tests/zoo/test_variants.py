@@ -1,46 +1,24 @@
 """The zoo's other networks and losses pass `check`, are the same on any number of processes, and resume."""
 
 import pytest
-from files import small_rated_set
 from jobs import largest_gap, rows, summary, train, weights
-from toys import SMALL_DATA, small
+from toys import small
+from variants import VARIANTS, variant_flags
 
 from anyrank.arguments import parse_training
 from anyrank.checks.recipes.checker import find_faults
 
-PROBABILISTIC = "--model uvae --probabilistic --size 20x18 --width 2 --samples 4 --flip both --kl-warmup 5"
-IMAGES = "--model snn --time-steps 5 --threshold 0.2 --widths 4 --kernel-size 3 --rotate 20 --erase 0.3"
-VARIANTS = {
-    "probabilistic": ("rated", PROBABILISTIC),
-    "stratified": ("rated", f"{PROBABILISTIC} --stratified"),
-    "thresholds": ("rated", f"{PROBABILISTIC} --unet-only"),
-    "shallow": ("rated", "--model uvae --size 32 --width 2 --depth 1 --kl-warmup 5 --flip horizontal"),
-    "rate": (
-        "hebbian",
-        f"{IMAGES} --coding rate --hidden 9 --loss ce_rate --reset zero --learn-threshold",
-    ),
-    "direct": ("hebbian", f"{IMAGES} --coding direct --loss ce_max_membrane --learn-beta --pool average"),
-    "window": ("snn", "--model snn --time-steps 5 --threshold 0.2 --start 100 --duration 800 --loss mse_membrane"),
-    "twin": ("hebbian", "--model hebbian --twin --min-hebbian-steps 5 --size 8"),
-}
-
 
 @pytest.fixture(scope="module")
 def flags_of(tmp_path_factory):
-    folders = SMALL_DATA | {"rated": small_rated_set(tmp_path_factory.mktemp("rated"))}
-
-    def flags(variant):
-        data, words = VARIANTS[variant]
-        return [*words.split(), "--data", folders[data], "--batch-size", 4, "--epochs", 3, "--log-every", 1]
-
-    return flags
+    return variant_flags(tmp_path_factory)
 
 
 def variants_with_quick(*quick):
     return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in VARIANTS]
 
 
-@pytest.mark.parametrize("variant", variants_with_quick("probabilistic"))
+@pytest.mark.parametrize("variant", variants_with_quick("mixture", "volumes"))
 def test_paused_on_three_processes_and_resumed_on_one_it_is_the_same_run(variant, flags_of, tmp_path):
     flags = [*flags_of(variant), "--precision", "fp64"]
     train(tmp_path / "whole", *flags)

@@ -53,7 +53,7 @@ HEBBIAN_PRESETS: dict[str, dict[str, Any]] = {
     "softhebb-paper": {
         **_FIXED_EPOCHS,
         "layers": [
-            "conv,96,kernel=5,pool=max,power=0.7",
+            "conv,96,kernel=5,pool=max,power=0.7,rate=3.2",
             "conv,384,pool=max,power=1.4,rate=0.2,inverse-temperature=0.65",
             "conv,1536,pool=average,rate=0.4,inverse-temperature=0.25",
         ],

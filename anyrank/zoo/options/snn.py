@@ -17,6 +17,9 @@ from .base import NO_DRY_RUN, ClassifierOptions, Share, Size
 SpikeLoss = Literal["mse_count", "ce_count", "ce_rate", "ce_max_membrane", "mse_membrane"]
 NAMED_IMAGE_SETS = ("mnist", "fashion-mnist", "cifar10")
 STILL_IMAGE_DEFAULTS = {"epochs": 5, "time_steps": 10, "beta": 0.9, "loss": "ce_count", "lr": 2e-3, "log_every": 100}
+NIR_DEFAULTS = {"pool": "average", "reset": "zero", "threshold": 0.5}
+# Average pooling makes the currents weak, and with mse_count the net then hardly learns to fire.
+NIR_EVENT_DEFAULTS = {"loss": "ce_count", "beta": 0.8, "lr": 4e-3}
 
 
 class SNNOptions(ClassifierOptions):
@@ -25,6 +28,8 @@ class SNNOptions(ClassifierOptions):
     With --coding, it takes still images instead: mnist, fashion-mnist, cifar10, or [SPLIT/]CLASS/IMAGE.
     """
 
+    nir: bool = False
+    """Train a net that export --format nir can hold. This sets --pool and --reset, and other defaults to suit them."""
     coding: Annotated[Literal["events", "rate", "direct"], Tag.SHAPES_NETWORK] = "events"
     """For still images: in each time step, a pixel fires with its brightness as probability, or is given directly."""
     time_steps: Annotated[int, Field(ge=2, lt=2**15), Tag.SHAPES_NETWORK] = 30
@@ -80,11 +85,16 @@ class SNNOptions(ClassifierOptions):
             raise ValueError("--start, --duration and --sensor are for recordings, and --coding is for still images.")
         if self.slope and self.surrogate == "straight_through_estimator":
             raise ValueError("The straight-through estimator has no --slope.")
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        if self.nir and (given.get("pool") == "max" or given.get("reset", "zero") != "zero"):
+            raise ValueError("--nir needs --reset zero and no --pool max, since NIR has no other neurons and pools.")
         return self
 
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
         defaults: dict[str, Any] = {"epochs": 15, "lr": 5e-3, "schedule": "cosine", **NO_DRY_RUN}
+        if chosen.nir:
+            defaults |= NIR_DEFAULTS | NIR_EVENT_DEFAULTS
         if chosen.data in NAMED_IMAGE_SETS and not Path(chosen.data).exists():
             defaults["coding"] = "rate"
         if chosen.coding != "events" or "coding" in defaults:

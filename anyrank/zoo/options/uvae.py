@@ -35,13 +35,12 @@ VOLUME_DEFAULTS = {
     "occlusion": 0.0,
     "equalize": False,
     "warp": 0.1,
-    "epochs": 80,
     "batch_size": 2,
     "lr": 3e-3,
     "val_every": 200,
 }
 PATCH_SIDE = 128
-MIXTURE = 4
+MIXTURE = 6
 LATENT_OPTIONS = {"latent", "beta", "kl_warmup"}
 
 
@@ -65,7 +64,7 @@ class UVAEOptions(ImageOptions):
     ignore_index: Annotated[list[Annotated[str, BeforeValidator(_mask_value)]], Tag.MAY_CHANGE] = Field(["auto"])
     """The masks' values for pixels that do not count, such as 255 or '#000000'. auto finds them, and none has none."""
     size: Annotated[Size2DOr3D, Tag.SHAPES_NETWORK] = (128, 128)
-    """Images are resized to this: one side, or HEIGHTxWIDTH. Volumes are cut into patches of at most XxYxZ."""
+    """Images are resized to this: one side, or HEIGHTxWIDTH. For volumes, it is a patch's size: one side, or XxYxZ."""
     spacing: Annotated[Spacing | None, Tag.SHAPES_NETWORK] = None
     """Volumes are resampled to voxels of so many millimeters: one number, or XxYxZ (default: their median)."""
     margin: Annotated[NonNegativeInt | None, Tag.SHAPES_NETWORK] = None
@@ -85,7 +84,7 @@ class UVAEOptions(ImageOptions):
     probabilistic: Annotated[bool, Tag.SHAPES_NETWORK] = False
     """Predict the different masks that raters might draw, with other defaults and another network."""
     mixture: Annotated[int, Field(ge=0, le=32), Tag.SHAPES_NETWORK] = 0
-    """With --probabilistic: how many weighted masks it predicts (default: 4). With 0, it is a Probabilistic U-Net."""
+    """With --probabilistic: how many different masks it predicts (default: 6). With 0, it is a Probabilistic U-Net."""
     samples: Annotated[int, Field(ge=2, le=256)] = 16
     """With --probabilistic: how many masks of each image `ged` scores and `predict` writes."""
     stratified: bool = False
@@ -189,6 +188,10 @@ class UVAEOptions(ImageOptions):
     @property
     def is_demo(self) -> bool:
         return super().is_demo and not self.images
+
+    @classmethod
+    def implied_by_facts(cls, facts: Mapping[str, Any]) -> dict[str, Any]:
+        return {"size": facts["shape"][1:], "spacing": facts["spacing"]} if "spacing" in facts else {}
 
     @classmethod
     def names_other_data(cls, given: Mapping[str, Any]) -> bool:
