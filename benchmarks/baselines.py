@@ -3,6 +3,7 @@
 import copy
 import time
 from pathlib import Path
+from typing import Any
 
 import snntorch
 import torch
@@ -19,7 +20,7 @@ EPOCHS = 15  # The zoo's default.
 def snntorch_loop(data: str, seed: int) -> dict[str, float]:
     """Train the default net as snnTorch's tutorials do, on the split that the zoo's run with this `seed` has."""
     start = time.perf_counter()
-    parts = load_events(data, seed=seed)
+    parts: Any = load_events(data, seed=seed)
     torch.manual_seed(seed)
     net = nn.Sequential(
         nn.Conv2d(2, 12, 5),
@@ -40,7 +41,7 @@ def snntorch_loop(data: str, seed: int) -> dict[str, float]:
         return torch.stack([net(frame) for frame in frames.float().unbind(1)])
 
     @torch.no_grad()
-    def accuracy(dataset: object) -> float:
+    def accuracy(dataset: Any) -> float:
         right = [spikes(frames).sum(0).argmax(1) == labels for frames, labels in DataLoader(dataset, 32)]
         return torch.cat(right).double().mean().item()
 

@@ -75,7 +75,8 @@ def of_an_import(run: anyrank.Run) -> dict[str, float]:
 
     anyrank_("export", run.folder, "--format", "nir", "--overwrite")
     run.model.load_state_dict(run.best_weights)
-    frames, labels = default_collate(list(load_events(run.options["data"], seed=run.options["seed"]).test))
+    test: Any = load_events(run.options["data"]).test
+    frames, labels = default_collate(list(test))
     imported = import_from_nir(nir.read(run.folder / "model.nir"))
     spikes = torch.stack([imported(frame)[0] for frame in frames.float().unbind(1)])
     return {
@@ -118,7 +119,7 @@ def train_row(options: argparse.Namespace, further: list[str], seed: int) -> dic
     if options.row == "volumes":
         data = with_last_fifth_held_out(data, options.out / "last-fifth" / data.name)
     variants = {"": ""} | ({"baseline ": BASELINES[options.row]} if options.row in BASELINES else {})
-    scores = {}
+    scores: dict[str, float] = {}
     for variant, words in variants.items():
         own = words.split()
         out = options.out / "_".join([options.row, data.name, *further, *own, str(seed)]).replace("--", "")

@@ -110,5 +110,6 @@ def _cut(array: np.ndarray, start: np.ndarray, size: np.ndarray, fill: int) -> n
     low = np.maximum(start, 0)
     high = np.minimum(start + size, array.shape[-3:])
     box = np.full((*array.shape[:-3], *size), fill, array.dtype)
-    box[..., *map(slice, low - start, high - start)] = array[..., *map(slice, low, high)]
+    x, y, z = map(slice, low - start, high - start)
+    box[..., x, y, z] = array[..., low[0] : high[0], low[1] : high[1], low[2] : high[2]]
     return box

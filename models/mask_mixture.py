@@ -61,7 +61,7 @@ class MaskMixture(UNetBody):
     """Predicts so many `masks` for images of any size, and adds an empty one.
 
     Each mask's logits are a shared map plus a map of its own. They start as the shared map cut at several thresholds,
-    and are free to leave that. Masks with learned weights, or without the shared map, tend to die and stay empty.
+    and tend to stay nested. Masks with learned weights, or without the shared map, tend to die and stay empty.
     """
 
     def __init__(self, channels: int = 1, classes: int = 2, *, width: int = 8, depth: int = 3, masks: int = 6) -> None:

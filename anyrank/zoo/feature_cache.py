@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable
-from typing import IO
+from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
@@ -25,28 +25,29 @@ class FeatureCache:
     def __init__(self, compute: Callable[[nn.Module, Tensor], Tensor]) -> None:
         """`compute(network, images)` returns (batch, features), and treats each image alone."""
         self.compute = compute
+        self._folder = cache_root()
         self._file: IO[bytes] | None = None
         self._rows: dict[bytes, int] = {}  # The place in the file, by the image's hash.
-        self._template = torch.empty(0, 0)  # It has no rows, and records their length and dtype.
+        self._example = torch.empty(0)  # The features of some image, which show their length and dtype.
         self._weights: list[Tensor] = []  # Those that gave the stored features.
         self._versions: list[tuple[int, int]] = []
 
     @torch.compiler.disable
     def __call__(self, network: nn.Module, images: Tensor) -> Tensor:
-        if not images.is_cpu or not os.access(cache_root(), os.W_OK):
+        if not images.is_cpu:
             return self.compute(network, images)
         self._forget_if_changed(network)
-        hashes = [hashlib.sha256(image).digest() for image in _as_bytes(images.contiguous())]
-        missing = [index for index, key in enumerate(hashes) if key not in self._rows]
-        if not missing:
-            return self._read(hashes)
-
-        computed = self.compute(network, images[missing]).contiguous()
-        self._template = computed.new_empty(0, computed.shape[1])
-        features = self._read(hashes)
-        features[missing] = computed
-        self._write([hashes[index] for index in missing], computed)
-        return features
+        rows = []
+        for image in images.contiguous():
+            key = hashlib.sha256(_memory_of(image)).digest()
+            if key in self._rows:
+                rows.append(self._read(key))
+                continue
+            # In a batch, the rounding would depend on the other images, and a resumed run would get other bits.
+            self._example = self.compute(network, image[None].clone())[0].contiguous()
+            self._write(key, self._example)
+            rows.append(self._example)
+        return torch.stack(rows)
 
     def _forget_if_changed(self, network: nn.Module) -> None:
         """Loading the same weights again changes their versions, so the values have the last word."""
@@ -59,32 +60,25 @@ class FeatureCache:
             self._weights = [weight.detach().clone() for weight in weights]
             self._rows = {}
 
-    def _read(self, hashes: list[bytes]) -> Tensor:
-        """The rows of unknown images are left empty."""
-        features = self._template.new_empty(len(hashes), self._template.shape[1])
-        for key, row in zip(hashes, _as_bytes(features), strict=True):
-            if key in self._rows:
-                file = self._open()
-                file.seek(self._rows[key] * len(row))
-                file.readinto(row)  # type: ignore[attr-defined]
+    def _read(self, key: bytes) -> Tensor:
+        features = torch.empty_like(self._example)
+        self._seek(self._rows[key]).readinto(_memory_of(features))
         return features
 
-    def _write(self, hashes: list[bytes], features: Tensor) -> None:
-        size = len(self._rows) * features[0].nbytes + features.nbytes
-        if 2 * size > shutil.disk_usage(cache_root()).free:  # Checkpoints and other processes need room too.
-            return
-        file = self._open()
-        for key, row in zip(hashes, _as_bytes(features), strict=True):
-            file.seek(self._rows.setdefault(key, len(self._rows)) * len(row))
-            file.write(row)
+    def _write(self, key: bytes, features: Tensor) -> None:
+        size = (len(self._rows) + 1) * features.nbytes
+        # Checkpoints and other processes need room too.
+        if os.access(self._folder, os.W_OK) and 2 * size <= shutil.disk_usage(self._folder).free:
+            self._seek(len(self._rows)).write(_memory_of(features))
+            self._rows[key] = len(self._rows)
 
-    def _open(self) -> IO[bytes]:
+    def _seek(self, row: int) -> Any:
         if self._file is None:
-            self._file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
+        self._file.seek(row * self._example.nbytes)
         return self._file
 
 
-def _as_bytes(batch: Tensor) -> list[memoryview]:
-    """Return the memory of each sample of a contiguous `batch`."""
-    return [row.data for row in batch.view(len(batch), -1).view(torch.uint8).numpy()]
+def _memory_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

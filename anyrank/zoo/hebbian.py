@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -137,17 +137,16 @@ def _frozen_features(blocks: nn.Module, images: Tensor) -> Tensor:
         blocks.train(was_training)
 
 
-def _measure_statistics(net: Any, data: Parts) -> None:
-    """Random layers have no Hebbian phase in which their BatchNorm could gather statistics."""
+def _measure_statistics(stacks: Sequence[Any], data: Parts) -> None:
+    """Random layers have no Hebbian phase in which their BatchNorm could gather statistics. The `stacks` are alike."""
     rows = range(0, len(data.train), math.ceil(len(data.train) / MEASURED_SAMPLES))
-    if len(rows) < 2:
+    if not stacks or len(rows) < 2:
         return
     images = torch.stack([data.train[row][0] for row in rows])
-    measured = copy.deepcopy(net.blocks).double()  # In float32, the result would depend on the number of threads.
+    measured = copy.deepcopy(stacks[0].blocks).double()  # In float32, the result would depend on the number of threads.
     update_bn(images.double().tensor_split(math.ceil(len(images) / 64)), measured)
-    for stack in net.modules():
-        if isinstance(stack, HebbianStack):
-            stack.blocks.load_state_dict(measured.state_dict())
+    for stack in stacks:
+        stack.blocks.load_state_dict(measured.state_dict())
 
 
 def recipe(options: HebbianOptions, data: Parts) -> Recipe:
@@ -208,8 +207,9 @@ def recipe(options: HebbianOptions, data: Parts) -> Recipe:
         return scores
 
     model = network(options, data.facts)
-    if has_frozen_features and (options.twin or len(phases) == 1):
-        _measure_statistics(model, data)
+    if has_frozen_features:
+        stacks = [part for part in model.modules() if isinstance(part, HebbianStack)]  # The twin comes last.
+        _measure_statistics(stacks[1:] if phases[0].rule else stacks, data)
     return Recipe(
         model=model,
         phases=phases,

@@ -1,4 +1,4 @@
-"""The uVAE: a U-Net with a variational latent, for segmentation. With --probabilistic, it is a Probabilistic U-Net."""
+"""The uVAE: a U-Net with a variational latent, for segmentation. Its variants have files of their own."""
 
 import math
 from collections.abc import Callable

@@ -90,10 +90,11 @@ def draw_slices(
         dices += scores.dice([logits], torch.tensor([number]))["dice"].tolist()
         predicted = predicted_classes(logits[None])[0].byte().cpu().numpy()
         mask = data.scans.mask(number)  # Of several raters, the first is drawn.
-        image, *labels = three_slices(data.scans.scan(number), [mask, predicted], data.spacing, data.ignore_index)
-        tiles.append(tint_errors(*(torch.from_numpy(plane)[None] for plane in (image[None] / 255, *labels)), scores))
+        planes = three_slices(data.scans.scan(number), [mask, predicted], data.spacing, data.ignore_index)
+        image, true_plane, predicted_plane = torch.from_numpy(np.stack(planes))[:, None]
+        tiles.append(tint_errors(image[None] / 255, true_plane, predicted_plane, scores))
     title = "The best and the worst Dice, from the side, the front and above: right in green, wrong in red"
-    return {title: Captioned(torch.cat(tiles).float(), dice_captions(dices, cases))}
+    return {title: Captioned(torch.cat(tiles), dice_captions(dices, cases))}
 
 
 def preview(patches: Patches, index: int) -> Tensor:

@@ -39,7 +39,7 @@ class Grid(NamedTuple):
 
     def shape_at(self, spacing: Sequence[float]) -> tuple[int, ...]:
         """Return the sides of the same box in voxels of another `spacing`."""
-        return tuple(max(1, round(side)) for side in self.shape * self.spacing / spacing)
+        return tuple(max(1, round(side)) for side in self.spacing * self.shape / spacing)
 
     def misfit(self, other: "Grid", name: object) -> str | None:
         """Return why the `other` grid, which is that of `name`, is not this one."""
@@ -152,7 +152,7 @@ def grid_of(volume: Volume) -> Grid:
 
 
 def measure_scan(scan: ScanFiles, *, has_channels: bool) -> np.ndarray:
-    """Return a `ScanMeasure` as a flat array, which can be cached."""
+    """Return a `ScanMeasure` as a flat array, which can be cached. `has_channels` is then part of the cache's key."""
     volume, _ = scan._replace(has_channels=has_channels).read()
     voxels, num_not_finite = with_finite_values(volume.voxels)
     return np.concatenate([_grid_numbers(volume), [num_not_finite, voxels.max()], voxels.min((0, 1, 2))])

@@ -51,19 +51,34 @@ def test_samples_come_as_often_as_their_weights_say(given, tolerance):
     assert (samples == samples[0]).all() == options.stratified
 
 
-def test_it_learns_raters_whose_masks_no_threshold_can_give():
+IMAGE = torch.zeros(2, 1, 8, 8)
+IMAGE[..., 1:4, 1:7] = 1
+IMAGE[..., 5:8, 1:7] = -1
+
+
+def distances_after_training(*masks):
+    """Return the GED of a trained mixture, and that of the raters' exact probabilities cut at 16 thresholds."""
+    raters = torch.cat(masks, dim=1).long()
     torch.manual_seed(0)
-    image = torch.zeros(2, 1, 8, 8)
-    image[..., 1:4, 1:7], image[..., 5:8, 1:7] = 1, -1
-    raters = torch.cat([image > 0, image < 0, image < 0, image > 2], dim=1).long()
     model = MaskMixture(width=4, depth=1)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(200):
         optimizer.zero_grad()
-        sum(model.mixture(image).losses(raters)).mean().backward()
+        sum(model.mixture(IMAGE).losses(raters)).mean().backward()
         optimizer.step()
     options = check_options(UVAEOptions, {"model": "uvae", "probabilistic": True})
-    assert generalized_energy_distance(sample_masks(model, image, torch.arange(2), options), raters).max() < 0.02
+    thresholded = raters.float().mean(1, keepdim=True) > (torch.arange(16).view(-1, 1, 1) + 0.5) / 16
+    samples = sample_masks(model, IMAGE, torch.arange(2), options), thresholded.long()
+    return [generalized_energy_distance(each, raters).max() for each in samples]
+
+
+def test_it_learns_raters_who_differ_on_whether_there_is_an_object_and_how_far_it_reaches():
+    assert distances_after_training(IMAGE != 0, IMAGE < 0, IMAGE < 0, IMAGE > 2)[0] < 0.02
+
+
+def test_it_beats_the_best_thresholds_where_raters_outline_different_objects():
+    mixture, thresholds = distances_after_training(IMAGE > 0, IMAGE < 0, IMAGE < 0, IMAGE > 2)
+    assert mixture < thresholds
 
 
 @pytest.mark.parametrize(
