@@ -23,6 +23,20 @@ SMALLEST_HALVED = 8  # A shorter side of a volume's map stays as it is.
 Scale = tuple[int, ...]  # A factor for each axis.
 
 
+class _AveragePool3d(nn.Module):
+    """This is `nn.AvgPool3d`, whose gradient on a GPU counts as not deterministic, so that --shards would refuse it."""
+
+    def __init__(self, kernel_size: Scale) -> None:
+        super().__init__()
+        self.kernel_size = kernel_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.movedim(1, -1)  # This is how the values lie in memory.
+        for axis, scale in enumerate(self.kernel_size, start=1):
+            x = x.unflatten(axis, (-1, scale)).mean(axis + 1)
+        return x.movedim(-1, 1)
+
+
 class Layers(NamedTuple):
     """What differs between images and volumes."""
 
@@ -35,7 +49,7 @@ class Layers(NamedTuple):
 
 LAYERS = {
     2: Layers(nn.Conv2d, nn.AvgPool2d, F.conv2d, F.conv_transpose2d, torch.channels_last),
-    3: Layers(nn.Conv3d, nn.AvgPool3d, F.conv3d, F.conv_transpose3d, torch.channels_last_3d),
+    3: Layers(nn.Conv3d, _AveragePool3d, F.conv3d, F.conv_transpose3d, torch.channels_last_3d),
 }
 
 

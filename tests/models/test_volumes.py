@@ -26,6 +26,12 @@ def test_thick_slices_are_pooled_only_once_the_other_axes_have_caught_up():
     assert pools == [(2, 2, 1), (2, 2, 1), (2, 2, 2), (2, 2, 2)]
 
 
+def test_the_pooling_is_torchs():
+    pool = UVAE((16, 16, 8), width=1, latent=0, spacing=(1, 1, 4)).uEnc2.rescale
+    x = torch.randn(2, 3, 4, 6, 5)
+    torch.testing.assert_close(pool(x), F.avg_pool3d(x, (2, 2, 1)))
+
+
 def test_the_folded_block_gives_what_upsampling_gives():
     block = UVAE((8, 8, 8), width=2, latent=0).double().dec2
     x = torch.randn(2, 4, 3, 4, 5).double()
