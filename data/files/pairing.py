@@ -61,7 +61,11 @@ def pair_by_name(
     for file, first_mask in first_mask_of.items():
         further_masks_of[first_mask].append(file)
     masks = {file: folders for file, folders in masks.items() if file not in first_mask_of}
-    image_ending, mask_ending = _find_endings(images, masks)
+    endings = _find_endings(images, masks)
+    image_ending, mask_ending = endings or ("", "")
+    # If each case has a folder of its own, all masks may have one name, such as mask.nii.gz.
+    mask_names = {plain_name(file) for file in masks}
+    only_folders_count = not endings and len(mask_names) == 1 and (len(masks) > 1 or mask_names == {""})
     stems_are_unique = len({stem_of(file) for file in images}) == len(images)
 
     def group_by_key(files: Listing, ending: str, partners: Listing) -> dict[tuple[str, ...], list[Path]]:
@@ -70,9 +74,11 @@ def pair_by_name(
         groups = defaultdict(list)
         for file, folders in files.items():
             shared_folders = [name for name in without_kinds(folders) if name not in own_folders]
-            if stems_are_unique:
-                shared_folders = []
-            groups[*shared_folders, plain_name(file).removesuffix(ending)].append(file)
+            name = plain_name(file).removesuffix(ending)
+            if only_folders_count:
+                groups[tuple(shared_folders)].append(file)
+            else:
+                groups[(name,) if stems_are_unique else (*shared_folders, name)].append(file)
         return groups
 
     images_by_key = group_by_key(images, image_ending, masks)
@@ -83,7 +89,8 @@ def pair_by_name(
         matching_masks = masks_by_key[key]
         halves = [_which_half(masks[file]) for file in matching_masks]
         if len(matching_images) > 1:
-            bad_files.add(matching_images[1], f"it has the same name as {matching_images[0]}")
+            shared = "a folder and a mask in common with" if only_folders_count else "the same name as"
+            bad_files.add(matching_images[1], f"it has {shared} {matching_images[0]}")
         elif len(set(halves)) < len(matching_masks):
             bad_files.add(matching_masks[1], f"it has the same name as {matching_masks[0]}")
         elif not matching_masks:
@@ -104,7 +111,7 @@ def plain_name(file: Path) -> str:
     return normalize_name(_mask_suffix(file).sub("", stem_of(file)))
 
 
-def _find_endings(images: Listing, masks: Listing) -> tuple[str, str]:
+def _find_endings(images: Listing, masks: Listing) -> tuple[str, str] | None:
     """Return what to cut from all images' names and from all masks' names, so that they match.
 
     DRIVE pairs 21_training with 21_manual1, which gives "_training" and "_manual1". As little as possible is cut.
@@ -115,7 +122,7 @@ def _find_endings(images: Listing, masks: Listing) -> tuple[str, str]:
         cut_names = {name.removesuffix(image_ending) for name in image_names}
         if any(name.removesuffix(mask_ending) in cut_names for name in mask_names):
             return image_ending, mask_ending
-    return "", ""
+    return None
 
 
 def _common_endings(names: Collection[str]) -> list[str]:
@@ -123,7 +130,6 @@ def _common_endings(names: Collection[str]) -> list[str]:
     first = min(names, default="")
     starts = [separator.start() for separator in re.finditer(r"[ ._-]", first)]
     endings = [first[start:] for start in reversed(starts)]
-    endings.append(first)  # If each case has a folder of its own, all files may have the same name.
     return ["", *(ending for ending in endings if all(name.endswith(ending) for name in names))]
 
 

@@ -58,6 +58,7 @@ def assert_has_the_clean_scans(parts):
         ("imagesTr/case_{}_0000.nii.gz", "labelsTr/case_{}.nii.gz"),
         ("imagesTr/amos_000{}.nii.gz", "labelsTr/amos_000{}.nii.gz"),
         ("case_{}/imaging.nii.gz", "case_{}/segmentation.nii.gz"),
+        ("{0}/T2 of {0}.nrrd", "{0}/Segmentation.seg.nrrd"),
         ("p{}.nii", "p{}_seg.nii"),
         ("p{}.nrrd", "p{}.seg.nrrd"),
         ("images/{}.mha", "labels/{}.nii"),
@@ -72,11 +73,15 @@ def test_each_layout_and_format_gives_the_same_scans_and_is_taken_for_volumes(im
     assert check_options(UVAEOptions, {"model": "uvae", "data": str(tmp_path)}).size == (128, 128, 128)
 
 
+def test_a_lone_scan_does_not_take_a_mask_of_another_name(tmp_path):
+    with pytest.raises(DataError, match="it has no mask"):
+        read(write(tmp_path, "images/a{}.nii", "masks/b{}.nii", count=1))
+
+
 def test_the_order_and_the_direction_of_a_files_axes_do_not_matter(tmp_path):
+    write(tmp_path)
     for name, axes in (("images/0", [[2, -1], [0, 1], [1, -1]]), ("masks/1", [[1, 1], [0, -1], [2, 1]])):
         file = tmp_path / f"{name}.nii.gz"
-        if not file.exists():
-            write(tmp_path)
         nibabel.save(nibabel.load(file).as_reoriented(axes), file)
     assert_has_the_clean_scans(read(tmp_path))
 
