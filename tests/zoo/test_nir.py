@@ -42,6 +42,7 @@ def imported_spikes(file, frames):
     "given",
     [
         {"pool": "average", "beta": 0.9, "learn_beta": True, "learn_threshold": True},
+        {"pool": "average-spikes", "beta": 0.8},
         {"pool": "none", "widths": [3], "hidden": [20], "beta": 1},
         {"widths": [], "hidden": [20, 9], "beta": 0, "threshold": 0.4},
     ],

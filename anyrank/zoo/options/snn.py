@@ -17,7 +17,8 @@ from .base import NO_DRY_RUN, ClassifierOptions, Share, Size
 SpikeLoss = Literal["mse_count", "ce_count", "ce_rate", "ce_max_membrane", "mse_membrane"]
 NAMED_IMAGE_SETS = ("mnist", "fashion-mnist", "cifar10")
 STILL_IMAGE_DEFAULTS = {"epochs": 5, "time_steps": 10, "beta": 0.9, "loss": "ce_count", "lr": 2e-3, "log_every": 100}
-NIR_DEFAULTS = {"pool": "average", "reset": "zero", "threshold": 0.5}
+# An average of currents only blurs them. One of spikes keeps what a single place has found, as a maximum does.
+NIR_DEFAULTS = {"pool": "average-spikes", "reset": "zero", "threshold": 0.5}
 # Average pooling makes the currents weak, and with mse_count the net then hardly learns to fire.
 NIR_EVENT_DEFAULTS = {"loss": "ce_count", "beta": 0.8, "lr": 4e-3}
 
@@ -46,8 +47,8 @@ class SNNOptions(ClassifierOptions):
     """The channels of each convolution. With none, the net is fully connected."""
     hidden: Annotated[list[PositiveInt], Tag.SHAPES_NETWORK] = Field([])
     """The neurons of each linear layer between the convolutions and the output."""
-    pool: Annotated[Literal["max", "average", "none"], Tag.SHAPES_NETWORK] = "max"
-    """The 2x2 pooling after each convolution."""
+    pool: Annotated[Literal["max", "average", "average-spikes", "none"], Tag.SHAPES_NETWORK] = "max"
+    """The 2x2 pooling after each convolution. That of average-spikes comes after its neurons."""
     kernel_size: Annotated[PositiveInt, Tag.SHAPES_NETWORK] = 5
     """The side of each convolution's kernel."""
     beta: Annotated[Share, Tag.SHAPES_NETWORK, Tag.IN_STATE_DICT] = 0.5
