@@ -106,7 +106,7 @@ def test_a_unit_is_active_if_its_mean_varies_between_images():
 def test_folding_the_upsampling_into_the_convolution_changes_nothing():
     torch.manual_seed(0)
     plain, folded = (
-        kind(5, 3, torch.nn.Upsample(scale_factor=4)).double() for kind in (uvae._Block, uvae._FoldedBlock)
+        kind(5, 3, torch.nn.Upsample(scale_factor=(4, 4)), 2).double() for kind in (uvae._Block, uvae._FoldedBlock)
     )
     folded.load_state_dict(plain.state_dict())
     x, results = torch.randn(2, 5, 3, 4, dtype=torch.float64, requires_grad=True), []
