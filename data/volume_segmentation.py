@@ -26,12 +26,11 @@ from .formats.masked_scans import (
     VolumeMask,
     Window,
     decode_scan_at,
-    format_sides,
     measure_mask,
     measure_scan,
 )
 from .formats.masks import Mask, MaskSummary
-from .formats.scans import BIDS_SUBJECT, with_finite_values
+from .formats.scans import BIDS_SUBJECT, NOT_FINITE_REMARK, TOO_SHORT_REMARK, format_sides, with_finite_values
 from .full_size_masks import FullSizeMasks
 from .patches import MaskedScans, Patches, decode_volume_mask
 from .segmentation import SegmentationParts, parse_ignored
@@ -50,8 +49,11 @@ class VolumeSegmentationParts(SegmentationParts):
     """Its `shape` is that of a patch."""
 
     scans: MaskedScans = field(kw_only=True)
-    spacing: Sequence[float] = field(kw_only=True)
     windows: Sequence[Window] = field(kw_only=True)
+
+    @property
+    def spacing(self) -> Sequence[float]:
+        return self.scans.spacing
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -141,7 +143,6 @@ def load_volume_segmentation(
         has_empty_masks=not all(encoding.has_objects(summaries[mask].pixels) for case in cases for mask in case.masks),
         remarks=[*found.remarks, *_remarks(cases, lister), *splits.remarks],
         scans=scans,
-        spacing=spacing,
         windows=windows,
     )
 
@@ -252,5 +253,5 @@ def _describe_scans(cases: Sequence[_Case]) -> Mapping[str, str]:
 def _remarks(cases: Sequence[_Case], lister: VolumeLister) -> list[str]:
     not_finite = [f"{case.scan} ({case.measure.num_not_finite})" for case in cases if case.measure.num_not_finite]
     too_short = sorted(set(map(str, lister.too_short)))
-    remarks = remark_on(not_finite, "scan(s) have NaN or infinite voxels, which were set to the scan's lowest value")
-    return remarks + remark_on(too_short, "DICOM series have too few slices, and were passed over")
+    remarks = remark_on(not_finite, NOT_FINITE_REMARK)
+    return remarks + remark_on(too_short, TOO_SHORT_REMARK)

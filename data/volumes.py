@@ -17,7 +17,19 @@ from .files.cache import Arrays
 from .files.file_tables import find_row, find_table, folder_of
 from .files.sources import locate
 from .folders import split_folders, unify_spellings
-from .formats.scans import BIDS_SUBJECT, SUFFIX, TRAILER, Scan, Shape, decode_scan, find_scans, fit
+from .formats.scans import (
+    BIDS_SUBJECT,
+    NOT_FINITE_REMARK,
+    SUFFIX,
+    TOO_SHORT_REMARK,
+    TRAILER,
+    Scan,
+    Shape,
+    decode_scan,
+    find_scans,
+    fit,
+    format_sides,
+)
 from .formats.tables import Table, Target
 from .parts import Parts, Samples, digest
 from .splitter import Splitter, find_leaks, require_no_leaks
@@ -88,7 +100,7 @@ def load_volumes(
 
     # Look up each scan's subject and targets.
     all_rows, remarks = _match_rows(all_scans, root, subject_table, used_columns)
-    remarks += remark_on(list(map(str, too_short)), "DICOM series have too few slices, and were passed over")
+    remarks += remark_on(list(map(str, too_short)), TOO_SHORT_REMARK)
     rows = [all_rows[index] for index in readable]
     subjects = _subjects(scans, root, subject_table, rows, group)
     require_no_leaks(find_leaks(subjects.tolist(), split_of_scan.tolist()))
@@ -102,7 +114,7 @@ def load_volumes(
     splits = splitter.split(datasets, dict.fromkeys(folders, voxels), root, subjects=subjects[is_train], known=known)
 
     trailers = voxels.stacked()[:, -len(TRAILER) :]
-    description = f"{data}: {len(scans)} volumes of {len(set(subjects))} subjects, at {_format_size(size)}"
+    description = f"{data}: {len(scans)} volumes of {len(set(subjects))} subjects, at {format_sides(size)}"
     return VolumeParts(
         splits.train,
         splits.val,
@@ -155,7 +167,7 @@ def _from_demo(size: Shape, target_names: Sequence[str], splitter: Splitter) -> 
 
     classes_of_column = {"age": (), "sex": ("F", "M")}
     targets = [Target(name, classes_of_column[name]) for name in target_names]
-    description = f"demo set of generated brain phantoms, at {_format_size(size)}{splits.description}"
+    description = f"demo set of generated brain phantoms, at {format_sides(size)}{splits.description}"
     return VolumeParts(splits.train, splits.val, splits.test, (1, *size), (), description, targets=targets)
 
 
@@ -271,7 +283,7 @@ def _repair_remarks(scans: list[Scan], trailers: np.ndarray) -> list[str]:
             not_finite.append(f"{scan} ({num_not_finite:.0f})")
         if lowest == highest:
             constant.append(str(scan))
-    remarks = remark_on(not_finite, "scan(s) have NaN or infinite voxels, which were set to the scan's lowest value")
+    remarks = remark_on(not_finite, NOT_FINITE_REMARK)
     remarks += remark_on(constant, "scan(s) are constant, and were set to zero")
     return remarks
 
@@ -283,7 +295,3 @@ def _format_remarks(scans: list[Scan]) -> list[str]:
         return []
     what = "scan(s) are in NRRD, MHA or DICOM, and the rest are not. If they are copies, leave them out with --no-itk"
     return remark_on(names, what)
-
-
-def _format_size(size: Shape) -> str:
-    return "x".join(str(side) for side in size)

@@ -40,12 +40,20 @@ from .model import ZooModel
 from .options import UVAEOptions
 from .options.uvae import PATCH_SIDE
 from .uvae_predict import predict
-from .uvae_scores import MaskBatch, MaskScores, by_rater, choose_rater, dice_captions, summarize_scores, tint_errors
+from .uvae_scores import (
+    FLIP_STREAM,
+    MaskBatch,
+    MaskScores,
+    by_rater,
+    choose_rater,
+    dice_captions,
+    summarize_scores,
+    tint_errors,
+)
 
 # A latent unit is active if its mean varies this much over the images, after Burda et al. 2016.
 ACTIVE_VARIANCE = 0.01
 FLIPPED_AXES = {"none": (), "horizontal": (-1,), "both": (-1, -2)}
-FLIP_STREAM = 1
 
 
 def load_data(options: UVAEOptions, facts: Facts) -> SegmentationParts:

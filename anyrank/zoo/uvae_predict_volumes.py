@@ -12,7 +12,7 @@ from anyrank.data.files.pairing import CHANNEL_SUFFIX, join_channels
 from anyrank.data.files.volume_files import VolumeLister
 from anyrank.data.formats.images import stem_of
 from anyrank.data.formats.mask_encoding import MaskEncoding
-from anyrank.data.formats.masked_scans import ScanFiles, ScanMeasure, fit_scan, measure_scan
+from anyrank.data.formats.masked_scans import ScanFiles, ScanMeasure, fit_scan, grid_of, measure_scan
 from anyrank.data.formats.scans import Volume
 from anyrank.inference.inputs import find_inputs, output_stems
 from anyrank.inference.masks import overlay, postprocess, save_png
@@ -43,7 +43,7 @@ def predict_volumes(trained: Trained[UVAEOptions], request: PredictRequest) -> s
         mask = Volume(values[labels], volume.affine).oriented_like(own_affine)
         _save_nifti(mask.voxels, own_affine, Path(f"{stem}_mask.nii.gz"))
         if request.overlays:
-            image, planes = three_slices(np.moveaxis(volume.voxels, 3, 0), [labels], volume.spacing.tolist())
+            image, planes = three_slices(np.moveaxis(volume.voxels, 3, 0), [labels], grid_of(volume).spacing.tolist())
             save_png(overlay(image[None], planes), Path(f"{stem}_overlay.png"))
     written = "mask(s) and overlay(s)" if request.overlays else "mask(s)"
     return f"Wrote {len(stems)} {written} to {request.out}"

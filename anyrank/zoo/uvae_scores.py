@@ -22,6 +22,7 @@ from .options import UVAEOptions
 
 MaskBatch = tuple[Tensor, Tensor, Tensor]
 
+FLIP_STREAM = 1
 RATER_STREAM = 2
 SUM_AND_COUNT = " sum and count"
 

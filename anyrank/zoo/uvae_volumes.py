@@ -18,10 +18,9 @@ from anyrank.trainers import Captioned, Cases, Pictures, Terms, rand, randn
 
 from .common import Facts, as_rgb
 from .options import UVAEOptions
-from .uvae_scores import MaskBatch, MaskScores, choose_rater, dice_captions, tint_errors
+from .uvae_scores import FLIP_STREAM, MaskBatch, MaskScores, choose_rater, dice_captions, tint_errors
 
 FLIPPED_AXES = {"none": (), "horizontal": (-3,), "both": (-3, -2, -1)}  # The first runs from left to right.
-FLIP_STREAM = 1
 
 
 def windows(options: UVAEOptions, facts: Facts) -> Sequence[Window] | None:

@@ -55,7 +55,7 @@ def holds_volumes(data: str, masks: Sequence[str] = ()) -> bool:
     Slices outnumber the volumes that they were cut from, so a folder that has both holds images. DICOM and NumPy files
     can be either, and do not count.
     """
-    if any(map(_is_surely_volume, masks)):
+    if "volume" in map(_kind_of, masks):
         return True
     kinds: Counter[str] = Counter()
     with suppress(DataError):  # The reader will explain it.
@@ -64,10 +64,6 @@ def holds_volumes(data: str, masks: Sequence[str] = ()) -> bool:
         for _, _, names in os.walk(named[0] if named else root, followlinks=True):
             kinds.update(_kind_of(name) for name in names if not name.startswith("."))
     return kinds["volume"] > kinds["image"]
-
-
-def _is_surely_volume(name: str) -> bool:
-    return _kind_of(name) == "volume"
 
 
 def _kind_of(name: str) -> str:

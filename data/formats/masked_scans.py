@@ -13,7 +13,7 @@ import numpy as np
 
 from .limits import LIMITS, require_within
 from .masks import summarize_values
-from .scans import Scan, Volume, read_scan, resize, with_finite_values
+from .scans import Scan, Volume, format_sides, read_scan, resize, with_finite_values
 
 Window = tuple[float, float] | None  # A range of values. Without one, each scan is standardized by itself.
 
@@ -141,10 +141,6 @@ class MaskedScan(NamedTuple):
 
 def as_plane(voxels: np.ndarray) -> np.ndarray:
     return voxels.reshape(len(voxels), -1)
-
-
-def format_sides(sides: Sequence[float]) -> str:
-    return "x".join(f"{side:g}" for side in sides)
 
 
 def grid_of(volume: Volume) -> Grid:

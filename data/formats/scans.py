@@ -27,6 +27,8 @@ ITK_MASK_SUFFIX = re.compile(r"(^|[._-])(seg|segmentation|label|mask)$", re.IGNO
 BIDS_SUBJECT = re.compile(r"(?<![A-Za-z0-9])sub-[A-Za-z0-9]+")
 # `decode_scan` appends these facts about the original scan to its voxels, so that they are cached together.
 TRAILER = ("x", "y", "z", "lowest", "highest", "not finite")
+NOT_FINITE_REMARK = "scan(s) have NaN or infinite voxels, which were set to the scan's lowest value"
+TOO_SHORT_REMARK = "DICOM series have too few slices, and were passed over"
 
 
 class Scan(NamedTuple):
@@ -58,10 +60,6 @@ class Volume(NamedTuple):
     voxels: np.ndarray
     affine: np.ndarray
 
-    @property
-    def spacing(self) -> np.ndarray:
-        return np.linalg.norm(self.affine[:3, :3], axis=0)
-
     def canonical(self) -> "Volume":
         """Swap and flip the axes, so that they run to the right, the front and the top."""
         return self.oriented_like(np.eye(4))
@@ -85,6 +83,10 @@ def _voxel_files(header: Path) -> list[Path]:
     if header.suffix.lower() in itk_volumes.SUFFIXES:
         return itk_volumes.detached_files(header)
     return []
+
+
+def format_sides(sides: Sequence[float]) -> str:
+    return "x".join(f"{side:g}" for side in sides)
 
 
 def is_volume(file: Path) -> bool:
