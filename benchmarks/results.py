@@ -75,7 +75,7 @@ def of_an_import(run: anyrank.Run) -> dict[str, float]:
 
     anyrank_("export", run.folder, "--format", "nir", "--overwrite")
     run.model.load_state_dict(run.best_weights)
-    test: Any = load_events(run.options["data"]).test
+    test: Any = load_events(run.options["data"], time_steps=run.options["time_steps"]).test
     frames, labels = default_collate(list(test))
     imported = import_from_nir(nir.read(run.folder / "model.nir"))
     spikes = torch.stack([imported(frame)[0] for frame in frames.float().unbind(1)])

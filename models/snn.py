@@ -18,6 +18,7 @@ MAX_PADDED_SIDE = 1024
 POOLS: dict[str, Callable[[], nn.Module]] = {
     "max": partial(nn.MaxPool2d, 2),
     "average": partial(nn.AvgPool2d, 2),
+    "max-spikes": partial(nn.MaxPool2d, 2),
     "average-spikes": partial(nn.AvgPool2d, 2),
     "none": nn.Identity,
 }
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 class SpikingCNN(nn.Sequential):
     """For each of `widths`, a convolution, 2x2 pooling and leaky neurons. Then linear layers of leaky neurons:
-    one for each of `hidden`, and one for the classes. With `pool="average-spikes"`, the pooling follows the neurons.
+    one for each of `hidden`, and one for the classes. A `pool` that ends in "-spikes" follows the neurons.
 
     The layers are numbered as in the usual `nn.Sequential` of snnTorch layers, so the two load each other's
     weights. Unlike that one, this takes whole recordings. Membrane potentials exist only inside `forward`, so
@@ -51,7 +52,7 @@ class SpikingCNN(nn.Sequential):
         backend: Literal["auto", "snntorch"] = "auto",
         channels: int = 2,  # An event camera has one channel for each polarity.
         hidden: Sequence[int] = (),
-        pool: Literal["max", "average", "average-spikes", "none"] = "max",
+        pool: Literal["max", "average", "max-spikes", "average-spikes", "none"] = "max",
         learn_threshold: bool = False,
         reset: Literal["subtract", "zero", "none"] = "subtract",
         slope: float | None = None,
@@ -78,7 +79,7 @@ class SpikingCNN(nn.Sequential):
         for out_channels in widths:
             layers.append(nn.Conv2d(in_channels, out_channels, kernel_size))
             pooling = POOLS[pool]()
-            layers += [make_neurons(), pooling] if pool == "average-spikes" else [pooling, make_neurons()]
+            layers += [make_neurons(), pooling] if pool.endswith("-spikes") else [pooling, make_neurons()]
             in_channels = out_channels
             height = (height - kernel_size + 1) // stride
             width = (width - kernel_size + 1) // stride

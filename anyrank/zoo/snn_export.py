@@ -12,6 +12,7 @@ from torch import nn
 
 from anyrank.inference.exporting import Exported
 from anyrank.inference.trained import Trained
+from anyrank.models.neurons import leaky
 from anyrank.models.spike_losses import MEMBRANE_LOSSES
 from anyrank.trainers import RunError, UsageError
 from anyrank.trainers.state.state_dicts import copy_weights
@@ -72,10 +73,10 @@ def export_nir(trained: Trained[SNNOptions]) -> Exported:
     nodes = []
     x = torch.zeros(1, *shape)  # It is passed through the layers only to learn their shapes.
     for layer in model:
-        if not isinstance(layer, nn.Identity):
-            nodes.append(_nir_node(layer, tuple(x.shape[1:])))
-        if not isinstance(layer, snntorch.Leaky):
-            x = layer(x)
+        for part in _in_nirs_terms(layer):
+            nodes.append(_nir_node(part, tuple(x.shape[1:])))
+            if not isinstance(part, snntorch.Leaky):
+                x = part(x)
     graph = nir.NIRGraph.from_list(*nodes)
     graph.metadata = {"dt": NIR_TIME_STEP, "classes": json.dumps(trained.facts["classes"])}
 
@@ -90,13 +91,23 @@ def export_nir(trained: Trained[SNNOptions]) -> Exported:
 def _require_nir_can_hold(options: SNNOptions) -> None:
     lacks = []
     if options.pool == "max" and options.widths:
-        lacks.append("max pooling")
+        lacks.append("max pooling of currents")
     if options.reset != "zero":
         lacks.append(f"neurons with --reset {options.reset}")
     if lacks:
         raise UsageError(
             f"NIR has no {' and no '.join(lacks)}, so this net would give other spikes there. Train one with --nir."
         )
+
+
+def _in_nirs_terms(layer: nn.Module) -> list[nn.Module]:
+    """Return layers that NIR has, and that together do what `layer` does."""
+    if isinstance(layer, nn.Identity):
+        return []
+    if isinstance(layer, nn.MaxPool2d):
+        # The maximum of four spikes is 1 if their average is at least 1/4. Neurons without a memory can test for that.
+        return [nn.AvgPool2d(2), leaky(beta=0, threshold=1 / 8, surrogate="atan", reset="zero")]
+    return [layer]
 
 
 def _nir_node(layer: Any, input_shape: tuple[int, ...]) -> Any:

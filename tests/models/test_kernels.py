@@ -28,6 +28,7 @@ SHAPES = [
     ((20, 20), {"hidden": (40, 17), "learn_threshold": True, "slope": 3, "beta": 0.8}),
     ((9, 8), {"widths": (), "hidden": (20,), "reset": "none", "learn_threshold": True, "learn_beta": True}),
     ((17, 18), {"widths": (9,) * 7, "kernel_size": 3, "pool": "none", "surrogate": "fast_sigmoid", "slope": 5}),
+    ((21, 20), {"pool": "max-spikes", "reset": "zero"}),  # Spikes often tie for the maximum.
     ((12, 12), {"widths": (5,), "surrogate": "straight_through_estimator", "pool": "average", "threshold": 0.5}),
 ]
 

@@ -43,6 +43,7 @@ def imported_spikes(file, frames):
     [
         {"pool": "average", "beta": 0.9, "learn_beta": True, "learn_threshold": True},
         {"pool": "average-spikes", "beta": 0.8},
+        {"pool": "max-spikes"},
         {"pool": "none", "widths": [3], "hidden": [20], "beta": 1},
         {"widths": [], "hidden": [20, 9], "beta": 0, "threshold": 0.4},
     ],
@@ -56,7 +57,8 @@ def test_an_independent_importer_gives_the_same_spikes(given):
 
 
 @pytest.mark.parametrize(
-    ("given", "lack"), [({}, "no max pooling and no neurons"), ({"pool": "average", "reset": "none"}, "has no neurons")]
+    ("given", "lack"),
+    [({}, "no max pooling of currents and no neurons"), ({"pool": "average", "reset": "none"}, "has no neurons")],
 )
 def test_a_net_that_nir_cannot_hold_is_refused_with_the_flag_for_one_that_it_can(given, lack):
     with pytest.raises(UsageError, match=f"{lack}.*Train one with --nir\\.$"):
@@ -67,6 +69,12 @@ def test_a_net_that_nir_cannot_hold_is_refused_with_the_flag_for_one_that_it_can
 def test_the_flag_refuses_what_nir_lacks(given):
     with pytest.raises(UsageError, match="--nir needs"):
         check_options(SNNOptions, {"model": "snn", "nir": True, **given})
+
+
+@pytest.mark.parametrize("given", [{"coding": "rate"}, {"data": "mnist"}])
+def test_for_still_images_the_flag_changes_only_the_network(given):
+    usual, for_nir = (check_options(SNNOptions, {"model": "snn", "nir": flag, **given}) for flag in (False, True))
+    assert {name for name, value in for_nir if value != getattr(usual, name)} == {"nir", "pool", "reset"}
 
 
 @pytest.mark.slow

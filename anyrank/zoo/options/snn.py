@@ -17,10 +17,9 @@ from .base import NO_DRY_RUN, ClassifierOptions, Share, Size
 SpikeLoss = Literal["mse_count", "ce_count", "ce_rate", "ce_max_membrane", "mse_membrane"]
 NAMED_IMAGE_SETS = ("mnist", "fashion-mnist", "cifar10")
 STILL_IMAGE_DEFAULTS = {"epochs": 5, "time_steps": 10, "beta": 0.9, "loss": "ce_count", "lr": 2e-3, "log_every": 100}
-# An average of currents only blurs them. One of spikes keeps what a single place has found, as a maximum does.
-NIR_DEFAULTS = {"pool": "average-spikes", "reset": "zero", "threshold": 0.5}
-# On validation data, a net with average pooling was 8 points worse with mse_count.
-NIR_EVENT_DEFAULTS = {"loss": "ce_count", "beta": 0.8, "lr": 4e-3}
+NIR_DEFAULTS = {"pool": "max-spikes", "reset": "zero"}
+# On recordings, that net learns more slowly than the default one.
+NIR_EVENT_DEFAULTS = {"epochs": 60, "shift": 2, "rotate": 10.0, "zoom": 0.1}
 
 
 class SNNOptions(ClassifierOptions):
@@ -47,8 +46,8 @@ class SNNOptions(ClassifierOptions):
     """The channels of each convolution. With none, the net is fully connected."""
     hidden: Annotated[list[PositiveInt], Tag.SHAPES_NETWORK] = Field([])
     """The neurons of each linear layer between the convolutions and the output."""
-    pool: Annotated[Literal["max", "average", "average-spikes", "none"], Tag.SHAPES_NETWORK] = "max"
-    """The 2x2 pooling after each convolution. That of average-spikes comes after its neurons."""
+    pool: Annotated[Literal["max", "average", "max-spikes", "average-spikes", "none"], Tag.SHAPES_NETWORK] = "max"
+    """The 2x2 pooling after each convolution. That of max-spikes and average-spikes comes after its neurons."""
     kernel_size: Annotated[PositiveInt, Tag.SHAPES_NETWORK] = 5
     """The side of each convolution's kernel."""
     beta: Annotated[Share, Tag.SHAPES_NETWORK, Tag.IN_STATE_DICT] = 0.5
@@ -88,18 +87,20 @@ class SNNOptions(ClassifierOptions):
             raise ValueError("The straight-through estimator has no --slope.")
         given = {name: getattr(self, name) for name in self.model_fields_set}
         if self.nir and (given.get("pool") == "max" or given.get("reset", "zero") != "zero"):
-            raise ValueError("--nir needs --reset zero and no --pool max, since NIR has no other neurons and pools.")
+            raise ValueError("--nir needs --reset zero, and a --pool other than max, such as max-spikes.")
         return self
 
     @classmethod
     def defaults(cls, chosen: Self) -> dict[str, Any]:
         defaults: dict[str, Any] = {"epochs": 15, "lr": 5e-3, "schedule": "cosine", **NO_DRY_RUN}
         if chosen.nir:
-            defaults |= NIR_DEFAULTS | NIR_EVENT_DEFAULTS
+            defaults |= NIR_DEFAULTS
         if chosen.data in NAMED_IMAGE_SETS and not Path(chosen.data).exists():
             defaults["coding"] = "rate"
         if chosen.coding != "events" or "coding" in defaults:
             defaults |= STILL_IMAGE_DEFAULTS
+        elif chosen.nir:
+            defaults |= NIR_EVENT_DEFAULTS
         if chosen.is_demo:
             defaults |= {"epochs": 8, "time_steps": 15, "batch_size": 8, "beta": 0.9, "lr": 2e-3}
         return defaults
