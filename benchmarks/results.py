@@ -133,6 +133,8 @@ def train_row(options: argparse.Namespace, further: list[str], seed: int) -> dic
         if options.row == "probabilistic" and not variant:
             for flag in ("--stratified", "--no-stratified"):
                 found[f"test ged with {flag}"] = json.loads(anyrank_("eval", out, flag))["ged"]
+        if options.row in ("snn", "nir") and options.other:
+            found["other accuracy"] = json.loads(anyrank_("eval", out, "--data", options.other))["accuracy"]
         if options.row == "nir":
             found |= of_an_import(run)
         scores |= {variant + name: value for name, value in (found | {"seconds": run.summary["seconds"]}).items()}
@@ -145,7 +147,7 @@ def main() -> None:
     )
     parser.add_argument("row", choices=[*ROWS, "snntorch"])
     parser.add_argument("--data", required=True)
-    parser.add_argument("--other", help="For uvae: a second set, which is only scored.")
+    parser.add_argument("--other", help="For uvae, snn and nir: a second set, which is only scored.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--out", type=Path, default=Path("runs/results"))
     options, further = parser.parse_known_args()

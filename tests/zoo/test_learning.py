@@ -25,6 +25,10 @@ def test_demo(model, score, tmp_path):
     assert trained(tmp_path, "--model", model)["test"][score] >= 0.85
 
 
+def test_the_net_for_nir_on_the_demo(tmp_path):
+    assert trained(tmp_path, "--model", "snn", "--nir")["test"]["accuracy"] >= 0.95
+
+
 def test_barlow_demo(tmp_path):
     result = trained(tmp_path, "--model", "barlow")
     assert result["val"]["age_mae"] < result["val"]["age_mae_untrained"] < result["val"]["age_mae_constant"] / 2
@@ -67,10 +71,12 @@ def test_with_shards_a_moved_training_on_lungs_has_the_hash_of_an_unbroken_one(s
     assert result["val"]["dice"] >= 0.95
 
 
-@pytest.mark.parametrize("flags", [[], ["--nir"]])
-def test_snn_on_nmnist(flags, shared, tmp_path):
-    data = shared("data/nmnist/nmnist.tar.gz")
-    assert trained(tmp_path, "--model", "snn", *flags, "--data", data)["test"]["accuracy"] >= 0.9
+def test_snn_on_nmnist(shared, tmp_path):
+    flags = ["--model", "snn", "--data", shared("data/nmnist/nmnist.tar.gz")]
+    usual = trained(tmp_path / "usual", *flags)["test"]["accuracy"]
+    for_nir = trained(tmp_path / "nir", *flags, "--nir")["test"]["accuracy"]
+    assert min(usual, for_nir) >= 0.9
+    assert round(100 * (usual - for_nir)) <= 1
 
 
 def test_learned_convolutions_beat_random_ones_on_cifar10(shared, tmp_path):

@@ -102,5 +102,5 @@ class SNNOptions(ClassifierOptions):
         elif chosen.nir:
             defaults |= NIR_EVENT_DEFAULTS
         if chosen.is_demo:
-            defaults |= {"epochs": 8, "time_steps": 15, "batch_size": 8, "beta": 0.9, "lr": 2e-3}
+            defaults |= {"epochs": 32 if chosen.nir else 8, "time_steps": 15, "batch_size": 8, "beta": 0.9, "lr": 2e-3}
         return defaults
