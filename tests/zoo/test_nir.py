@@ -71,7 +71,7 @@ def test_the_flag_refuses_what_nir_lacks(given):
         check_options(SNNOptions, {"model": "snn", "nir": True, **given})
 
 
-@pytest.mark.parametrize("given", [{"coding": "rate"}, {"data": "mnist"}])
+@pytest.mark.parametrize("given", [{"data": "digits", "coding": "rate"}, {"data": "mnist"}])
 def test_for_still_images_the_flag_changes_only_the_network(given):
     usual, for_nir = (check_options(SNNOptions, {"model": "snn", "nir": flag, **given}) for flag in (False, True))
     assert {name for name, value in for_nir if value != getattr(usual, name)} == {"nir", "pool", "reset"}
