@@ -246,7 +246,7 @@ def _synapse_weights(weights: StateDict) -> list[Tensor]:
 
 
 def options_from_weights(weights: StateDict) -> dict[str, Any]:
-    """The weights are those of a plain `nn.Sequential`, whose module 2 is its first layer of neurons."""
+    """The weights are those of a plain `nn.Sequential`. Its first layer of neurons stands for all."""
     synapses = _synapse_weights(weights)
     options: dict[str, Any] = {
         "widths": [len(weight) for weight in synapses if weight.dim() == 4],
@@ -254,10 +254,11 @@ def options_from_weights(weights: StateDict) -> dict[str, Any]:
     }
     if synapses[0].dim() == 4:
         options["kernel_size"] = synapses[0].shape[-1]
-    if "2.reset_mechanism_val" in weights:
-        options["reset"] = RESET_MECHANISMS[int(weights["2.reset_mechanism_val"])]
+    neurons = 1 if "1.threshold" in weights else 2  # They come before the pooling, or after it.
+    if f"{neurons}.reset_mechanism_val" in weights:
+        options["reset"] = RESET_MECHANISMS[int(weights[f"{neurons}.reset_mechanism_val"])]
     for name in ("beta", "threshold"):
-        value = weights.get(f"2.{name}")
+        value = weights.get(f"{neurons}.{name}")
         if value is not None and value.numel() == 1:
             options[name] = round(value.item(), 6)
     return options

@@ -77,6 +77,13 @@ def test_for_still_images_the_flag_changes_only_the_network(given):
     assert {name for name, value in for_nir if value != getattr(usual, name)} == {"nir", "pool", "reset"}
 
 
+@pytest.mark.parametrize("pool", ["average", "max-spikes"])
+def test_plain_weights_tell_their_neurons_wherever_the_pooling_is(pool):
+    neurons = {"reset": "zero", "beta": 0.8, "threshold": 0.4}
+    implied = snn.options_from_weights(trained(pool=pool, **neurons).model.state_dict())
+    assert {name: implied.get(name) for name in neurons} == neurons
+
+
 @pytest.mark.slow
 def test_the_command(run, tmp_path):
     assert "--nir" in anyrank_("export", run("snn"), "--format", "nir", "--out", tmp_path, status=2)
